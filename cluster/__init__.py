@@ -1,0 +1,1 @@
+"""All that is distributed: Serve deployments, links, Redis and the command line."""

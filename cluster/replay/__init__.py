@@ -1,0 +1,1 @@
+"""Runs a trace through the real router and scheduler on a virtual clock."""

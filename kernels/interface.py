@@ -1,0 +1,72 @@
+"""What a model needs from a back end. `reference` is the specification of each operation.
+
+The KV pool is [blocks, layers, 2, kv_heads, block_size, head_dim], so that a block travels as one
+piece. A back end may order the last two axes as it likes, and names its order in `layout`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Linear = Callable[[Tensor], Tensor]  # [tokens, inputs] -> [tokens, outputs]
+
+
+class Batch(NamedTuple):
+    """Where a step's tokens lie, on the host. Requests are packed end to end."""
+
+    spans: NDArray[np.int32]  # [requests, 2]: each request's [start, stop) positions
+    block_ids: NDArray[np.int32]  # [requests, max_blocks]; entries past a request's end are 0
+
+
+class Heads(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+
+class Kernels(Protocol):
+    layout: str
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        """Prepare a product with `weight`, [outputs, inputs], which the caller then drops."""
+
+    def plan(self, batch: Batch, heads: Heads, block_size: int) -> Any:
+        """Work out, once a step, what `rotate_and_store` and `attend` need in every layer."""
+
+    def add_norm(
+        self,
+        update: Tensor | None,  # [tokens, hidden]
+        residual: Tensor,  # [tokens, hidden]; `update` is added to it in place
+        weight: Tensor,  # [hidden]
+        eps: float,
+    ) -> Tensor:  # [tokens, hidden]: the RMSNorm of the new residual
+        ...
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,  # [tokens, (heads + 2 * kv_heads) * head_dim]
+        rotary: Tensor,  # [positions, 2, head_dim / 2], float32: cosines, then sines
+        head_norms: tuple[Tensor, Tensor, float] | None,  # Qwen3's query and key weights, and eps
+        kv: Tensor,  # The whole pool; this step's keys and values are written to it
+        layer: int,
+        plan: Any,
+    ) -> Tensor:  # [tokens, heads, head_dim]: the rotated queries
+        ...
+
+    def attend(
+        self,
+        queries: Tensor,  # [tokens, heads, head_dim]
+        kv: Tensor,  # Positions past a request's stop hold anything, NaN included
+        layer: int,
+        plan: Any,
+    ) -> Tensor:  # [tokens, heads * head_dim]
+        ...
+
+    def gate(
+        self,
+        gate_up: Tensor,  # [tokens, 2 * width]: the gate's half, then the other
+    ) -> Tensor:  # [tokens, width]: silu(gate) * up
+        ...

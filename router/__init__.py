@@ -1,0 +1,1 @@
+"""The HTTP dialects, the routing rule, the index mirror and the ledger."""

@@ -1,0 +1,1 @@
+"""One engine: the block cache, the scheduler, the models and the sampler."""

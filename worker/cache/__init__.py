@@ -1,0 +1,1 @@
+"""Block accounting: the pool, the prefix tree, the tiers and eviction."""

@@ -1,0 +1,34 @@
+"""The settings of one engine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Admission = Literal["reserve", "optimistic"]
+Eviction = Literal["conversation", "lru"]
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    block_size: int = 16
+    max_model_len: int | None = None  # None is the model's own. The cache's size caps either.
+    max_batch_tokens: int = 2048
+    max_running: int = 256
+    max_waiting: int = 1024
+    admission: Admission = "optimistic"
+    eviction: Eviction = "conversation"
+    retained_share: float = 0.5  # The most of the cache that retention may keep ahead of others.
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    folder: Path  # Holds config.json, the safetensors files and the tokenizer.
+    device: Literal["cpu", "cuda"] = "cpu"
+    dtype: Dtype = "bfloat16"
+    num_threads: int | None = None  # On a CPU; None is every core that the process may use.
+    cache_tokens: int | None = None  # None is this worker's share of the free memory.
+    host_cache_tokens: int | None = None  # None is 0 on a CPU and a share of memory on a GPU.
+    gpu_memory_utilization: float = 0.9
+    workers_on_host: int = 1  # How many workers divide this machine's memory.
+    scheduler: SchedulerConfig = SchedulerConfig()

@@ -1,0 +1,1 @@
+"""Turns steps into tensors, and logits into tokens."""

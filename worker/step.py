@@ -1,0 +1,98 @@
+"""One step's work, as the scheduler hands it to a runner. Plain data, with no tensors.
+
+A runner behaves as if it did everything in order: earlier steps, then this step's copies one by
+one, then its spans, then its scorings. It may overlap whatever does not depend on each other.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+from warmfleet.worker.protocol import Sampling, Score
+
+Tier = Literal["device", "host"]
+
+
+class Place(NamedTuple):
+    tier: Tier
+    block_id: int
+
+
+class Copy(NamedTuple):
+    """Copy a whole block, for all layers."""
+
+    source: Place
+    target: Place
+    hidden: bool = False  # Its final hidden states go with it.
+
+
+class Draw(NamedTuple):
+    """Sample the token at a span's `stop`, for one sequence."""
+
+    sequence_id: int
+    choice: int
+    num_prompt_tokens: int
+    sampling: Sampling
+
+
+class Span(NamedTuple):
+    """Compute positions [start, stop) of one sequence."""
+
+    sequence_id: int
+    # The sequence from position 0, read only during `launch`. It is one short of `stop` when its
+    # last token is being drawn by the step in flight: the runner takes it from there.
+    tokens: Sequence[int]
+    start: int
+    stop: int
+    block_ids: Sequence[int]  # Device blocks from position 0, covering at least `stop`.
+    draws: Sequence[Draw] = ()  # Several when choices fork from one prompt.
+    keep_hidden: bool = False  # Store the final hidden states with the blocks.
+
+
+class Scoring(NamedTuple):
+    """Score tokens[start:stop] from stored hidden states: token i from position i - 1."""
+
+    tokens: Sequence[int]
+    start: int
+    stop: int
+    block_ids: Sequence[int]
+    num_top: int
+
+
+class Step(NamedTuple):
+    copies: list[Copy]
+    spans: list[Span]
+    scorings: list[Scoring]
+
+
+class Drawn(NamedTuple):
+    token: int
+    score: Score | None = None
+    error: str | None = None  # This sequence's grammar failed; the token means nothing.
+
+
+class StepResult(NamedTuple):
+    drawn: list[Drawn]  # One for each draw, in the order of the spans.
+    scores: list[list[Score]]  # One list for each scoring.
+
+
+class Runner(Protocol):
+    """Holds the tensors and does the arithmetic."""
+
+    num_blocks: int
+    num_host_blocks: int
+    overlaps: bool  # Whether it pays to launch a step before collecting the one before.
+
+    def launch(self, step: Step) -> None:
+        """Start a step. At most one earlier step may still be uncollected."""
+
+    def collect(self) -> StepResult:
+        """Wait for the oldest step in flight."""
+
+    def release(self, sequence_id: int) -> None:
+        """Forget a sequence's sampling state, which its tokens can always rebuild."""
+
+    def read_blocks(self, places: Sequence[Place]) -> bytes:
+        """Return these blocks' KV, for a peer."""
+
+    def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None:
+        """Fill device blocks from a peer's `read_blocks`. A wrong size is a ValueError."""
