@@ -1,0 +1,17 @@
+"""What one request may ask for. Each limit lies above real use and is checked before the work."""
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_NESTING = 64
+MAX_MESSAGES = 4096
+MAX_TOOLS = 512
+MAX_PROMPTS = 256
+MAX_N = 128
+MAX_CHOICES = 1024  # Prompts times `n`.
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 256
+MAX_STOP_TOKENS = 256
+MAX_LOGIT_BIASES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_SALT_CHARS = 1024
+MAX_RETENTION_S = 24 * 3600
+MAX_TIMEOUT_S = 24 * 3600

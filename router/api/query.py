@@ -1,0 +1,151 @@
+"""The one internal request, into which every dialect translates its body."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, field_validator, model_validator
+
+from warmfleet.router.api import limits
+from warmfleet.router.backend import Refusal
+
+StopString = Annotated[str, Field(max_length=limits.MAX_STOP_CHARS)]
+TokenId = Annotated[int, Field(strict=True)]  # `Service` checks the range against the model.
+
+# These would change the answer, so ignoring them would mislead. Each maps to its harmless values.
+UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "chat_template": (),
+    "documents": ([],),
+    "function_call": ("none",),
+    "functions": ([],),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "modalities": (["text"],),
+    "prompt_embeds": (),
+    "suffix": ("",),
+    "truncate_prompt_tokens": (),
+    "typical_p": (1,),
+    "use_beam_search": (False,),
+    "web_search_options": (),
+}
+
+
+class Fields(BaseModel):
+    """A JSON object in which null means absent and unknown fields are ignored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {name: value for name, value in data.items() if value is not None}
+        return data
+
+
+class Body(Fields):
+    """A request's body."""
+
+    model: str = Field("", max_length=1024, description="The served model's name, or absent.")
+
+
+class CacheOptions(Fields):
+    ttl: str | None = Field(None, pattern=r"^[0-9]{1,6}[smh]$", examples=["30m"])
+
+
+class Options(Body):
+    """The fields that mean the same in every dialect. None takes the model's own default."""
+
+    stream: bool = False
+    n: int = Field(1, ge=1, le=limits.MAX_N)
+    max_tokens: int | None = Field(None, ge=0, description="Absent: up to the context limit.")
+    min_tokens: int = Field(0, ge=0)
+    temperature: float | None = Field(None, ge=0, le=100)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=-1, description="0 and -1 keep every token.")
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = None
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    stop: list[StopString] = Field([], max_length=limits.MAX_STOP_STRINGS, fail_fast=True)
+    stop_token_ids: list[TokenId] = Field([], max_length=limits.MAX_STOP_TOKENS, fail_fast=True)
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    priority: int = Field(0, ge=-(2**31), lt=2**31, description="Lower goes first.")
+    timeout: float | None = Field(None, gt=0, le=limits.MAX_TIMEOUT_S, description="In seconds.")
+    cache_salt: str = Field("", max_length=limits.MAX_SALT_CHARS)
+    cache_prompt: bool = Field(True, description="False neither reads the cache nor adds to it.")
+    prompt_cache_options: CacheOptions | None = None
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            for name in sorted(UNSUPPORTED.keys() & data.keys()):
+                if data[name] is not None and data[name] not in UNSUPPORTED[name]:
+                    raise Refusal(400, f"`{name}` is not supported.", param=name)
+        return data
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _list_stop(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _limit_biases(cls, biases: Any) -> Any:
+        if isinstance(biases, dict) and len(biases) > limits.MAX_LOGIT_BIASES:
+            raise ValueError(f"at most {limits.MAX_LOGIT_BIASES} tokens may have a bias")
+        return biases
+
+    @property
+    def retain_s(self) -> float:
+        """How long the prompt is to be kept ahead of others."""
+        if self.prompt_cache_options and (ttl := self.prompt_cache_options.ttl):
+            seconds = int(ttl[:-1]) * {"s": 1, "m": 60, "h": 3600}[ttl[-1]]
+            return min(seconds, limits.MAX_RETENTION_S)
+        return limits.MAX_RETENTION_S if self.prompt_cache_retention == "24h" else 0.0
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation, in the form that chat templates read.
+
+    A message has `role` and a string `content`, and may have `name`, `reasoning_content`,
+    `tool_call_id` and `tool_calls`: [{"id", "type", "function": {"name", "arguments": dict}}].
+    A tool is {"type": "function", "function": {"name", "description", "parameters"}}.
+    """
+
+    messages: list[dict[str, Any]]
+    tools: Sequence[dict[str, Any]] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    allowed_tools: Sequence[str] | None = None  # The names that may be called; None is all.
+    parallel_tool_calls: bool = True
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # Overrides `add_generation_prompt`.
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A form that the answer must take."""
+
+    kind: Literal["json_schema", "regex", "choice"]
+    spec: Any  # The schema, the pattern or the list of strings.
+
+
+@dataclass(frozen=True)
+class Query:
+    prompt: Chat | Sequence[str | list[int]]  # One conversation, or one or more plain prompts.
+    options: Options
+    shape: Shape | None = None
+    logprobs: int | None = None  # How many alternatives to list; None asks for no logprobs.
+    echo: bool = False  # Begin each answer with its prompt, scored if there are logprobs.
+    add_special_tokens: bool = True  # Whether a plain text prompt gets the tokenizer's BOS.
+    retain_s: float = 0.0  # Beside `options.retain_s`; the longer one counts.
+    retain_messages: int | None = None  # Retain only this many leading messages.
