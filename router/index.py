@@ -1,0 +1,109 @@
+"""A router's mirror of which worker holds which blocks.
+
+Hashes are chained and workers evict a prefix from its end, so whoever holds a block holds all the
+blocks before it. A match is therefore a binary search, however long the prompt is.
+
+Beside what a worker has announced, the mirror keeps what this router expects it to hold because it
+sent the prompt there. An announcement replaces the expectation. If none comes, as without Redis,
+expectations age out at about the pace of the worker's own cache.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import reduce
+from operator import xor
+
+EVICTED_HASHES = 250_000  # The mirror remembers between one and two times as many evictions.
+
+
+def count_leading(hashes: Sequence[int], holds: Callable[[int], bool], known: int = 0) -> int:
+    """Count the leading hashes that are held, taking the first `known` for granted."""
+    if known >= len(hashes) or not holds(hashes[known]):
+        return known
+    return bisect_left(hashes, True, known + 1, key=lambda block: not holds(block))
+
+
+class RecentHashes:
+    """A set that forgets its older half whenever the newer half is full."""
+
+    def __init__(self) -> None:
+        self.newer: set[int] = set()
+        self.older: set[int] = set()
+
+    def __contains__(self, block: int) -> bool:
+        return block in self.newer or block in self.older
+
+    def add(self, hashes: Iterable[int], limit: int) -> None:
+        if len(self.newer) >= limit:
+            self.newer, self.older = set(), self.newer
+        self.newer.update(hashes)
+
+    def discard(self, hashes: Collection[int]) -> None:
+        for half in (self.newer, self.older):
+            if half:
+                half.difference_update(hashes)
+
+
+class Holdings:
+    """One worker's blocks."""
+
+    def __init__(self) -> None:
+        self.announced: set[int] = set()
+        self.expected = RecentHashes()
+        self.digest = 0
+        self.followed = False  # Whether its announcements reach this router.
+
+    def has_announced(self, block: int) -> bool:
+        return block in self.announced
+
+    def holds(self, block: int) -> bool:
+        return (
+            block in self.announced or block in self.expected.newer or block in self.expected.older
+        )
+
+    def expect(self, hashes: Sequence[int], limit: int) -> None:
+        self.expected.add(hashes[count_leading(hashes, self.has_announced) :], limit)
+
+
+class Index:
+    def __init__(self) -> None:
+        self._workers: dict[str, Holdings] = {}
+        self._evicted = RecentHashes()
+
+    def holdings(self, worker_id: str) -> Holdings:
+        if worker_id not in self._workers:
+            self._workers[worker_id] = Holdings()
+        return self._workers[worker_id]
+
+    def replace(self, worker_id: str, hashes: Iterable[int]) -> None:
+        """Take a worker's whole set."""
+        blocks = set(hashes)
+        self.apply(worker_id, blocks, self.holdings(worker_id).announced - blocks)
+
+    def apply(self, worker_id: str, stored: Collection[int], evicted: Collection[int]) -> None:
+        """Take one batch of events. Repeating it changes nothing."""
+        worker = self.holdings(worker_id)
+        gone = worker.announced.intersection(evicted)
+        worker.announced -= gone
+        added = set(stored) - worker.announced
+        worker.announced |= added
+        worker.digest ^= reduce(xor, gone, 0) ^ reduce(xor, added, 0)
+        worker.expected.discard(stored)
+        worker.followed = True
+        if gone:
+            self._evicted.add(gone, EVICTED_HASHES)
+
+    def drop(self, worker_id: str) -> None:
+        """Forget all about a worker. What it held counts as evicted."""
+        if worker := self._workers.pop(worker_id, None):
+            self._evicted.add(worker.announced, EVICTED_HASHES)
+
+    def digest(self, worker_id: str) -> int:
+        """The XOR of the hashes that a worker has announced."""
+        return self._workers[worker_id].digest if worker_id in self._workers else 0
+
+    def num_blocks(self, worker_id: str) -> int:
+        return len(self._workers[worker_id].announced) if worker_id in self._workers else 0
+
+    def was_evicted(self, block: int) -> bool:
+        return block in self._evicted

@@ -1,0 +1,190 @@
+"""The rules that choose a worker for a prompt. Costs are in tokens of prefill."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import compress, count
+from math import inf
+
+from warmfleet.router.index import Holdings, count_leading
+from warmfleet.worker.protocol import Capacity, Load
+
+RECOMPUTE_WEIGHT = 8.0  # Computing a token also delays those behind, and evicts another.
+MOVE_TOKENS = 1024  # Leaving a holder also loses the partial block and the unannounced answer.
+REQUEST_TOKENS = 64  # What each open request adds to a worker's load.
+CONTEXT_WEIGHT = 0.01  # And each token that its decode steps must read.
+STALL_WEIGHT = 0.05  # A prefill stalls every answer that is streaming beside it.
+HOME_SLACK = 0.1  # The extra load at which a prompt leaves its home, as a share of its length.
+BLIND_HOME_SLACK = 2.0  # The same without an index, when the home may well hold the prompt.
+CROWD_FACTOR, CROWD_MARGIN = 1.5, 8  # Open requests are bounded at factor × mean + margin.
+MIN_PULL_TOKENS = 256  # Fewer are not worth a round trip.
+UNMEASURED_PULL_COST = 0.25
+PULL_RETRY_S = 30.0  # A measurement that forbids pulling is tested again this often.
+MAX_FORKS = 50_000
+
+
+@dataclass(eq=False)
+class Worker:
+    """A worker as one router sees it: its last report, plus what that report cannot include."""
+
+    id: str
+    capacity: Capacity
+    holdings: Holdings
+    load: Load = Load()  # noqa: RUF009
+    num_booked: int = 0
+    unreported_requests: int = 0
+    unreported_tokens: int = 0
+    last_pull_s: float = -inf
+
+    @property
+    def num_requests(self) -> int:
+        return self.load.num_running + self.load.num_waiting + self.unreported_requests
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.load.queued_tokens + self.unreported_tokens
+
+    def pull_cost(self, now_s: float) -> float:
+        """The time to pull a token over the time to compute it."""
+        if not (self.load.pull_tokens_per_s and self.load.prefill_tokens_per_s):
+            return UNMEASURED_PULL_COST
+        cost = self.load.prefill_tokens_per_s / self.load.pull_tokens_per_s
+        is_due = cost >= 1 and now_s - self.last_pull_s >= PULL_RETRY_S
+        return UNMEASURED_PULL_COST if is_due else cost
+
+
+@dataclass(frozen=True)
+class Prompt:
+    hashes: Sequence[int]  # Empty if it may not use the cache.
+    num_tokens: int
+    block_size: int
+    now_s: float
+    pullable_blocks: int  # The longest prefix that some worker could send.
+
+    def held_blocks(self, worker: Worker, known: int = 0) -> int:
+        return count_leading(self.hashes, worker.holdings.holds, known)
+
+    def pulled_tokens(self, worker: Worker, held_blocks: int) -> int:
+        """How many tokens this worker would pull: none, unless that beats computing them."""
+        num_tokens = (self.pullable_blocks - held_blocks) * self.block_size
+        pays = num_tokens >= MIN_PULL_TOKENS and worker.pull_cost(self.now_s) < 1
+        return num_tokens if pays else 0
+
+
+Rule = Callable[[Prompt, list[Worker]], tuple[Worker, str]]  # The choice, and the reason in a word.
+
+
+class Forks:
+    """Learns the heads, such as system prompts, from which many prompts branch."""
+
+    def __init__(self) -> None:
+        self._branches: OrderedDict[int, int] = OrderedDict()  # By the last common block.
+
+    def note(self, block: int) -> None:
+        self._branches[block] = self._branches.pop(block, 1) + 1
+        if len(self._branches) > MAX_FORKS:
+            self._branches.popitem(last=False)
+
+    def head_blocks(self, hashes: Sequence[int], num_workers: int) -> int:
+        """The length of the longest prefix with more branches than there are workers."""
+        forks = compress(count(), map(self._branches.__contains__, hashes))
+        return max((at + 1 for at in forks if self._branches[hashes[at]] > num_workers), default=0)
+
+
+class Affinity:
+    """Go where the queue plus the weighted work is least; among near equals, go by the hash.
+
+    A widely shared head will be needed everywhere, so every worker counts as holding it. That is
+    how a hot prefix spreads, and why an idle fleet does not fill one worker's cache alone.
+    """
+
+    def __init__(self) -> None:
+        self._forks = Forks()
+
+    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+        head, longest = self._head_and_longest_match(prompt, workers)
+        costs = self._costs(prompt, _uncrowded(workers), head, longest)
+        is_held = longest > head
+        bound = min(costs.values()) + (0 if is_held else _home_slack(prompt, head, workers))
+        key = prompt.hashes[head] if prompt.hashes else prompt.num_tokens
+        chosen = _rendezvous(key, [worker for worker, cost in costs.items() if cost <= bound])
+        if is_held:
+            return chosen, "prefix" if prompt.held_blocks(chosen, head) == longest else "load"
+        return chosen, "hash" if len(costs) == 1 or chosen is _rendezvous(key, workers) else "load"
+
+    def _head_and_longest_match(self, prompt: Prompt, workers: list[Worker]) -> tuple[int, int]:
+        longest = 0
+        for worker in workers:
+            longest = prompt.held_blocks(worker, longest)
+        if 0 < longest < len(prompt.hashes):
+            self._forks.note(prompt.hashes[longest - 1])
+        # The last block is never part of the head, so that there is always a key.
+        return self._forks.head_blocks(prompt.hashes[:-1], len(workers)), longest
+
+    def _costs(
+        self, prompt: Prompt, workers: list[Worker], head: int, longest: int
+    ) -> dict[Worker, float]:
+        fastest = max(worker.load.prefill_tokens_per_s for worker in workers)
+        costs = {}
+        for worker in workers:
+            held = prompt.held_blocks(worker, head) if longest > head else head
+            work: float = prompt.num_tokens - held * prompt.block_size
+            if pulled := prompt.pulled_tokens(worker, held):
+                work -= pulled * (1 - worker.pull_cost(prompt.now_s))
+            rate, num_requests = worker.load.prefill_tokens_per_s, worker.num_requests
+            costs[worker] = (
+                worker.queued_tokens * (fastest / rate if rate else 1)
+                + REQUEST_TOKENS * num_requests
+                + CONTEXT_WEIGHT * worker.load.context_tokens
+                + (RECOMPUTE_WEIGHT + STALL_WEIGHT * num_requests) * work
+                + (MOVE_TOKENS if held < longest else 0)
+            )
+        return costs
+
+
+def _uncrowded(workers: list[Worker]) -> list[Worker]:
+    counts = [worker.num_requests for worker in workers]
+    bound = CROWD_FACTOR * sum(counts) / len(counts) + CROWD_MARGIN
+    return [worker for worker, size in zip(workers, counts, strict=True) if size < bound]
+
+
+def _home_slack(prompt: Prompt, head: int, workers: list[Worker]) -> float:
+    if not prompt.hashes:
+        return 0
+    own_tokens = prompt.num_tokens - head * prompt.block_size
+    if all(worker.holdings.followed for worker in workers):
+        return HOME_SLACK * own_tokens
+    return BLIND_HOME_SLACK * own_tokens + MOVE_TOKENS
+
+
+def _rendezvous(key: int, workers: list[Worker]) -> Worker:
+    """Every router gets the same answer, and a change of fleet moves only that worker's keys."""
+    return max(workers, key=lambda w: blake2b(f"{key} {w.id}".encode(), digest_size=8).digest())
+
+
+class RoundRobin:
+    def __init__(self) -> None:
+        self._turns = count()
+
+    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+        return workers[next(self._turns) % len(workers)], "turn"
+
+
+class LeastLoaded:
+    """The fewest queued tokens, then the fewest requests; equals take turns."""
+
+    def __init__(self) -> None:
+        self._take_turns = RoundRobin()
+
+    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+        least = min((worker.queued_tokens, worker.num_requests) for worker in workers)
+        equals = [w for w in workers if (w.queued_tokens, w.num_requests) == least]
+        return self._take_turns(prompt, equals)[0], "load"
+
+
+RULES: dict[str, Callable[[], Rule]] = {
+    "affinity": Affinity,
+    "round-robin": RoundRobin,
+    "least-loaded": LeastLoaded,
+}
