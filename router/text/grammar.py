@@ -11,16 +11,18 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
-from llguidance.hf import from_tokenizer
+from llguidance import regex_to_lark
+from tokenizers import Tokenizer
 
 from warmfleet.router.backend import Refusal
+from warmfleet.router.text.grammar_trial import GrammarTrial
 from warmfleet.router.text.reasoning import Thinking
 from warmfleet.router.text.schema import check_size, fit_schema
 from warmfleet.router.text.tools import ToolFormat, Tools
 
 MAX_GRAMMAR_CHARS = 512 * 1024
 MAX_REGEX_CHARS = 16 * 1024
+MAX_TRIALS = 8
 MAX_WAITING = 1024
 ANY_TEXT = "/(?s:.*)/"
 
@@ -34,15 +36,17 @@ class Structure(NamedTuple):
 
 
 class Grammars:
-    def __init__(self, tokenizer: Any, form: ToolFormat | None) -> None:
-        self._tokenizer = from_tokenizer(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, form: ToolFormat | None) -> None:
         self._form = form
-        added = tokenizer.get_added_vocab().items()
-        self._special = {text: id for text, id in added if self._tokenizer.is_special_token(id)}
+        self._special = {  # llguidance also counts an added token in angle brackets as special.
+            token.content: token_id
+            for token_id, token in tokenizer.get_added_tokens_decoder().items()
+            if token.special or re.fullmatch("<.*>", token.content)
+        }
         # Threads of its own, so that a slow schema never holds up a prompt's tokenizing.
-        self._threads = ThreadPoolExecutor(2, "grammar")
+        self._threads = ThreadPoolExecutor(MAX_TRIALS, "grammar")
         self._num_waiting = 0
-        self._problem = lru_cache(maxsize=128)(self._compile)
+        self._problem = lru_cache(maxsize=128)(GrammarTrial(tokenizer.to_str).problem)
 
     async def build(
         self, thinking: Thinking | None, tools: Tools | None, structure: Structure | None
@@ -55,6 +59,8 @@ class Grammars:
         try:
             job = self._threads.submit(self._build, thinking, tools, structure)
             return await asyncio.wrap_future(job)
+        except OSError as error:
+            raise Refusal(503, "The grammar could not be checked.", retry_after_s=1) from error
         finally:
             self._num_waiting -= 1
 
@@ -75,13 +81,6 @@ class Grammars:
             raise Refusal(400, f"`{param}` cannot be enforced: {error}", param=param) from None
         return grammar
 
-    def _compile(self, grammar: str) -> str:
-        """What is wrong with a grammar, or "". llguidance releases the GIL while it works."""
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()
-        return _summary(matcher.get_error())
-
     def _start_rules(self, thinking: Thinking | None) -> list[str]:
         if thinking is None:
             return ["start: reply"]
@@ -99,7 +98,7 @@ class Grammars:
         if tools.choice == "none":
             return ["reply: PLAIN", self._plain_rule(form)]
         calls = f"{self._literal(form.opener)} calls"
-        if tools.forced:
+        if tools.choice == "required":
             rules = [f"reply: {calls}"]
         elif structure:
             rules = [f"reply: answer | {calls}", *answer]
@@ -111,10 +110,11 @@ class Grammars:
         return rules + self._call_rules(form, tools)
 
     def _call_rules(self, form: ToolFormat, tools: Tools) -> list[str]:
-        functions = [f for f in tools.functions if tools.name in (None, f["name"])]
-        schemas = [_parameters(f, tools.forced or bool(f.get("strict"))) for f in functions]
+        functions = tools.callable_functions
+        forced = tools.choice == "required"
+        schemas = [_parameters(f, forced or bool(f.get("strict"))) for f in functions]
         check_size(schemas)
-        several = form.parallel and not tools.single
+        several = form.parallel and tools.parallel
         more = f"({self._literal(form.between)} call)*" if several else ""
         return [
             f"calls: {self._literal(form.before)} call {more} {self._literal(form.after)}",
@@ -146,7 +146,7 @@ class Grammars:
 
 def _constrains(tools: Tools) -> bool:
     strict = any(function.get("strict") for function in tools.functions)
-    return tools.choice != "auto" or tools.forced or strict
+    return tools.choice != "auto" or tools.allowed is not None or strict
 
 
 def _parameters(function: dict[str, Any], enforced: bool) -> dict[str, Any]:
@@ -180,9 +180,3 @@ def _json_rule(schema: dict[str, Any]) -> str:
 
 def _quote(text: str) -> str:
     return json.dumps(text)
-
-
-def _summary(error: str) -> str:
-    """llguidance's message, without its listing of a grammar that the client did not write."""
-    lines = [line for line in error.splitlines() if not re.match(r"\s*\d* \| ", line)]
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(" ".join(lines).split()))[:400]

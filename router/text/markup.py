@@ -1,13 +1,21 @@
 """All that a model writes besides plain text: think blocks, tool calls and structured output."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from tokenizers import Tokenizer
 
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.grammar import Grammars, Structure
 from warmfleet.router.text.pieces import Piece, Reasoning, Text
 from warmfleet.router.text.reasoning import ReasoningParser, find_tags, thinking_after
-from warmfleet.router.text.tools import Message, Tools, find_format, prepare_history, shows_tools
+from warmfleet.router.text.tools import (
+    Message,
+    Render,
+    Tools,
+    find_format,
+    prepare_history,
+    shows_tools,
+)
 from warmfleet.router.text.tools_parser import ToolParser
 
 
@@ -45,16 +53,14 @@ class ReplyParser:
 class Markup:
     """Learns a model's markup from its chat template, by rendering small chats."""
 
-    def __init__(self, tokenizer: Any, chat_template: str | None, tool_format: str | None) -> None:
-        def render(messages: list[Message], tools: list[dict[str, Any]]) -> str:
-            return tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=chat_template, tokenize=False
-            )
-
+    def __init__(
+        self, tokenizer: Tokenizer, render: Render, template: str, tool_format: str | None
+    ) -> None:
         self.tool_format = find_format(render, tool_format)
         self._shows_tools = shows_tools(render)
-        self._tags = find_tags(chat_template or str(tokenizer.chat_template))
-        self._added_ids: dict[str, int] = tokenizer.get_added_vocab()
+        self._tags = find_tags(template)
+        added = tokenizer.get_added_tokens_decoder().items()
+        self._added_ids = {token.content: token_id for token_id, token in added}
         self._grammars = Grammars(tokenizer, self.tool_format)
 
     def prepare(self, messages: Sequence[Message], tools: Tools | None) -> list[Message]:

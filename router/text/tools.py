@@ -14,7 +14,6 @@ from warmfleet.router.backend import Refusal
 Message = dict[str, Any]
 Render = Callable[[list[Message], list[dict[str, Any]]], str]
 
-MAX_TOOLS = 1024
 MAX_NAME_LENGTH = 256
 
 
@@ -24,7 +23,7 @@ class Tools:
 
     specs: Sequence[dict[str, Any]]  # Each is {"type": "function", "function": {"name": ...}}.
     choice: Literal["auto", "none", "required"] = "auto"
-    name: str | None = None  # Exactly one call, of this function.
+    allowed: Sequence[str] | None = None  # The names that may be called; None is all.
     parallel: bool = True
 
     @property
@@ -32,27 +31,23 @@ class Tools:
         return [spec["function"] for spec in self.specs]
 
     @property
-    def forced(self) -> bool:
-        return self.choice == "required" or self.name is not None
-
-    @property
-    def single(self) -> bool:
-        return self.name is not None or not self.parallel
+    def callable_functions(self) -> list[dict[str, Any]]:
+        allowed = set(self.allowed or ())
+        return [f for f in self.functions if self.allowed is None or f["name"] in allowed]
 
     def check(self) -> None:
-        if len(self.specs) > MAX_TOOLS:
-            raise Refusal(400, f"A request may have at most {MAX_TOOLS} tools.", param="tools")
         names: set[str] = set()
         for position, spec in enumerate(self.specs):
             name = _function_name(spec, f"tools[{position}]")
             if name in names:
                 raise Refusal(400, f"Two tools are named {name!r}.", param="tools")
             names.add(name)
-        if self.forced and not names:
-            raise Refusal(400, "tool_choice needs at least one tool.", param="tool_choice")
-        if self.name is not None and self.name not in names:
-            message = f"tool_choice names {self.name[:MAX_NAME_LENGTH]!r}, which is not in tools."
+        if unknown := sorted(set(self.allowed or ()) - names):
+            message = f"tool_choice names {unknown[0][:MAX_NAME_LENGTH]!r}, which is not in tools."
             raise Refusal(400, message, param="tool_choice")
+        needs_one = self.choice == "required" or self.allowed is not None
+        if needs_one and not self.callable_functions:
+            raise Refusal(400, "tool_choice needs at least one tool.", param="tool_choice")
 
 
 def _function_name(spec: dict[str, Any], param: str) -> str:
@@ -132,7 +127,7 @@ def _probe(render: Render, num_calls: int) -> str:
         chat.append({"role": "assistant", "content": "", "tool_calls": calls})
     try:
         return render(chat, [{"type": "function", "function": offered}])
-    except (TemplateError, TypeError, ValueError):
+    except (Refusal, TemplateError, TypeError, ValueError):
         return ""
 
 

@@ -81,7 +81,8 @@ class ToolParser:
         self.num_calls = 0
         self._form = form
         self._names = {function["name"] for function in tools.functions}
-        self._max_calls = 0 if tools.choice == "none" else 1 if tools.single else float("inf")
+        several = tools.parallel and form.parallel
+        self._max_calls = 0 if tools.choice == "none" else float("inf") if several else 1
         self._expects_call = not form.opener  # Whether a "{" here opens a call.
         self._marked = False  # Whether markup or a call has shown that this is no plain answer.
         self._partial = ""  # The start of a marker.
