@@ -1,0 +1,43 @@
+"""The GPU back end: Triton kernels between PyTorch's matrix products."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from warmfleet.kernels.gpu import attention, pointwise
+from warmfleet.kernels.gpu.plan import Plan, make_plan
+from warmfleet.kernels.gpu.tuning import Tuning, tuning_for
+from warmfleet.kernels.interface import Batch, Heads, Linear
+
+
+class TritonKernels:
+    """Runs on the current GPU, or with none on the CPU, which takes TRITON_INTERPRET=1."""
+
+    layout = "token-major"
+
+    add_norm = staticmethod(pointwise.add_norm)
+    rotate_and_store = staticmethod(pointwise.rotate_and_store)
+    attend = staticmethod(attention.attend)
+    gate = staticmethod(pointwise.gate)
+
+    def __init__(self, tuning: Tuning | None = None) -> None:
+        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.tuning = tuning or _tuning_of(self.device)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return partial(torch.nn.functional.linear, weight=weight, bias=bias)
+
+    def plan(self, batch: Batch, heads: Heads, block_size: int) -> Plan:
+        return make_plan(batch, heads, block_size, self.tuning, self.device)
+
+
+def _tuning_of(device: torch.device) -> Tuning:
+    if device.type == "cpu":
+        return tuning_for((9, 0), num_processors=1)
+    gpu = torch.cuda.get_device_properties(device)
+    if gpu.major < 8:
+        raise ValueError(
+            f"{gpu.name} has compute capability {gpu.major}.{gpu.minor}; 8.0 is needed"
+        )
+    return tuning_for((gpu.major, gpu.minor), gpu.multi_processor_count)

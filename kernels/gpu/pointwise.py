@@ -1,0 +1,155 @@
+"""The work between a layer's products: each kernel reads its input once and sums in float32."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from warmfleet.kernels.gpu.plan import Plan
+
+
+def add_norm(update: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    assert residual.is_contiguous() and (update is None or update.is_contiguous())
+    num_tokens, width = residual.shape
+    lanes = 1 << (width - 1).bit_length()
+    output = residual.new_empty(num_tokens, width)
+    _add_norm[(num_tokens,)](
+        *(update, residual, weight, output, eps),
+        WIDTH=width,
+        LANES=lanes,
+        num_warps=min(max(lanes // 512, 1), 16),
+    )
+    return output
+
+
+@triton.jit
+def _add_norm(
+    update: tl.tensor,  # Or None
+    residual: tl.tensor,
+    weight: tl.tensor,
+    output: tl.tensor,
+    eps: tl.float32,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """One program adds and norms one token."""
+    lane = tl.arange(0, LANES)
+    real = lane < WIDTH
+    place = tl.program_id(0).to(tl.int64) * WIDTH + lane
+    gain = tl.load(weight + lane, mask=real, other=0.0).to(tl.float32)
+    state = tl.load(residual + place, mask=real, other=0.0)
+    if update is not None:
+        change = tl.load(update + place, mask=real, other=0.0)
+        state = (state.to(tl.float32) + change.to(tl.float32)).to(state.dtype)
+        tl.store(residual + place, state, mask=real)
+    exact = state.to(tl.float32)
+    normed = exact * tl.rsqrt(tl.sum(exact * exact, 0) / WIDTH + eps)
+    tl.store(output + place, (normed * gain).to(state.dtype), mask=real)
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    rotary: Tensor,
+    head_norms: tuple[Tensor, Tensor, float] | None,
+    kv: Tensor,
+    layer: int,
+    plan: Plan,
+) -> Tensor:
+    num_heads, num_kv_heads, head_dim = plan.heads
+    all_heads, half = num_heads + 2 * num_kv_heads, head_dim // 2
+    assert qkv.is_contiguous() and rotary.is_contiguous() and kv.is_contiguous()
+    assert qkv.shape == (plan.tables.tokens.numel() // 2, all_heads * head_dim)
+    queries = qkv.new_empty(len(qkv), num_heads, head_dim)
+    _rotate_and_store[len(qkv), -(-all_heads // 16)](
+        *(qkv, rotary, queries, kv, plan.tables.tokens, layer),
+        *(head_norms or (None, None, 0.0)),
+        HEADS=num_heads,
+        KV_HEADS=num_kv_heads,
+        HALF=half,
+        BLOCK_SIZE=kv.shape[4],
+        BLOCK_STRIDE=kv.stride(0),
+        ROWS=16,
+        LANES=1 << (half - 1).bit_length(),
+        num_warps=4 if half > 32 else 2,
+    )
+    return queries
+
+
+@triton.jit(do_not_specialize=["layer"])
+def _rotate_and_store(
+    qkv: tl.tensor,
+    rotary: tl.tensor,
+    queries: tl.tensor,
+    kv: tl.tensor,
+    tokens: tl.tensor,
+    layer: tl.int32,
+    query_gain: tl.tensor,  # Or None
+    key_gain: tl.tensor,
+    eps: tl.float32,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """One program takes ROWS of one token's heads, be they queries, keys or values."""
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(tokens + token * 2)
+    block = tl.load(tokens + token * 2 + 1).to(tl.int64)
+    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    lane = tl.arange(0, LANES)[None, :]
+    in_half = (lane < HALF) & (block >= 0)  # Padding reads and writes nothing.
+    real = (head < HEADS + 2 * KV_HEADS) & in_half
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + lane
+    low = tl.load(source, mask=real, other=0.0)
+    high = tl.load(source + HALF, mask=real, other=0.0)
+    angles = rotary + position.to(tl.int64) * (2 * HALF) + lane
+    cos = tl.load(angles, mask=in_half, other=0.0)
+    sin = tl.load(angles + HALF, mask=in_half, other=0.0)
+
+    is_query = head < HEADS
+    x, y = low.to(tl.float32), high.to(tl.float32)
+    if query_gain is not None:
+        scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
+        x *= scale * _pick_gain(query_gain + lane, key_gain + lane, is_query, in_half)
+        y *= scale * _pick_gain(query_gain + HALF + lane, key_gain + HALF + lane, is_query, in_half)
+    turns = head < HEADS + KV_HEADS
+    low = tl.where(turns, (x * cos - y * sin).to(low.dtype), low)
+    high = tl.where(turns, (y * cos + x * sin).to(high.dtype), high)
+
+    query = queries + (token * HEADS + head) * (2 * HALF) + lane
+    tl.store(query, low, mask=real & is_query)
+    tl.store(query + HALF, high, mask=real & is_query)
+    # A block's values follow its keys, as they do in `qkv`.
+    line = (layer * 2 * KV_HEADS + head - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE
+    slot = kv + block * BLOCK_STRIDE + line.to(tl.int64) * (2 * HALF) + lane
+    tl.store(slot, low, mask=real & (head >= HEADS))
+    tl.store(slot + HALF, high, mask=real & (head >= HEADS))
+
+
+@triton.jit
+def _pick_gain(query: tl.tensor, key: tl.tensor, is_query: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    query_gain = tl.load(query, mask=mask, other=0.0)
+    return tl.where(is_query, query_gain, tl.load(key, mask=mask, other=0.0)).to(tl.float32)
+
+
+def gate(gate_up: Tensor) -> Tensor:
+    assert gate_up.is_contiguous()
+    num_tokens, width = len(gate_up), gate_up.shape[1] // 2
+    output = gate_up.new_empty(num_tokens, width)
+    _gate[num_tokens, -(-width // 1024)](gate_up, output, WIDTH=width, LANES=1024, num_warps=4)
+    return output
+
+
+@triton.jit
+def _gate(gate_up: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, LANES: tl.constexpr) -> None:
+    """One program gates LANES of one token's activations."""
+    token = tl.program_id(0).to(tl.int64)
+    lane = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    real = lane < WIDTH
+    source = gate_up + token * (2 * WIDTH) + lane
+    opening = tl.load(source, mask=real, other=0.0).to(tl.float32)
+    up = tl.load(source + WIDTH, mask=real, other=0.0)
+    result = opening * tl.sigmoid(opening) * up.to(tl.float32)
+    tl.store(output + token * WIDTH + lane, result.to(up.dtype), mask=real)

@@ -1,0 +1,44 @@
+"""Tile shapes, and the thresholds by which attention is divided among a GPU's processors."""
+
+from typing import NamedTuple
+
+from warmfleet.kernels.interface import Heads
+
+
+class Tile(NamedTuple):
+    """The shape of one attention program, for 16-bit heads of up to 128 elements."""
+
+    rows: int  # A row is one query head of one token.
+    keys: int  # Read in each turn of the loop.
+    num_warps: int
+    num_stages: int
+    num_resident: int  # About how many such programs one multiprocessor runs at once.
+    max_waves: int  # Contexts are split until the programs fill the GPU at most this often.
+    min_part_keys: int  # A shorter part would spend its time starting and merging.
+
+    def tokens(self, heads: Heads) -> int:
+        """How many tokens fit, each with all the query heads of one KV head."""
+        return max(1, self.rows * heads.num_kv_heads // heads.num_heads)
+
+
+class Tuning(NamedTuple):
+    num_processors: int
+    narrow: Tile  # For one token, where memory is the limit.
+    wide: Tile  # For many tokens that read the same keys, where arithmetic is.
+    max_parts: int = 64  # Of one stretch of keys, because a program merges them in sequence.
+    wave_keys: int = 1024  # Parts shorter than this are not made for a further wave.
+    min_sharers: int = 4
+    min_shared_keys: int = 128
+    # Sharing costs a launch, which takes about as long as reading this much from the L2 cache.
+    min_saved_bytes: float = 32e6
+
+
+NARROW = Tile(16, 64, num_warps=4, num_stages=3, num_resident=3, max_waves=3, min_part_keys=64)
+WIDE = Tile(128, 64, num_warps=8, num_stages=3, num_resident=1, max_waves=4, min_part_keys=256)
+WIDE_HOPPER = WIDE._replace(keys=128)
+# Exact float32 products do not use the tensor cores, and hold far more in registers.
+FLOAT32 = NARROW._replace(keys=32, num_stages=2)
+
+
+def tuning_for(capability: tuple[int, int], num_processors: int) -> Tuning:
+    return Tuning(num_processors, NARROW, WIDE_HOPPER if capability[0] == 9 else WIDE)
