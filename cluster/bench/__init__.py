@@ -1,1 +1,1 @@
-"""A load generator for any OpenAI-compatible server."""
+"""`warmfleet bench`: a load generator for any OpenAI-compatible server."""
