@@ -19,6 +19,7 @@ class SchedulerConfig:
     admission: Admission = "optimistic"
     eviction: Eviction = "conversation"
     retained_share: float = 0.5  # The most of the cache that retention may keep ahead of others.
+    cache_outputs: bool = True  # A replay turns this off, since a trace has no generated tokens.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,37 @@
+"""Which prefixes a worker that leaves should hand on."""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from warmfleet.worker.cache.prefix import PrefixCache
+from warmfleet.worker.cache.tree import NONE, Parent
+
+
+def hottest_prefixes(cache: PrefixCache, max_blocks: int) -> list[tuple[bytes, Sequence[int]]]:
+    """Return the (root, tokens) of recently used prefixes, of `max_blocks` distinct blocks."""
+    chosen = _choose(cache, max_blocks)
+    inner = {cache.pool.tree.parents[node] for node in chosen}
+    return [_spell(cache, node) for node in chosen if node not in inner]
+
+
+def _choose(cache: PrefixCache, max_blocks: int) -> dict[int, None]:
+    pool, tree = cache.pool, cache.pool.tree
+    held = (node for node in pool.node_at if node != NONE and pool.is_held(node))
+    chosen: dict[int, None] = {}
+    for node in chain(held, pool.unheld.newest_first(), pool.unheld_host.newest_first()):
+        if len(chosen) >= max_blocks:
+            break
+        missing = []
+        while node != NONE and node not in chosen and tree.announced[node]:
+            missing.append(node)
+            node = tree.parents[node]
+        chosen.update(dict.fromkeys(missing[::-1][: max_blocks - len(chosen)]))
+    return chosen
+
+
+def _spell(cache: PrefixCache, node: Parent) -> tuple[bytes, Sequence[int]]:
+    blocks = []
+    while isinstance(node, int):
+        blocks.append(cache.codec.unpack(cache.pool.tree.keys[node]))
+        node = cache.pool.tree.parent(node)
+    return node, list(chain.from_iterable(reversed(blocks)))

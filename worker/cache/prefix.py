@@ -1,0 +1,203 @@
+"""The prefix cache, as a sequence meets it: look up, claim, publish, release.
+
+Whole blocks are shared. A partial block is a leaf that only its author appends to; anyone else who
+matches its head, or the head of a whole block, gets a copy.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warmfleet.worker.cache.codec import Codec
+from warmfleet.worker.cache.pool import BlockPool
+from warmfleet.worker.cache.tree import NONE, Parent
+
+# The best match is a key's nearest neighbour. One that has hidden states may lie further off.
+SCORED_REACH = 16
+
+
+class Match(NamedTuple):
+    """The longest cached prefix. It is good until the cache next changes."""
+
+    path: list[int]  # The nodes of its whole blocks.
+    source: int | None  # The node whose head supplies the rest.
+    num_tokens: int
+
+
+@dataclass(slots=True)
+class Lease:
+    """The blocks that one sequence holds."""
+
+    root: bytes
+    hashes: Sequence[int] | None  # Of the prompt. None keeps the blocks from routers.
+    scored: bool  # Whether every position has its final hidden state stored.
+    kind: int  # For the eviction policy.
+    epoch: int
+    block_ids: list[int]
+    num_shared: int  # The leading whole blocks that are in the tree.
+
+
+class PrefixCache:
+    def __init__(self, pool: BlockPool, block_size: int, codec: Codec) -> None:
+        self.pool = pool
+        self.block_size = block_size
+        self.codec = codec
+        self.epoch = 0  # Counts resets. What was claimed before one is never published.
+
+    def reset(self) -> None:
+        self.pool.clear()
+        self.epoch += 1
+
+    def path(self, root: bytes, tokens: Sequence[int], limit: int, scored: bool) -> list[int]:
+        """Return the nodes of the leading whole blocks within `limit` tokens. Changes nothing."""
+        find, pack, size = self.pool.tree.find, self.codec.pack, self.block_size
+        path: list[int] = []
+        parent: Parent = root
+        for start in range(0, limit - size + 1, size):
+            node = find(parent, pack(tokens, start, start + size))
+            if node is None or (scored and not self.pool.scored[node]):
+                break
+            path.append(node)
+            parent = node
+        return path
+
+    def lookup(self, root: bytes, tokens: Sequence[int], scored: bool = False) -> Match:
+        """Match all but the last token, whose logits are needed. Changes nothing."""
+        limit = len(tokens) - 1
+        path = self.path(root, tokens, limit, scored)
+        start = len(path) * self.block_size
+        if start == limit:
+            return Match(path, None, start)
+        key = self.codec.pack(tokens, start, min(start + self.block_size, limit))
+        source, num_common = self._closest(path[-1] if path else root, key, scored)
+        return Match(path, source, start + num_common)
+
+    def memory_cost(self, match: Match, num_blocks: int) -> int:
+        """Count what a claim takes from the available blocks, which include all unheld ones."""
+        return num_blocks - sum(map(self.pool.is_held, match.path))
+
+    def sources(self, match: Match, limit: int, request_id: int) -> tuple[int, int, int]:
+        """Split a match's first `limit` tokens into those from the device, the host and a peer."""
+        device = host = peer = 0
+        nodes = match.path if match.source is None else [*match.path, match.source]
+        stop = min(match.num_tokens, limit)
+        for node, start in zip(nodes, range(0, stop, self.block_size), strict=False):
+            num_tokens = min(self.block_size, stop - start)
+            if self.pool.pulled_for.get(node) == request_id:
+                peer += num_tokens
+            elif self.pool.on_host[node]:
+                host += num_tokens
+            else:
+                device += num_tokens
+        return device, host, peer
+
+    def claim(
+        self,
+        match: Match,
+        num_blocks: int,
+        root: bytes,
+        hashes: Sequence[int] | None,
+        scored: bool = False,
+        kind: int = 1,
+    ) -> Lease:
+        """Hold `num_blocks` device blocks that begin with the match."""
+        blocks = self.pool.hold(match.path, match.source, scored)
+        blocks += [self.pool.allocate() for _ in range(num_blocks - len(blocks))]
+        return Lease(root, hashes, scored, kind, self.epoch, blocks, len(match.path))
+
+    def publish(self, lease: Lease, tokens: Sequence[int], stop: int) -> None:
+        """Offer the first `stop` tokens, which are computed, to later lookups."""
+        if lease.epoch != self.epoch:
+            return
+        size = self.block_size
+        for start in range(lease.num_shared * size, stop, size):
+            key = self.codec.pack(tokens, start, min(start + size, stop))
+            own = self.pool.node_at[lease.block_ids[lease.num_shared]]
+            if own != NONE:
+                if self.pool.tree.keys[own] == key:
+                    return
+                self.pool.remove(own)  # It has grown since it was published.
+            if start + size <= stop:
+                self._publish_whole(lease, key)
+            else:
+                self._publish_partial(lease, key)
+
+    def retain(self, root: bytes, tokens: Sequence[int], stop: int, duration_s: float) -> None:
+        """Keep what is cached of the first `stop` tokens ahead of other blocks."""
+        nodes = self.path(root, tokens, stop, scored=False)
+        start = len(nodes) * self.block_size
+        if 0 < stop - start < self.block_size:
+            key = self.codec.pack(tokens, start, stop)
+            tail, num_common = self._closest(nodes[-1] if nodes else root, key, scored=False)
+            if tail is not None and start + num_common == stop:
+                nodes.append(tail)
+        for node in nodes:
+            self.pool.retention.keep(node, self.pool.now_s + duration_s)
+        for node in reversed(nodes):
+            self.pool.touch(node)
+
+    def release(self, lease: Lease) -> None:
+        for block in reversed(lease.block_ids):  # So that a tail is evicted before its head.
+            self.pool.release(block, lease.kind)
+
+    def discard(self, root: bytes) -> None:
+        """Remove everything under a root, none of which may be held."""
+        nodes = list(self.pool.tree.children(root))
+        for node in nodes:
+            nodes += self.pool.tree.children(node)
+        for node in reversed(nodes):
+            self.pool.remove(node)
+
+    def _closest(self, parent: Parent, key: bytes, scored: bool) -> tuple[int | None, int]:
+        tree = self.pool.tree
+        best, most = None, 0
+        for node in tree.around(parent, key, SCORED_REACH if scored else 1):
+            num_common = self.codec.common(key, tree.keys[node])
+            if num_common > most and (self.pool.scored[node] or not scored):
+                best, most = node, num_common
+        return best, most
+
+    def _parent(self, lease: Lease) -> Parent:
+        index = lease.num_shared
+        return self.pool.node_at[lease.block_ids[index - 1]] if index else lease.root
+
+    def _publish_whole(self, lease: Lease, key: bytes) -> None:
+        index, parent = lease.num_shared, self._parent(lease)
+        twin = self.pool.tree.find(parent, key)
+        if twin is None:
+            self._insert(lease, parent, key, self._hash(lease, parent, key))
+        else:
+            lease.block_ids[index] = self.pool.merge(lease.block_ids[index], twin, lease.scored)
+        lease.num_shared += 1
+
+    def _publish_partial(self, lease: Lease, key: bytes) -> None:
+        parent = self._parent(lease)
+        cover, num_common = self._closest(parent, key, lease.scored)
+        if cover is not None and num_common == self.codec.count(key):
+            self.pool.touch(cover)
+            return
+        twin = self.pool.tree.find(parent, key)  # It can only be one without hidden states.
+        if twin is not None:
+            if self.pool.is_held(twin):
+                return
+            self.pool.remove(twin)
+        self._insert(lease, parent, key, None)
+
+    def _insert(self, lease: Lease, parent: Parent, key: bytes, block_hash: int | None) -> None:
+        """Add a lease's next block, in place of a partial one that it makes useless."""
+        pool = self.pool
+        for node in pool.tree.around(parent, key, 1):
+            other = pool.tree.keys[node]
+            covered = self.codec.common(key, other) == self.codec.count(other)
+            wanted = pool.is_held(node) or node in pool.retention.until_s
+            if covered and not wanted and pool.scored[node] <= lease.scored:
+                pool.remove(node)
+        pool.insert(lease.block_ids[lease.num_shared], parent, key, block_hash, lease.scored)
+
+    def _hash(self, lease: Lease, parent: Parent, key: bytes) -> int | None:
+        if lease.hashes is None:
+            return None
+        if lease.num_shared < len(lease.hashes):
+            return lease.hashes[lease.num_shared]
+        link = parent if isinstance(parent, bytes) else self.pool.tree.hashes[parent]
+        return self.codec.hash(link, key)

@@ -1,0 +1,31 @@
+"""Which blocks requests have asked to keep ahead of others, and until when."""
+
+from collections.abc import Iterator
+from heapq import heappop, heappush
+
+
+class Retention:
+    def __init__(self, max_blocks: int) -> None:
+        self._max_blocks = max_blocks
+        self.until_s: dict[int, float] = {}  # By node.
+        self._reminders: list[tuple[float, int]] = []  # A heap; some are early or out of date.
+
+    def keep(self, node: int, until_s: float) -> None:
+        """Retain a block, unless the cap is reached. Earlier promises stand."""
+        if node in self.until_s:
+            self.until_s[node] = max(self.until_s[node], until_s)
+        elif len(self.until_s) < self._max_blocks:
+            self.until_s[node] = until_s
+            heappush(self._reminders, (until_s, node))
+            if len(self._reminders) > 2 * self._max_blocks:
+                self._reminders = sorted((time_s, kept) for kept, time_s in self.until_s.items())
+
+    def expire(self, now_s: float) -> Iterator[int]:
+        while self._reminders and self._reminders[0][0] <= now_s:
+            _, node = heappop(self._reminders)
+            until_s = self.until_s.get(node)
+            if until_s is not None and until_s > now_s:
+                heappush(self._reminders, (until_s, node))
+            elif until_s is not None:
+                del self.until_s[node]
+                yield node

@@ -1,0 +1,329 @@
+"""One worker's engine: requests go in, the scheduler plans, a runner computes, progress comes out.
+
+With a runner that overlaps, each step is planned and launched while the one before is in flight. A
+sequence may then turn out to have ended with a span still in flight; it keeps its blocks until that
+step has landed. The engine has no clock and no tensors, and is used from one thread.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+from warmfleet.worker.cache.codec import Codec
+from warmfleet.worker.cache.hottest import hottest_prefixes
+from warmfleet.worker.cache.order import Policy
+from warmfleet.worker.cache.pool import BlockPool
+from warmfleet.worker.cache.prefix import Match, PrefixCache
+from warmfleet.worker.config import SchedulerConfig
+from warmfleet.worker.protocol import (
+    CacheEvents,
+    Capacity,
+    Failure,
+    FinishReason,
+    Load,
+    Output,
+    Progress,
+    PromptScores,
+    Request,
+)
+from warmfleet.worker.scheduler import Plan, Scheduler
+from warmfleet.worker.sequence import Job, Seq
+from warmfleet.worker.step import Drawn, Runner, Span, Step
+
+
+class Engine:
+    def __init__(
+        self, config: SchedulerConfig, runner: Runner, layout: str = "", codec: Codec | None = None
+    ) -> None:
+        num_blocks, num_host_blocks = runner.num_blocks, runner.num_host_blocks
+        policy = Policy()
+        max_retained = int(config.retained_share * num_blocks)
+        self.pool = BlockPool(num_blocks, num_host_blocks, policy, max_retained)
+        self.cache = PrefixCache(self.pool, config.block_size, codec or Codec())
+        self.scheduler = Scheduler(config, self.cache, policy, runner.overlaps)
+        self.runner = runner
+        self.layout = layout
+        num_tokens = num_blocks * config.block_size
+        max_model_len = min(config.max_model_len or num_tokens, num_tokens)
+        self.capacity = Capacity(
+            config.block_size,
+            num_blocks,
+            num_host_blocks,
+            max_model_len,
+            self.scheduler.max_running,
+        )
+        self.jobs: dict[int, Job] = {}
+        self._config = config
+        self._sequence_ids = count()
+        self._in_flight: deque[Plan] = deque()
+        self._progress = Progress([], [], [], [], [])
+
+    @property
+    def busy(self) -> bool:
+        scheduler = self.scheduler
+        return bool(scheduler.running or scheduler.waiting or self._in_flight) or any(
+            self._progress
+        )
+
+    def load(self) -> Load:
+        scheduler, pool = self.scheduler, self.pool
+        prefilling = sum(seq.prefill_stop - seq.num_computed for seq in scheduler.prefilling)
+        host_blocks = pool.num_host_blocks - len(pool.free_host)
+        return Load(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting),
+            queued_tokens=scheduler.waiting.num_tokens + prefilling,
+            context_tokens=sum(
+                [seq.tokens.num_prompt + len(seq.tokens.generated) for seq in scheduler.running]
+            ),
+            held_blocks=pool.num_blocks - pool.num_available,
+            cached_blocks=len(pool.tree) - host_blocks,
+            host_blocks=host_blocks,
+            total_preemptions=scheduler.num_preemptions,
+        )
+
+    def submit(self, request: Request) -> None:
+        """Queue a request. A refusal comes back as a failure in the next step's progress."""
+        assert request.id not in self.jobs, "request ids are unique"
+        if failure := self._refusal(request):
+            self._progress.failures.append(failure)
+            return
+        job = self.jobs[request.id] = Job(request)
+        for choice in sorted(request.choices, key=lambda choice: len(choice.resumed)):
+            sequence_id = next(self._sequence_ids)
+            job.seqs[choice.number] = Seq(sequence_id, job, choice, self.capacity.max_model_len)
+        first, *first.attached = job.seqs.values()
+        self.scheduler.enqueue(first)
+
+    def abort(self, request_id: int, choice: int | None = None) -> None:
+        """End a request or one of its choices. What has ended already is left alone."""
+        if job := self.jobs.get(request_id):
+            for seq in reversed(list(job.seqs.values())):
+                if choice in (None, seq.choice) and seq.state != "done":
+                    self._end(seq)
+
+    def pause(self, request_id: int, paused: bool) -> None:
+        """Hold a request back for a slow reader. Its blocks stay cached while there is room."""
+        job = self.jobs.get(request_id)
+        if job is None or job.paused == paused:
+            return
+        if paused:
+            self._land_all()
+        job.paused = paused
+        for seq in job.seqs.values():
+            if seq.state in ("running", "waiting", "paused"):
+                self.scheduler.requeue(seq)
+
+    def step(self, now_s: float) -> Progress:
+        self.pool.tick(now_s)
+        if self._in_flight and not self.scheduler.can_plan_ahead:
+            self._land_all()
+        launched = self._launch(self.scheduler.plan())
+        keep_in_flight = 1 if launched and self.runner.overlaps else 0
+        while len(self._in_flight) > keep_in_flight:
+            self._land(self._in_flight.popleft())
+        progress, self._progress = self._progress, Progress([], [], [], [], [])
+        return progress
+
+    def num_plain_steps(self) -> int:
+        """Count the coming steps that only decode: no admission, no new block and no ending."""
+        scheduler, size = self.scheduler, self.capacity.block_size
+        if self._in_flight or scheduler.prefilling or scheduler.can_admit:
+            return 0
+        return min(
+            [
+                min(seq.max_computed - 1, len(seq.block_ids) * size) - seq.num_launched
+                for seq in scheduler.running
+            ],
+            default=0,
+        )
+
+    def skip_steps(self, num_steps: int) -> None:
+        """Pass over plain steps as if each drew token 0, for a simulation that needs no text."""
+        assert not self._config.cache_outputs, "the skipped positions have no KV"
+        for seq in self.scheduler.running:
+            seq.tokens.generated += [0] * num_steps
+            seq.num_launched = seq.num_computed = seq.num_computed + num_steps
+
+    def take_events(self) -> CacheEvents:
+        return self.pool.journal.take()
+
+    def reset_cache(self) -> None:
+        """Empty every tier. Running requests carry on, and leave nothing behind."""
+        self.scheduler.reset_cache()
+
+    def cached_blocks(self, root: bytes, tokens: Sequence[int], hashes: Sequence[int]) -> int:
+        """Count the leading whole blocks that any tier has. Changes nothing."""
+        return len(self._path(root, tokens, len(hashes)))
+
+    def export_blocks(
+        self,
+        root: bytes,
+        tokens: Sequence[int],
+        hashes: Sequence[int],
+        first_block: int,
+        max_blocks: int,
+    ) -> tuple[int, bytes]:
+        """Return how many of these blocks are here, and their KV."""
+        self._make_copies()
+        nodes = self._path(root, tokens, min(first_block + max_blocks, len(hashes)))[first_block:]
+        places = [self.pool.place(node) for node in nodes]
+        return len(places), self.runner.read_blocks(places) if places else b""
+
+    def import_blocks(
+        self,
+        root: bytes,
+        tokens: Sequence[int],
+        hashes: Sequence[int],
+        first_block: int,
+        num_blocks: int,
+        data: bytes,
+        request_id: int | None,
+    ) -> int:
+        """Cache those of a peer's blocks that are missing and fit, and return their number."""
+        if num_blocks <= 0 or len(data) % num_blocks or first_block + num_blocks > len(hashes):
+            raise ValueError(f"{len(data)} bytes are not {num_blocks} blocks of this prompt")
+        self._land_all()
+        path = self._path(root, tokens, first_block + num_blocks)
+        start, size = len(path), self.capacity.block_size
+        match = Match(path, None, start * size)
+        room = self.pool.num_available - self.cache.memory_cost(match, start)
+        stop = min(first_block + num_blocks, start + room)
+        if not first_block <= start < stop:
+            return 0
+        lease = self.cache.claim(match, stop, root, hashes)
+        try:
+            self._make_copies()
+            stride = len(data) // num_blocks
+            wanted = data[(start - first_block) * stride : (stop - first_block) * stride]
+            self.runner.write_blocks(lease.block_ids[start:], wanted)
+            self.cache.publish(lease, tokens, stop * size)
+            if request_id is not None:
+                for block in lease.block_ids[start:]:
+                    self.pool.pulled_for[self.pool.node_at[block]] = request_id
+        finally:
+            self.cache.release(lease)
+        return stop - start
+
+    def hottest_prefixes(self, max_blocks: int) -> list[tuple[bytes, Sequence[int]]]:
+        return hottest_prefixes(self.cache, max_blocks)
+
+    def _refusal(self, request: Request) -> Failure | None:
+        limit, num_tokens = self.capacity.max_model_len, len(request.tokens)
+        numbers = {choice.number for choice in request.choices}
+        if not num_tokens:
+            return Failure(request.id, "invalid", "The prompt is empty.")
+        if not numbers or len(numbers) != len(request.choices):
+            return Failure(request.id, "invalid", "A request needs choices with distinct numbers.")
+        resumed = max(len(choice.resumed) for choice in request.choices)
+        if (needed := num_tokens + max(resumed, min(request.sampling.max_tokens, 1))) > limit:
+            message = (
+                f"This model's maximum context length is {limit} tokens, "
+                f"but a prompt of {num_tokens} tokens and its answer need at least {needed}."
+            )
+            return Failure(request.id, "invalid", message)
+        if len(self.scheduler.waiting) >= self._config.max_waiting:
+            message = f"The worker's queue is full: it holds {self._config.max_waiting} requests."
+            return Failure(request.id, "overloaded", message)
+        return None
+
+    def _path(self, root: bytes, tokens: Sequence[int], max_blocks: int) -> list[int]:
+        limit = min(len(tokens), max_blocks * self.capacity.block_size)
+        return self.cache.path(root, tokens, limit, scored=False)
+
+    def _make_copies(self) -> None:
+        """Make the listed copies now, since a peer's read or write does not wait for a step."""
+        if self.pool.copies:
+            self._land_all()
+            self._launch(Plan(0, 0))
+            self._land_all()
+
+    def _launch(self, plan: Plan) -> bool:
+        self._progress.admitted.extend(plan.admitted)
+        self._progress.recomputed.extend(plan.recomputed)
+        step = Step(self.pool.take_copies(), plan.spans, [scoring for _, scoring in plan.scorings])
+        if not any(step):
+            return False
+        self.runner.launch(step)
+        self._in_flight.append(plan)
+        return True
+
+    def _land_all(self) -> None:
+        while self._in_flight:
+            self._land(self._in_flight.popleft())
+
+    def _land(self, plan: Plan) -> None:
+        result = self.runner.collect()
+        for (seq, scoring), scores in zip(plan.scorings, result.scores, strict=True):
+            if any(other.state != "done" for other in seq.job.seqs.values()):
+                news = PromptScores(seq.job.request.id, scoring.start, scores)
+                self._progress.prompt_scores.append(news)
+        drawn, size = iter(result.drawn), self.capacity.block_size
+        for seq, draw in zip(plan.decodes, drawn, strict=False):
+            seq.num_computed += 1
+            if seq.state == "done":
+                self._retire(seq)
+                continue
+            if seq.num_computed % size == 0:
+                self.scheduler.publish(seq)
+            self._accept(seq, draw)
+        for seq, span in zip(plan.prefills, plan.spans[len(plan.decodes) :], strict=True):
+            self._land_prefill(seq, span, drawn)
+
+    def _land_prefill(self, seq: Seq, span: Span, drawn: Iterator[Drawn]) -> None:
+        seq.num_computed = span.stop
+        if seq.state != "done":
+            self.scheduler.prefilled(seq)
+        if span.stop == seq.prefill_stop:
+            tokens = {draw.choice: next(drawn) for draw in span.draws}
+            attached, seq.attached = seq.attached, []
+            for other in (seq, *attached):
+                if other.state != "done" and other.choice in tokens:
+                    self._accept(other, tokens[other.choice])
+                elif other.state != "done" and not other.draws:
+                    request_id = seq.job.request.id
+                    self._progress.outputs.append(Output(request_id, other.choice, None, "length"))
+                    self._end(other)
+                if other.state == "attached":  # It finds the prompt in the cache.
+                    other.num_seen = seq.tokens.num_prompt
+                    self.scheduler.enqueue(other)
+        if seq.state == "done":
+            self._retire(seq)
+
+    def _accept(self, seq: Seq, drawn: Drawn) -> None:
+        token, score, error = drawn
+        job, tokens = seq.job, seq.tokens
+        if error is not None:
+            self._progress.failures.append(Failure(job.request.id, "invalid", error))
+            self.abort(job.request.id)
+            return
+        tokens.generated.append(token)
+        finish: FinishReason | None = None
+        if token in job.stop_tokens:
+            finish = "stop"
+        elif tokens.num_prompt + len(tokens.generated) >= seq.max_length:
+            finish = "length"
+        self._progress.outputs.append(Output(job.request.id, seq.choice, token, finish, score))
+        if finish:
+            self._end(seq)
+
+    def _end(self, seq: Seq) -> None:
+        self.scheduler.withdraw(seq)
+        seq.state = "done"
+        self._retire(seq)
+
+    def _retire(self, seq: Seq) -> None:
+        """Let go of a sequence that is done, once no step in flight writes to its blocks."""
+        job = seq.job
+        if seq.num_computed < seq.num_launched or job.seqs.pop(seq.choice, None) is None:
+            return
+        self.scheduler.release(seq)
+        self.runner.release(seq.id)
+        if heirs := [other for other in seq.attached if other.state != "done"]:
+            heir, *heir.attached = heirs
+            heir.num_seen = min(seq.num_seen, seq.tokens.num_prompt)
+            self.scheduler.enqueue(heir)
+        if not job.seqs:
+            del self.jobs[job.request.id]
+            if not job.request.cache_prompt:
+                self.cache.discard(job.root)

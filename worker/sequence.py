@@ -1,0 +1,91 @@
+"""A request's state inside the engine: one `Job`, and one `Seq` for each of its choices."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Literal, overload
+
+from warmfleet.worker.cache.prefix import Lease
+from warmfleet.worker.protocol import Choice, Request, root_hash
+from warmfleet.worker.step import Draw
+
+# An "attached" choice leaves the prompt to a sibling, and joins the queue once that is computed.
+State = Literal["attached", "waiting", "running", "paused", "done"]
+
+
+class History(Sequence[int]):
+    """A prompt and what follows it, as one sequence. The prompt is shared, never copied."""
+
+    __slots__ = ("generated", "num_prompt", "prompt")
+
+    def __init__(self, prompt: Sequence[int], generated: Sequence[int]) -> None:
+        self.prompt = prompt
+        self.num_prompt = len(prompt)
+        self.generated = list(generated)
+
+    def __len__(self) -> int:
+        return self.num_prompt + len(self.generated)
+
+    def __iter__(self) -> Iterator[int]:
+        return chain(self.prompt, self.generated)
+
+    @overload
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[int]: ...
+    def __getitem__(self, index: int | slice) -> int | Sequence[int]:
+        split = self.num_prompt
+        if not isinstance(index, slice):
+            index = range(split + len(self.generated))[index]
+            return self.prompt[index] if index < split else self.generated[index - split]
+        start, stop, stride = index.indices(split + len(self.generated))
+        assert stride == 1, "slices of a history are contiguous"
+        if stop <= split:
+            return self.prompt[start:stop]
+        if start >= split:
+            return self.generated[start - split : stop - split]
+        return [*self.prompt[start:], *self.generated[: stop - split]]
+
+
+class Job:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        # A request that opts out of the cache has a namespace of its own, which ends with it. Its
+        # choices thus share the prompt, and it survives a preemption, like any other.
+        self.root = request.root if request.cache_prompt else root_hash("private", str(request.id))
+        self.stop_tokens = frozenset(request.sampling.stop_token_ids)
+        self.needs_history = request.sampling.needs_history
+        self.seqs: dict[int, Seq] = {}  # By choice, until each is done and has left its blocks.
+        self.kind: int | None = None  # The eviction policy's verdict, from the first admission.
+        self.next_score = 1  # The first prompt position whose score no step has been asked for.
+        self.paused = False
+
+    @property
+    def lacks_scores(self) -> bool:
+        request = self.request
+        return request.prompt_logprobs is not None and self.next_score < len(request.tokens)
+
+
+class Seq:
+    """One choice's tokens, and how far they are computed."""
+
+    def __init__(self, sequence_id: int, job: Job, choice: Choice, max_model_len: int) -> None:
+        request = job.request
+        self.id = sequence_id  # Ids grow with the time of arrival.
+        self.job = job
+        self.choice = choice.number
+        self.tokens = History(request.tokens, choice.resumed)
+        self.max_length = min(len(request.tokens) + request.sampling.max_tokens, max_model_len)
+        draw = Draw(sequence_id, choice.number, len(request.tokens), request.sampling)
+        self.draws = (draw,) if len(self.tokens) < self.max_length else ()
+        # The last token that is drawn is never computed.
+        self.max_computed = self.max_length - 1 if self.draws else len(self.tokens)
+        self.state: State = "attached"
+        self.rank: tuple[float, int] = (request.priority, sequence_id)  # Lower goes first.
+        self.num_overtaken = 0
+        self.attached: list[Seq] = []
+        self.lease: Lease | None = None
+        self.block_ids: list[int] = []  # The lease's own list.
+        self.prefill_stop = 0  # Its length when it was last admitted.
+        self.num_launched = 0  # Positions that are cached, computed or being computed.
+        self.num_computed = 0  # Those of them that are not in flight.
+        self.num_seen = 0  # Positions that it had before it last gave up its blocks.
