@@ -1,43 +1,15 @@
 """The one stream of events that answers a query, and what a dialect needs to word it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import orjson
 
 from warmfleet.router.backend import Refusal, Sources
+from warmfleet.router.text.pieces import CallArguments, CallStart, Piece, Reasoning, Text
 from warmfleet.worker.protocol import Score
-
-
-@dataclass(slots=True)
-class Text:
-    choice: int  # With several prompts: the prompt's index times `n`, plus the choice's.
-    text: str  # Never empty, in this event or the next three.
-
-
-@dataclass(slots=True)
-class Reasoning:
-    choice: int
-    text: str
-
-
-@dataclass(slots=True)
-class CallStart:
-    choice: int
-    index: int  # Counts this choice's calls from 0.
-    id: str
-    name: str
-
-
-@dataclass(slots=True)
-class CallArguments:
-    """More of the latest call's JSON."""
-
-    choice: int
-    index: int
-    text: str
 
 
 @dataclass(slots=True)
@@ -52,7 +24,6 @@ class ScoredToken:
 class Logprobs:
     """Follows the text of its tokens."""
 
-    choice: int
     tokens: list[ScoredToken]
 
 
@@ -60,12 +31,11 @@ class Logprobs:
 class Finish:
     """Each choice's last event."""
 
-    choice: int
     reason: Literal["stop", "length", "tool_calls"]
     stop: str | None = None  # The stop string, if one ended it.
 
 
-Event = Text | Reasoning | CallStart | CallArguments | Logprobs | Finish
+Event = Piece | Logprobs | Finish
 
 
 @dataclass(slots=True)
@@ -91,7 +61,6 @@ class ToolCall:
 class Answer:
     """One choice's events, joined."""
 
-    choice: int
     text: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
@@ -99,16 +68,8 @@ class Answer:
     finish: Finish | None = None
 
 
-def join_events(events: Iterable[Event]) -> list[Answer]:
-    """Join events by choice, in the order of the choices."""
-    by_choice: dict[int, list[Event]] = defaultdict(list)
-    for event in events:
-        by_choice[event.choice].append(event)
-    return [_join_choice(choice, by_choice[choice]) for choice in sorted(by_choice)]
-
-
-def _join_choice(choice: int, events: Sequence[Event]) -> Answer:
-    answer = Answer(choice)
+def join_events(events: Sequence[Event]) -> Answer:
+    answer = Answer()
     answer.text = "".join(event.text for event in events if isinstance(event, Text))
     answer.reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
     arguments: dict[int, list[str]] = defaultdict(list)
@@ -125,12 +86,15 @@ def _join_choice(choice: int, events: Sequence[Event]) -> Answer:
 
 
 class Writer(Protocol):
-    """Words one response in a dialect: either `whole`, or `stream` until `end` or `fail`."""
+    """Words one response in a dialect: either `whole`, or `stream` until `end` or `fail`.
+
+    Choices are numbered through all of a query's prompts, `n` for each.
+    """
 
     def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]: ...
 
-    def stream(self, events: list[Event], usage: Usage) -> bytes:
-        """Word one or more events. This runs for every token."""
+    def stream(self, choice: int, events: list[Event], usage: Usage) -> bytes:
+        """Word one or more events of one choice. This runs for every token."""
 
     def end(self, usage: Usage) -> bytes: ...
 

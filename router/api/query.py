@@ -8,6 +8,8 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 
 from warmfleet.router.api import limits
 from warmfleet.router.backend import Refusal
+from warmfleet.router.text.grammar import Structure
+from warmfleet.router.text.tools import Tools
 
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_CHARS)]
 TokenId = Annotated[int, Field(strict=True)]  # `Service` checks the range against the model.
@@ -114,36 +116,20 @@ class Options(Body):
 
 @dataclass(frozen=True)
 class Chat:
-    """A conversation, in the form that chat templates read.
-
-    A message has `role` and a string `content`, and may have `name`, `reasoning_content`,
-    `tool_call_id` and `tool_calls`: [{"id", "type", "function": {"name", "arguments": dict}}].
-    A tool is {"type": "function", "function": {"name", "description", "parameters"}}.
-    """
+    """A conversation in the shape of OpenAI's chat completions, with each `content` a string."""
 
     messages: list[dict[str, Any]]
-    tools: Sequence[dict[str, Any]] = ()
-    tool_choice: Literal["auto", "none", "required"] = "auto"
-    allowed_tools: Sequence[str] | None = None  # The names that may be called; None is all.
-    parallel_tool_calls: bool = True
+    tools: Tools | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # Overrides `add_generation_prompt`.
 
 
 @dataclass(frozen=True)
-class Shape:
-    """A form that the answer must take."""
-
-    kind: Literal["json_schema", "regex", "choice"]
-    spec: Any  # The schema, the pattern or the list of strings.
-
-
-@dataclass(frozen=True)
 class Query:
     prompt: Chat | Sequence[str | list[int]]  # One conversation, or one or more plain prompts.
     options: Options
-    shape: Shape | None = None
+    structure: Structure | None = None
     logprobs: int | None = None  # How many alternatives to list; None asks for no logprobs.
     echo: bool = False  # Begin each answer with its prompt, scored if there are logprobs.
     add_special_tokens: bool = True  # Whether a plain text prompt gets the tokenizer's BOS.
