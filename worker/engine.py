@@ -40,7 +40,7 @@ class Engine:
         max_retained = int(config.retained_share * num_blocks)
         self.pool = BlockPool(num_blocks, num_host_blocks, policy, max_retained)
         self.cache = PrefixCache(self.pool, config.block_size, codec or Codec())
-        self.scheduler = Scheduler(config, self.cache, policy, runner.overlaps)
+        self.scheduler = Scheduler(config, self.cache, policy, runner)
         self.runner = runner
         self.layout = layout
         num_tokens = num_blocks * config.block_size

@@ -14,7 +14,7 @@ from warmfleet.worker.cache.prefix import Match, PrefixCache
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.protocol import Admitted, Recomputed
 from warmfleet.worker.sequence import Seq
-from warmfleet.worker.step import Scoring, Span
+from warmfleet.worker.step import Runner, Scoring, Span
 from warmfleet.worker.waiting import WaitingQueue, by_rank, overtake
 
 OPTIMISTIC_TOKENS = 32  # After an admission, so many steps pass before anyone can be preempted.
@@ -36,7 +36,7 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, cache: PrefixCache, policy: Policy, overlaps: bool):
+    def __init__(self, config: SchedulerConfig, cache: PrefixCache, policy: Policy, runner: Runner):
         self.config = config
         self.cache = cache
         self.max_running = min(config.max_running, config.max_batch_tokens)
@@ -45,7 +45,8 @@ class Scheduler:
         self.prefilling: dict[Seq, None] = {}  # The running ones whose prompt is not yet computed.
         self.num_preemptions = 0
         self._policy = policy
-        self._overlaps = overlaps
+        self._runner = runner
+        self._unready: list[Seq] = []  # Their grammars are being compiled.
         self._stalled: Seq | None = None  # Found no room, and nothing has freed or shared any.
 
     @property
@@ -66,9 +67,14 @@ class Scheduler:
     def enqueue(self, seq: Seq) -> None:
         if seq.job.paused:
             seq.state = "paused"
-        else:
-            seq.state = "waiting"
-            self.waiting.add(seq, len(seq.tokens) - self._lookup(seq).num_tokens)
+            return
+        seq.state = "waiting"
+        num_tokens = len(seq.tokens) - self._lookup(seq).num_tokens
+        self.waiting.add(seq, num_tokens)
+        sampling = seq.job.request.sampling
+        if sampling.grammar is not None and not self._runner.ready(sampling):
+            self.waiting.follow(seq, seq, 0, num_tokens)  # Only `_wake_ready` wakes it.
+            self._unready.append(seq)
 
     def withdraw(self, seq: Seq) -> None:
         """Plan nothing more for a sequence. It keeps its blocks until `release`."""
@@ -123,6 +129,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         plan = Plan(self.config.max_batch_tokens, self.config.max_batch_tokens)
+        self._wake_ready()
         self._grow()
         self._plan_decodes(plan)
         for seq in sorted(self.prefilling, key=by_rank):
@@ -133,6 +140,14 @@ class Scheduler:
                 self._plan_prefill(plan, seq)
         self._admit(plan)
         return plan
+
+    def _wake_ready(self) -> None:
+        unready, self._unready = self._unready, []
+        for seq in unready:
+            if seq.state != "waiting" or self._runner.ready(seq.job.request.sampling):
+                self.waiting.wake(seq)
+            else:
+                self._unready.append(seq)
 
     def _outgrown(self) -> list[Seq]:
         size = self.config.block_size
@@ -212,7 +227,7 @@ class Scheduler:
                 return
             on_host = bool(match.path) and self.cache.pool.on_host[match.path[-1]]
             self._claim(plan, seq, match)
-            if on_host and self._overlaps and plan.spans:
+            if on_host and self._runner.overlaps and plan.spans:
                 # It starts in the next step, so that the others need not wait for its copies.
                 plan.budget -= min(plan.budget, seq.prefill_stop - seq.num_launched)
             else:

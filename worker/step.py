@@ -82,6 +82,9 @@ class Runner(Protocol):
     num_host_blocks: int
     overlaps: bool  # Whether it pays to launch a step before collecting the one before.
 
+    def ready(self, sampling: Sampling) -> bool:
+        """Whether a request with a grammar can start without stalling a step."""
+
     def launch(self, step: Step) -> None:
         """Start a step. At most one earlier step may still be uncollected."""
 
