@@ -12,7 +12,7 @@ from warmfleet.router.text.grammar import Structure
 from warmfleet.router.text.tools import Tools
 
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_CHARS)]
-TokenId = Annotated[int, Field(strict=True)]  # `Service` checks the range against the model.
+TokenId = Annotated[int, Field(strict=True)]  # Its range is checked against the model later.
 
 # These would change the answer, so ignoring them would mislead. Each maps to its harmless values.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -23,10 +23,18 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "documents": ([],),
     "function_call": ("none",),
     "functions": ([],),
+    "grammar": ("",),
+    "guided_grammar": (),
+    "json_schema": (),
     "length_penalty": (1,),
     "logits_processors": ([],),
+    "mirostat": (0,),
     "modalities": (["text"],),
     "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "regex": (),
+    "repeat_penalty": (1,),
+    "structural_tag": (),
     "suffix": ("",),
     "truncate_prompt_tokens": (),
     "typical_p": (1,),

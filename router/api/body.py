@@ -1,0 +1,76 @@
+"""Reads a request's JSON, and says what is wrong with it."""
+
+from codecs import BOM_UTF8
+from typing import Any, TypeVar
+
+import orjson
+from pydantic import BaseModel, ValidationError
+from starlette.types import Receive
+
+from warmfleet.router.api.limits import MAX_BODY_BYTES, MAX_NESTING
+from warmfleet.router.backend import Refusal
+
+Model = TypeVar("Model", bound=BaseModel)
+
+CLIENT_LEFT = 499
+
+
+async def read_body(receive: Receive, content_length: bytes) -> bytes:
+    too_large = f"The request's body is larger than {MAX_BODY_BYTES} bytes."
+    if content_length.isdigit() and float(content_length) > MAX_BODY_BYTES:
+        raise Refusal(413, too_large)
+    body = bytearray()
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise Refusal(CLIENT_LEFT, "The client has left.")
+        body += message.get("body", b"")
+        if len(body) > MAX_BODY_BYTES:
+            raise Refusal(413, too_large)
+        if not message.get("more_body"):
+            return bytes(body)
+
+
+def parse_body(body: bytes, model: type[Model]) -> Model:
+    """orjson refuses NaN, invalid UTF-8 and lone surrogates, and reads huge integers as floats."""
+    try:
+        data = orjson.loads(body.removeprefix(BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise Refusal(400, f"The request's body is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise Refusal(400, "The request's body must be a JSON object.")
+    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
+        _check_nesting(data)
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise _explain(error) from None
+
+
+def _check_nesting(data: dict[str, Any]) -> None:
+    level: list[Any] = [data]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return
+    raise Refusal(400, f"The request's JSON is nested more than {MAX_NESTING} levels deep.")
+
+
+def _explain(error: ValidationError) -> Refusal:
+    """Name the field, and leave out its value. Of a union's errors, the deepest says the most."""
+    errors = error.errors(include_url=False, include_input=False, include_context=False)
+    worst = max(errors, key=lambda found: len(found["loc"]))
+    # The location also names the members of unions, in brackets or as bare types.
+    steps = [
+        f"[{step}]" if isinstance(step, int) else f".{step[:64]}"
+        for step in worst["loc"]
+        if isinstance(step, int) or ("[" not in step and step not in ("str", "int"))
+    ]
+    param = "".join(steps).removeprefix(".") or None
+    problem = worst["msg"].removeprefix("Value error, ")[:300]
+    return Refusal(400, f"`{param}`: {problem}." if param else f"{problem}.", param=param)

@@ -1,0 +1,97 @@
+"""Turns one choice's tokens into events: bytes, then text, then stop strings, then markup."""
+
+from collections.abc import Sequence
+
+from warmfleet.router.api.events import Event, Finish, Logprobs, ScoredToken
+from warmfleet.router.api.query import Options
+from warmfleet.router.text.decoder import StopMatcher, Utf8Stream, Vocabulary
+from warmfleet.router.text.markup import ReplyParser
+from warmfleet.router.text.pieces import Reasoning, Text
+from warmfleet.worker.protocol import Output, Score
+
+
+class Choice:
+    def __init__(
+        self, vocabulary: Vocabulary, options: Options, parser: ReplyParser, starts_text: bool
+    ) -> None:
+        """`starts_text` says that the output begins a new text, and does not continue one."""
+        self.num_tokens = 0
+        self.num_reasoning_tokens = 0
+        self.finished = False
+        self._options = options
+        self._parser = parser
+        self._data = vocabulary.data
+        self._hidden = vocabulary.special_ids - parser.marker_ids
+        if not options.skip_special_tokens:
+            self._hidden = frozenset()
+        self._padded = starts_text and vocabulary.pads_start
+        self._utf8 = Utf8Stream()
+        self._stops = StopMatcher([stop for stop in options.stop if stop])
+        self._num_chars = 0
+        self._scored: list[ScoredToken] = []  # They wait for their text.
+
+    def echo(self, tokens: Sequence[int], scores: Sequence[Score] | None) -> list[Event]:
+        """Repeat the prompt. `scores` begin at its second token."""
+        utf8, parts, scored = Utf8Stream(), [], []
+        for position, token in enumerate(tokens):
+            data = b"" if token in self._hidden else self._data[token]
+            if scores is not None:
+                score = scores[position - 1] if position else None
+                scored.append(ScoredToken(token, data, self._num_chars, score))
+            parts.append(utf8.feed(data))
+            self._num_chars += len(parts[-1])
+        self._utf8 = utf8  # The output may complete the prompt's last character.
+        text = "".join(parts)
+        return [*([Text(text)] if text else []), *([Logprobs(scored)] if scored else [])]
+
+    def feed(self, output: Output) -> list[Event]:
+        _, _, token, finish, score = output
+        events: list[Event] = []
+        stop = None
+        if token is not None:
+            self.num_tokens += 1
+            text = self._decode(token, finish == "stop", score)
+            if self.num_tokens >= self._options.min_tokens:
+                text, stop = self._stops.feed(text)
+            if text:
+                events += self._parser.feed(text)
+                if events and type(events[0]) is Reasoning:
+                    self.num_reasoning_tokens = self.num_tokens
+        if finish or stop:
+            events += self._finish(cut=not stop and finish == "length", stop=stop)
+        elif self._scored and not self._stops.held and not self._utf8.pending:
+            events.append(Logprobs(self._scored))
+            self._scored = []
+        return events
+
+    def _decode(self, token: int, is_stop: bool, score: Score | None) -> str:
+        hidden = token in self._hidden or (is_stop and not self._options.include_stop_str_in_output)
+        data = b"" if hidden else self._data[token]
+        if self._padded and data:
+            data, self._padded = data.removeprefix(b" "), False
+        if score is not None:
+            self._scored.append(ScoredToken(token, data, self._num_chars, score))
+        text = self._utf8.feed(data)
+        self._num_chars += len(text)
+        return text
+
+    def _finish(self, cut: bool, stop: str | None) -> list[Event]:
+        """Flush a near miss. A character that lacks its last bytes is dropped."""
+        self.finished = True
+        shown = held = self._stops.held
+        if stop:
+            shown = stop if self._options.include_stop_str_in_output else ""
+        events: list[Event] = [*self._parser.feed(shown), *self._parser.finish(cut)]
+        if self._scored:
+            self._trim_scored(len(held[len(shown) :].encode()) + len(self._utf8.pending))
+            events.append(Logprobs(self._scored))
+        if cut:
+            return [*events, Finish("length")]
+        return [*events, Finish("tool_calls" if self._parser.num_calls else "stop", stop)]
+
+    def _trim_scored(self, num_bytes: int) -> None:
+        """Take from the last tokens the bytes that the text does not show."""
+        for scored in reversed(self._scored):
+            size = len(scored.data)
+            scored.data = scored.data[: max(size - num_bytes, 0)]
+            num_bytes = max(num_bytes - size, 0)

@@ -1,0 +1,261 @@
+"""One HTTP exchange, on bare ASGI: a token costs one `send`, with no middleware and no task.
+
+A route's handler gets a `Call` and a validated body. It returns a JSON object, or has the call
+answer a query. Whatever refuses before the first byte becomes a status; later, the stream says so.
+"""
+
+import asyncio
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
+from secrets import token_hex
+from typing import Any, TypeVar
+
+import orjson
+from starlette.types import Receive, Scope, Send
+
+from warmfleet.router.api.body import CLIENT_LEFT, parse_body, read_body
+from warmfleet.router.api.events import Event, Writer, join_events
+from warmfleet.router.api.generation import (
+    Generation,
+    check_echo,
+    check_prompt,
+    check_query,
+    make_job,
+    make_sampling,
+)
+from warmfleet.router.api.limits import MAX_TOKENIZED
+from warmfleet.router.api.prompts import Prompt, encode_chat, encode_plain
+from warmfleet.router.api.query import Body, Chat, Query
+from warmfleet.router.backend import Backend, Refusal
+from warmfleet.router.tenants import ANYONE, Keyring, Role
+from warmfleet.router.text.model import ServedModel
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+INLINE_BYTES = 2048  # A longer prompt is tokenized on a thread, so that streams keep flowing.
+INLINE_JSON_BYTES = 2**18
+INLINE_EVENTS = 1024
+HARMLESS_ID = re.compile(rb"[A-Za-z0-9_.:-]{1,128}")
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
+
+
+def openai_error(refusal: Refusal) -> dict[str, Any]:
+    general = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    return {
+        "error": {
+            "message": refusal.message,
+            "type": ERROR_TYPES.get(refusal.status, general),
+            "param": refusal.param,
+            "code": refusal.code,
+        }
+    }
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[dict[str, Any] | None]]  # Takes the call, and any body.
+    body: type[Body] | None = None
+    word_error: Callable[[Refusal], dict[str, Any]] = openai_error
+    roles: tuple[Role, ...] | None = ("user", "operator")  # None needs no key.
+
+
+class Call:
+    def __init__(
+        self, backend: Backend, model: ServedModel, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        self.backend = backend
+        self.model = model
+        self.caller = ANYONE
+        self.id = token_hex(16)
+        self._headers: dict[bytes, bytes] = dict(scope["headers"])
+        given = self._headers.get(b"x-request-id", b"")
+        self._request_id = given.decode() if HARMLESS_ID.fullmatch(given) else self.id
+        self._receive = receive
+        self._send = send
+        self._body_size = 0
+        self._worker_id: str | None = None
+        self._streaming: Writer | None = None  # Set once a stream's status has been sent.
+
+    async def serve(self, route: Route, keyring: Keyring) -> None:
+        try:
+            self._authorize(route, keyring)
+            body = [await self._read(route.body)] if route.body else []
+            if (result := await route.handler(self, *body)) is not None:
+                await self.respond(orjson.dumps(result))
+        except Refusal as refusal:
+            await self._refuse(route, refusal)
+        except Exception:
+            logger.exception("request %s failed", self._request_id)
+            message = f"The server failed on request {self._request_id}; its log says why."
+            await self._refuse(route, Refusal(500, message))
+
+    async def respond(
+        self,
+        body: bytes,
+        content_type: str = "application/json",
+        status: int = 200,
+        **headers: str | None,
+    ) -> None:
+        await self._start(status, content_type, content_length=str(len(body)), **headers)
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def compute(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Do work that grows with the request's size."""
+        if self._body_size <= INLINE_BYTES:
+            return function(*arguments)
+        return await asyncio.to_thread(function, *arguments)
+
+    async def tokenize(self, chat: Chat) -> list[int]:
+        arguments = (self.model, chat, MAX_TOKENIZED, self._scope(""))
+        return (await self.compute(encode_chat, *arguments)).tokens
+
+    async def answer(self, query: Query, writer: Writer) -> None:
+        """Run a query and send its response. A client that leaves ends it, at any stage."""
+        generation = Generation(self.model, query)
+        try:
+            async with asyncio.timeout(None) as presence:
+                watcher = asyncio.create_task(self._expire_on_disconnect(presence))
+                await self._submit(query, generation)
+                if query.options.stream:
+                    last = await self._stream(generation, writer)
+                else:
+                    last = await self._collect(generation, writer)
+        except TimeoutError:
+            if not presence.expired():
+                raise
+            raise Refusal(CLIENT_LEFT, "The client has left.") from None
+        finally:
+            watcher.cancel()
+            await generation.close()
+        if query.options.stream:
+            await self._send({"type": "http.response.body", "body": last})
+        else:
+            await self.respond(last)
+
+    def _authorize(self, route: Route, keyring: Keyring) -> None:
+        if route.roles is None:
+            return
+        scheme, _, bearer = self._headers.get(b"authorization", b"").partition(b" ")
+        keys = [
+            bearer if scheme.lower() == b"bearer" else b"",
+            self._headers.get(b"x-api-key", b""),
+        ]
+        caller = next(filter(None, (keyring.identify(key.strip()) for key in keys)), None)
+        if caller is None:
+            message = "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            raise Refusal(401, message, code="invalid_api_key")
+        if caller.role not in route.roles:
+            raise Refusal(403, f"{route.path} needs a key with role={' or '.join(route.roles)}.")
+        self.caller = caller
+
+    async def _read(self, kind: type[Body]) -> Body:
+        data = await read_body(self._receive, self._headers.get(b"content-length", b""))
+        self._body_size = len(data)
+        if len(data) <= INLINE_JSON_BYTES:
+            body = parse_body(data, kind)
+        else:
+            body = await asyncio.to_thread(parse_body, data, kind)
+        if body.model and body.model != self.model.name:
+            message = f"The model `{body.model}` is not served here; `{self.model.name}` is."
+            raise Refusal(404, message, param="model", code="model_not_found")
+        return body
+
+    async def _expire_on_disconnect(self, presence: asyncio.Timeout) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        presence.reschedule(0)
+
+    def _scope(self, cache_salt: str) -> Hashable:
+        return self.caller.namespace, cache_salt
+
+    def _encode(self, query: Query, limit: int) -> list[Prompt]:
+        model, options = self.model, query.options
+        prompts = []
+        for source in [query.prompt] if isinstance(query.prompt, Chat) else query.prompt:
+            if isinstance(source, Chat):
+                scope = self._scope(options.cache_salt) if options.cache_prompt else None
+                prompts.append(encode_chat(model, source, limit, scope))
+            else:
+                prompts.append(encode_plain(model, source, limit, query.add_special_tokens))
+            check_prompt(model, query, prompts[-1], limit)
+        check_echo(query, prompts)
+        return prompts
+
+    async def _submit(self, query: Query, generation: Generation) -> None:
+        check_query(self.model, query)
+        limit = self.backend.max_model_len
+        prompts = await self.compute(self._encode, query, limit)
+        tools = query.prompt.tools if isinstance(query.prompt, Chat) else None
+        grammar = await self.model.markup.grammar(prompts[0].tail, tools, query.structure)
+        jobs = []
+        for prompt in prompts:
+            sampling = make_sampling(self.model, query, limit - len(prompt.tokens), grammar)
+            jobs.append(make_job(self._request_id, self.caller, query, prompt, sampling))
+        generation.submit(self.backend, jobs, prompts)
+
+    async def _stream(self, generation: Generation, writer: Writer) -> bytes:
+        """Send all but the last bytes, and return those."""
+        usage = generation.usage
+        news = await generation.read()
+        self._worker_id = generation.worker_id
+        await self._start(
+            200, "text/event-stream", cache_control="no-cache", x_accel_buffering="no"
+        )
+        self._streaming = writer
+        while True:
+            data = b""
+            for choice, events in news.items():
+                data += writer.stream(choice, events, usage)
+            if generation.finished:
+                return data + writer.end(usage)
+            if data:
+                await self._send({"type": "http.response.body", "body": data, "more_body": True})
+            news = await generation.read()
+
+    async def _collect(self, generation: Generation, writer: Writer) -> bytes:
+        by_choice: dict[int, list[Event]] = defaultdict(list)
+        usage = generation.usage
+        while not generation.finished:
+            for choice, events in (await generation.read()).items():
+                by_choice[choice] += events
+            self._worker_id = generation.worker_id
+
+        def word() -> bytes:
+            answers = [join_events(by_choice[choice]) for choice in sorted(by_choice)]
+            return orjson.dumps(writer.whole(answers, usage))
+
+        if usage.prompt_tokens + usage.completion_tokens <= INLINE_EVENTS:
+            return word()
+        return await asyncio.to_thread(word)
+
+    async def _start(self, status: int, content_type: str, **headers: str | None) -> None:
+        headers.update(
+            content_type=content_type,
+            x_request_id=self._request_id,
+            x_warmfleet_worker=self._worker_id,
+        )
+        pairs = [(k.replace("_", "-").encode(), v.encode()) for k, v in headers.items() if v]
+        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+
+    async def _refuse(self, route: Route, refusal: Refusal) -> None:
+        if self._streaming is not None:
+            await self._send({"type": "http.response.body", "body": self._streaming.fail(refusal)})
+            return
+        await self.respond(
+            orjson.dumps(route.word_error(refusal)),
+            status=refusal.status,
+            retry_after=None if refusal.retry_after_s is None else str(refusal.retry_after_s),
+            www_authenticate="Bearer" if refusal.status == 401 else None,
+        )

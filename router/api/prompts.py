@@ -1,0 +1,111 @@
+"""Turns a query's conversation or plain prompts into tokens. It may run on a thread."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from typing import Any
+
+from warmfleet.router.api.query import Chat
+from warmfleet.router.backend import Refusal
+from warmfleet.router.text.encoder import Encoded, TooLong
+from warmfleet.router.text.model import RESERVED_KWARGS, ServedModel
+
+LANDMARK_CHARS = 256
+TAIL_CHARS = 256
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    tail: str | None = None  # How a conversation's text ends, which may open a think block.
+    message_ends: Sequence[int] = ()  # In tokens.
+
+    def first_uncached_message(self, num_cached: int) -> int | None:
+        index = bisect_right(self.message_ends, num_cached)
+        is_full_hit = num_cached >= len(self.tokens) - 1
+        return None if is_full_hit or index == len(self.message_ends) else index
+
+
+def too_long(limit: int, asked: str, param: str) -> Refusal:
+    """Clients recognise this error by its first words."""
+    message = f"This model's maximum context length is {limit} tokens, but {asked}."
+    return Refusal(400, message, param=param, code="context_length_exceeded")
+
+
+def check_tokens(model: ServedModel, tokens: Sequence[int], param: str) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < model.vocab_size:
+        message = f"`{param}` holds a token id outside 0 to {model.vocab_size - 1}."
+        raise Refusal(400, message, param=param)
+
+
+def encode_plain(
+    model: ServedModel, prompt: str | list[int], limit: int, add_special_tokens: bool
+) -> Prompt:
+    if not isinstance(prompt, str):
+        return Prompt(prompt)
+    try:
+        return Prompt(model.encoder.encode(prompt, limit, add_special_tokens))
+    except TooLong:
+        raise too_long(limit, f"the prompt has over {2 * limit}", "prompt") from None
+
+
+def encode_chat(model: ServedModel, chat: Chat, limit: int, scope: Hashable | None) -> Prompt:
+    if reserved := RESERVED_KWARGS & chat.template_kwargs.keys():
+        message = f"`chat_template_kwargs` may not set `{min(reserved)}`."
+        raise Refusal(400, message, param="chat_template_kwargs")
+    messages = model.markup.prepare(chat.messages, chat.tools)
+    text = model.render(
+        messages,
+        tools=list(chat.tools.specs) if chat.tools and chat.tools.specs else None,
+        add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+        continue_final_message=chat.continue_final_message,
+        **chat.template_kwargs,
+    )
+    try:
+        encoded = model.encoder.encode_chat(text, limit, scope)
+    except TooLong:
+        raise too_long(limit, f"the prompt has over {2 * limit}", "messages") from None
+    ends = _message_ends(_find_messages(messages, text), text, encoded, model.vocabulary.data)
+    return Prompt(encoded.tokens, text[-TAIL_CHARS:], ends)
+
+
+def _find_messages(messages: list[dict[str, Any]], text: str) -> list[int]:
+    """Where each message's own words end in the text. One that was left out has no length."""
+    ends, at = [], 0
+    for message in messages:
+        words = (message.get("content") or "").strip()
+        calls = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        for part in (words, *calls):
+            start = text.find(part[:LANDMARK_CHARS], at)
+            if start >= 0 and text.startswith(part, start):
+                at = start + len(part)
+            elif part and (start := text.find(part[-16:], at)) >= 0:  # Shortened or escaped.
+                at = start + len(part[-16:])
+        ends.append(at)
+    return ends
+
+
+def _message_ends(
+    word_ends: list[int], text: str, encoded: Encoded, data: list[bytes]
+) -> list[int]:
+    """A message lasts until the end of its piece, unless the next one shares that piece."""
+
+    @cache
+    def byte_ends(piece: int) -> list[int]:
+        tokens = encoded.tokens[encoded.token_starts[piece] : encoded.token_starts[piece + 1]]
+        return list(accumulate(len(data[token]) for token in tokens))
+
+    pieces = [encoded.piece_at(max(end - 1, 0)) for end in word_ends]
+    ends, measured, num_bytes = [], 0, 0
+    for end, piece, following in zip(word_ends, pieces, [*pieces[1:], None], strict=True):
+        last = encoded.token_starts[min(piece + 1, len(encoded.token_starts) - 1)]
+        if piece == following and text:
+            if measured < encoded.char_starts[piece]:
+                measured, num_bytes = encoded.char_starts[piece], 0
+            measured, num_bytes = end, num_bytes + len(text[measured:end].encode())
+            within = bisect_left(byte_ends(piece), num_bytes) + 1
+            last = min(last, encoded.token_starts[piece] + within)
+        ends.append(last)
+    return ends

@@ -1,0 +1,121 @@
+"""The routes that generate nothing: the tokenizer, the model's card, health and figures."""
+
+import time
+from typing import Any
+
+from pydantic import Field
+
+from warmfleet.router.api import limits
+from warmfleet.router.api.chat import Conversation, Message
+from warmfleet.router.api.completions import TokenIds
+from warmfleet.router.api.http import Call, Route
+from warmfleet.router.api.openai import token_name
+from warmfleet.router.api.prompts import check_tokens, encode_plain
+from warmfleet.router.api.query import Body
+from warmfleet.router.backend import Refusal
+
+STARTED_AT = int(time.time())
+
+
+class TokenizeBody(Conversation):
+    messages: list[Message] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
+    prompt: str | None = None
+    add_special_tokens: bool = Field(True, description="For `prompt` only.")
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: TokenIds = Field(max_length=limits.MAX_TOKENIZED)
+
+
+async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
+    """Tokenize `prompt`, or `messages` as a chat completion would."""
+    if (body.prompt is None) == (not body.messages):
+        raise Refusal(400, "Send either `prompt` or `messages`.", param="prompt")
+    if body.prompt is None:
+        tokens = await call.tokenize(await call.compute(body.chat))
+    else:
+        arguments = (call.model, body.prompt, limits.MAX_TOKENIZED, body.add_special_tokens)
+        tokens = (await call.compute(encode_plain, *arguments)).tokens
+    names = None
+    if body.return_token_strs:
+        data = call.model.vocabulary.data
+        names = await call.compute(lambda: [token_name(data[token]) for token in tokens])
+    return {
+        "count": len(tokens),
+        "max_model_len": call.backend.max_model_len,
+        "tokens": tokens,
+        "token_strs": names,
+    }
+
+
+async def detokenize(call: Call, body: DetokenizeBody) -> dict[str, Any]:
+    """The text of token ids, special tokens included."""
+    check_tokens(call.model, body.tokens, "tokens")
+    return {"prompt": await call.compute(call.model.vocabulary.decode, body.tokens)}
+
+
+async def tokenizer_info(call: Call) -> dict[str, Any]:
+    """The tokenizer's special tokens and the chat template."""
+    tokenizer = call.model.tokenizer
+    return {
+        "tokenizer_class": type(tokenizer).__name__,
+        "vocab_size": call.model.vocab_size,
+        "model_max_length": call.backend.max_model_len,
+        "chat_template": tokenizer.chat_template,
+        **{
+            name: getattr(tokenizer, name)
+            for name in ("bos_token", "eos_token", "pad_token", "unk_token")
+        },
+    }
+
+
+async def model_card(call: Call) -> dict[str, Any]:
+    """The served model."""
+    return {
+        "id": call.model.name,
+        "object": "model",
+        "created": STARTED_AT,
+        "owned_by": "warmfleet",
+        "max_model_len": call.backend.max_model_len,
+    }
+
+
+async def list_models(call: Call) -> dict[str, Any]:
+    """A list that holds the served model."""
+    return {"object": "list", "data": [await model_card(call)]}
+
+
+async def health(call: Call) -> dict[str, Any]:
+    """200 while requests can be served, and 503 otherwise."""
+    if not call.backend.healthy:
+        raise Refusal(503, "The workers are not ready.", retry_after_s=1)
+    return {"status": "ok"}
+
+
+async def metrics(call: Call) -> None:
+    """The whole cluster's figures, for Prometheus."""
+    await call.respond(await call.backend.metrics(), "text/plain; version=0.0.4; charset=utf-8")
+
+
+async def stats(call: Call) -> dict[str, Any]:
+    """Totals, routers and workers. Only an operator sees other tenants' totals."""
+    return await call.backend.stats(None if call.caller.role == "operator" else call.caller.tenant)
+
+
+async def reset_prefix_cache(call: Call) -> dict[str, Any]:
+    """Empty every tier of every worker's cache."""
+    await call.backend.reset_cache()
+    return {"success": True}
+
+
+ROUTES = [
+    Route("POST", "/tokenize", tokenize, TokenizeBody),
+    Route("POST", "/detokenize", detokenize, DetokenizeBody),
+    Route("GET", "/tokenizer_info", tokenizer_info),
+    Route("GET", "/v1/models", list_models),
+    Route("GET", "/health", health, roles=None),
+    Route("GET", "/metrics", metrics, roles=("metrics", "operator")),
+    Route("GET", "/stats", stats, roles=("user", "metrics", "operator")),
+    Route("POST", "/reset_prefix_cache", reset_prefix_cache, roles=("operator",)),
+]

@@ -1,0 +1,133 @@
+"""What the router knows of the model: its tokenizer, chat template, end tokens and defaults."""
+
+import json
+from dataclasses import dataclass
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import transformers
+from jinja2 import TemplateSyntaxError
+from transformers.tokenization_utils_tokenizers import TokenizersBackend
+
+from warmfleet.router.backend import Refusal
+from warmfleet.router.text.decoder import Vocabulary
+from warmfleet.router.text.encoder import Encoder
+from warmfleet.router.text.markup import Markup
+
+SAMPLING_DEFAULTS = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+
+# `apply_chat_template` would take these for itself, and not hand them to the template.
+RESERVED_KWARGS = {
+    *signature(TokenizersBackend.apply_chat_template).parameters,
+    "conversations",
+    "messages",
+}
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    tokenizer: Any  # That of `transformers`.
+    vocab_size: int  # The rows of the model's embedding.
+    end_tokens: tuple[int, ...]
+    defaults: dict[str, Any]  # The keys of SAMPLING_DEFAULTS.
+    encoder: Encoder
+    vocabulary: Vocabulary
+    markup: Markup
+
+    @classmethod
+    def load(
+        cls,
+        folder: Path,
+        name: str,
+        chat_template: str | None = None,
+        tool_format: str | None = None,
+    ) -> "ServedModel":
+        """`chat_template` is a template or the path of one. Bad settings raise ValueError."""
+        config = _read_json(folder / "config.json")
+        generation = _read_json(folder / "generation_config.json")
+        tokenizer = _load_tokenizer(folder, config)
+        if chat_template is not None:
+            tokenizer.chat_template = _read_template(chat_template)
+            _check_syntax(tokenizer)
+        vocab_size = config.get("vocab_size", len(tokenizer))
+        vocabulary = Vocabulary(tokenizer.backend_tokenizer, vocab_size)
+        template = f"{tokenizer.chat_template}{tokenizer.bos_token}{tokenizer.eos_token}"
+        markers = [marker for marker in vocabulary.special if marker in template]
+        ends = generation.get("eos_token_id", config.get("eos_token_id"))
+        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+
+        def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
+            return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+
+        return cls(
+            name=name,
+            tokenizer=tokenizer,
+            vocab_size=vocab_size,
+            end_tokens=tuple(sorted({token for token in ends if token is not None})),
+            defaults={
+                key: default if generation.get(key) is None else generation[key]
+                for key, default in SAMPLING_DEFAULTS.items()
+            },
+            encoder=Encoder(tokenizer.backend_tokenizer, markers),
+            vocabulary=vocabulary,
+            markup=Markup(tokenizer.backend_tokenizer, render, template, tool_format),
+        )
+
+    def render(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
+        """Apply the chat template, which may refuse the messages."""
+        if self.tokenizer.chat_template is None:
+            raise Refusal(
+                400,
+                "This model has no chat template. Use /v1/completions, "
+                "or start the server with --chat-template.",
+                param="messages",
+            )
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            message = f"The chat template cannot render this request: {str(error)[:300]}"
+            raise Refusal(400, message, param="messages") from None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def _load_tokenizer(folder: Path, config: dict[str, Any]) -> Any:
+    """Pick the class that `AutoTokenizer` would, since importing that imports torch."""
+    name = _read_json(folder / "tokenizer_config.json").get("tokenizer_class") or ""
+    name = name.removesuffix("Fast")
+    if name == "LlamaTokenizer" and config.get("model_type") == "llama":
+        decoder = _read_json(folder / "tokenizer.json").get("decoder")
+        is_own_class = "ByteLevel" not in str(decoder)
+    else:
+        is_own_class = name in ("GPT2Tokenizer", "Qwen2Tokenizer")
+    tokenizer_class = getattr(transformers, name) if is_own_class else TokenizersBackend
+    tokenizer = tokenizer_class.from_pretrained(folder)
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _read_template(source: str) -> str:
+    if "{{" in source or "{%" in source:
+        return source.removeprefix("\ufeff")
+    try:
+        return Path(source).read_text("utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"The chat template {source!r} cannot be read: {error.strerror}") from None
+
+
+def _check_syntax(tokenizer: Any) -> None:
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise ValueError(f"The chat template is invalid at line {error.lineno}: {error}") from None
