@@ -1,0 +1,90 @@
+"""Structured output: which tokens each sequence's llguidance grammar allows next.
+
+A grammar is compiled once, on a thread, and each sequence follows its own copy. That copy is a
+function of the sequence's output, so a preempted or resumed sequence simply replays its tokens.
+"""
+
+import json
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+MAX_COMPILED = 64
+MAX_COMPILING = 8
+# llguidance's default budgets bound the work of each mask, and fail a grammar that passes them.
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Constraint:
+    """One sequence's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher, start: int, end_tokens: Sequence[int]) -> None:
+        self._matcher = matcher
+        self._position = start
+        self._end_tokens = end_tokens
+
+    def fill(
+        self, mask: NDArray[np.uint8], tokens: Sequence[int], stop: int, stop_ids: Sequence[int]
+    ) -> None:
+        """Set a bit for each token that may follow tokens[:stop], or raise ValueError."""
+        matcher = self._matcher
+        for token in tokens[self._position : stop]:
+            if not matcher.is_stopped():  # With `ignore_eos`, end tokens follow a finished text.
+                matcher.consume_token(token)
+        self._position = stop
+        matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+        if matcher.is_error():
+            raise ValueError(matcher.get_error())
+        if stop_ids and matcher.is_accepting():
+            for token in self._end_tokens:
+                mask[token >> 3] &= 0xFF ^ (1 << (token & 7))
+            for token in stop_ids:
+                mask[token >> 3] |= 1 << (token & 7)
+
+
+class Grammars:
+    def __init__(self, folder: Path, vocab_size: int) -> None:
+        self._folder = folder
+        self._vocab_size = vocab_size
+        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()
+        self._compiler = ThreadPoolExecutor(1, "grammar")
+
+    def ready(self, grammar: str) -> bool:
+        """Whether `start` would return at once. If not, work towards that in the background."""
+        if grammar not in self._compiled:
+            compiling = sum(not future.done() for future in self._compiled.values())
+            if compiling >= MAX_COMPILING:
+                return False
+        return self._find(grammar).done()
+
+    def start(self, grammar: str, position: int) -> Constraint:
+        """Constrain a sequence from `position` on. A bad grammar fails at its first mask."""
+        matcher = self._find(grammar).result()
+        return Constraint(matcher.deep_copy(), position, self._tokenizer.eos_tokens)
+
+    def _find(self, grammar: str) -> Future[LLMatcher]:
+        if grammar not in self._compiled:
+            self._compiled[grammar] = self._compiler.submit(self._compile, grammar)
+            if len(self._compiled) > MAX_COMPILED:
+                self._compiled.popitem(last=False)
+        self._compiled.move_to_end(grammar)
+        return self._compiled[grammar]
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        """As wide as the model's logits, which are often padded past the tokenizer's last id."""
+        try:
+            config = json.loads((self._folder / "config.json").read_bytes())
+            text = (self._folder / "tokenizer.json").read_text("utf-8-sig")
+        except OSError as error:
+            raise ValueError("structured output needs the model's tokenizer.json") from error
+        return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=config.get("eos_token_id"))

@@ -1,0 +1,161 @@
+"""The `Runner` that does a step's arithmetic on a real model, on a CPU or a GPU.
+
+`launch` only queues work on a GPU: inputs go up and results come down through pinned memory, and a
+token that is still being drawn passes from one step to the next on the device. `collect` is the
+one place where the host waits.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmfleet.kernels.interface import Batch
+from warmfleet.worker.model.transformer import Transformer
+from warmfleet.worker.protocol import Sampling
+from warmfleet.worker.runner.blocks import BlockStore
+from warmfleet.worker.runner.hidden import HiddenStore
+from warmfleet.worker.runner.logprobs import PendingScores, score
+from warmfleet.worker.runner.sampler import PendingDraws, Sampler
+from warmfleet.worker.runner.transfer import upload
+from warmfleet.worker.step import Place, Scoring, Span, Step, StepResult
+
+if TYPE_CHECKING:
+    from warmfleet.worker.runner.graphs import DecodeGraphs
+
+MAX_SCORED_LOGITS = 2**23  # A prompt is scored in chunks of this many logits: 32 MiB.
+
+
+class InFlight(NamedTuple):
+    draws: PendingDraws | None
+    scores: list[list[PendingScores]]  # Each scoring's chunks.
+    done: Any  # The device's event.
+
+
+class ModelRunner:
+    def __init__(
+        self,
+        model: Transformer,
+        kv: Tensor,
+        block_size: int,
+        sampler: Sampler,
+        *,
+        num_host_blocks: int = 0,
+        graphs: "DecodeGraphs | None" = None,
+        overlaps: bool = False,
+    ) -> None:
+        self.num_blocks = len(kv)
+        self.num_host_blocks = num_host_blocks
+        self.overlaps = overlaps
+        self._model = model
+        self._kv = kv
+        self._block_size = block_size
+        self._sampler = sampler
+        self._graphs = graphs
+        self._blocks = BlockStore(kv, num_host_blocks)
+        self._hidden = HiddenStore(block_size, kv.device)
+        self._new_event = torch.get_device_module(kv.device).Event
+        self._in_flight: deque[InFlight] = deque()
+        self._drawn = torch.empty(0)  # The last step's tokens, on the device,
+        self._drawn_rows: dict[int, int] = {}  # and each sequence's row in them.
+
+    def ready(self, sampling: Sampling) -> bool:
+        return self._sampler.ready(sampling)
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> None:
+        assert len(self._in_flight) < 2, "two steps are uncollected"
+        if step.copies:
+            self._blocks.copy(step.copies)
+            self._hidden.copy(step.copies)
+        draws = self._draw(step.spans, self._compute(step.spans)) if step.spans else None
+        scores = [self._score(scoring) for scoring in step.scorings]
+        done = self._new_event()
+        done.record()
+        self._in_flight.append(InFlight(draws, scores, done))
+
+    def collect(self) -> StepResult:
+        draws, scores, done = self._in_flight.popleft()
+        done.synchronize()
+        return StepResult(
+            draws.read() if draws else [],
+            [[found for chunk in chunks for found in chunk.read()] for chunks in scores],
+        )
+
+    def release(self, sequence_id: int) -> None:
+        self._sampler.release(sequence_id)
+
+    def read_blocks(self, places: Sequence[Place]) -> bytes:
+        return self._blocks.read(places)
+
+    @torch.inference_mode()
+    def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None:
+        self._blocks.write(block_ids, data)
+
+    def _compute(self, spans: Sequence[Span]) -> Tensor:
+        """Run the forward pass, and return one final hidden state for each draw."""
+        tokens, batch = self._input_tokens(spans), self._batch(spans)
+        ends = list(accumulate(span.stop - span.start for span in spans))
+        wanted = [end - 1 for span, end in zip(spans, ends, strict=True) for _ in span.draws]
+        rows = None  # Plain decoding wants every row.
+        if len(wanted) != len(tokens) or wanted != list(range(len(wanted))):
+            rows = upload(np.array(wanted, np.int64), tokens.device)
+        if not any(span.keep_hidden for span in spans):
+            return self._forward(tokens, batch, rows)
+        hidden = self._forward(tokens, batch, None)
+        for span, end in zip(spans, ends, strict=True):
+            if span.keep_hidden:
+                start = end - (span.stop - span.start)
+                self._hidden.write(span.block_ids, span.start, hidden[start:end])
+        return hidden if rows is None else hidden[rows]
+
+    def _forward(self, tokens: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
+        self._blocks.use(batch.block_ids)
+        if self._graphs is not None and self._graphs.takes(batch):
+            hidden = self._graphs.forward(tokens, batch)
+            return hidden if rows is None else hidden[rows]
+        plan = self._model.kernels.plan(batch, self._model.heads, self._block_size)
+        return self._model.forward(tokens, self._kv, plan, rows)
+
+    def _batch(self, spans: Sequence[Span]) -> Batch:
+        widths = [-(-span.stop // self._block_size) for span in spans]
+        block_ids = np.zeros((len(spans), max(widths)), np.int32)
+        for row, (span, width) in enumerate(zip(spans, widths, strict=True)):
+            block_ids[row, :width] = span.block_ids[:width]
+        return Batch(np.array([(span.start, span.stop) for span in spans], np.int32), block_ids)
+
+    def _input_tokens(self, spans: Sequence[Span]) -> Tensor:
+        """The spans' tokens, end to end. One that is in flight is first written as ~its row."""
+        known: list[int] = []
+        waiting = False
+        for span in spans:
+            known.extend(span.tokens[span.start : span.stop])
+            if len(span.tokens) < span.stop:
+                known.append(~self._drawn_rows[span.sequence_id])
+                waiting = True
+        tokens = upload(np.array(known, np.int64), self._kv.device)
+        if not waiting:
+            return tokens
+        return torch.where(tokens < 0, self._drawn[(~tokens).clamp(min=0)], tokens)
+
+    def _draw(self, spans: Sequence[Span], hidden: Tensor) -> PendingDraws | None:
+        rows = [(span, draw) for span in spans for draw in span.draws]
+        if not rows:
+            return None
+        self._drawn, pending = self._sampler.draw(self._model.logits(hidden), rows)
+        self._drawn_rows = {draw.sequence_id: row for row, (_, draw) in enumerate(rows)}
+        return pending
+
+    def _score(self, scoring: Scoring) -> list[PendingScores]:
+        chunk_size = max(1, MAX_SCORED_LOGITS // self._model.config.vocab_size)
+        chunks = []
+        for start in range(scoring.start, scoring.stop, chunk_size):
+            stop = min(start + chunk_size, scoring.stop)
+            logits = self._model.logits(self._hidden.read(scoring.block_ids, start - 1, stop - 1))
+            tokens = upload(np.array(scoring.tokens[start:stop], np.int64), logits.device)
+            chunks.append(score(logits.log_softmax(1), tokens, scoring.num_top))
+        return chunks

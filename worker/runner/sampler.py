@@ -1,0 +1,146 @@
+"""Draw the next token of every sequence in a batch, each by its own settings."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmfleet.kernels.sampling import Pick, noise_keys
+from warmfleet.worker.protocol import Sampling
+from warmfleet.worker.runner.logprobs import PendingScores, score
+from warmfleet.worker.runner.penalties import Penalties, apply_penalties, penalizes
+from warmfleet.worker.runner.transfer import download, upload
+from warmfleet.worker.step import Draw, Drawn, Span
+
+if TYPE_CHECKING:
+    from warmfleet.worker.runner.grammars import Constraint, Grammars
+
+Row = tuple[Span, Draw]
+
+MAX_TEMPERATURE = 1e10  # It or its inverse changes no draw any more, and float32 holds both.
+TOO_EARLY = -1e30  # Finite, so that a grammar with nothing left to say can still end its text.
+
+
+class PendingDraws(NamedTuple):
+    """Drawn tokens on their way to the host."""
+
+    tokens: Tensor
+    scores: PendingScores | None
+    num_top: dict[int, int]  # For each row that is scored.
+    errors: dict[int, str]
+
+    def read(self) -> list[Drawn]:
+        drawn = [Drawn(token) for token in self.tokens.tolist()]
+        scores = self.scores.read() if self.scores else []
+        for (row, num_top), found in zip(self.num_top.items(), scores, strict=True):
+            drawn[row] = Drawn(drawn[row].token, found._replace(top=found.top[:num_top]))
+        for row, error in self.errors.items():
+            drawn[row] = Drawn(drawn[row].token, error=error)
+        return drawn
+
+
+class Sampler:
+    def __init__(self, folder: Path, vocab_size: int, device: torch.device, pick: Pick) -> None:
+        self._folder = folder
+        self._vocab_size = vocab_size
+        self._device = device
+        self._pick = pick
+        self._penalties: dict[int, Penalties] = {}
+        self._constraints: dict[int, Constraint] = {}
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+        self._byte_biases = upload(np.where(bits, 0, -np.inf).astype(np.float32), device)
+
+    def ready(self, sampling: Sampling) -> bool:
+        return sampling.grammar is None or self._grammars.ready(sampling.grammar)
+
+    def release(self, sequence_id: int) -> None:
+        self._penalties.pop(sequence_id, None)
+        self._constraints.pop(sequence_id, None)
+
+    def draw(self, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, PendingDraws]:
+        """Return the tokens on the device, and their news for the host. `logits` is spoiled."""
+        wanted = (draw.sampling.logprobs for _, draw in rows)
+        num_top = {row: count for row, count in enumerate(wanted) if count is not None}
+        if num_top:
+            scored = upload(np.array(list(num_top)), self._device)
+            logprobs = logits.index_select(0, scored).log_softmax(1)
+        self._penalize(logits, rows)
+        self._bias(logits, rows)
+        errors = self._constrain(logits, rows)
+        tokens = self._choose(logits, rows)
+        scores = score(logprobs, tokens[scored], max(num_top.values())) if num_top else None
+        return tokens, PendingDraws(download(tokens), scores, num_top, errors)
+
+    def _penalize(self, logits: Tensor, rows: Sequence[Row]) -> None:
+        states = {}
+        for row, (span, draw) in enumerate(rows):
+            if draw.sampling.needs_history and penalizes(draw.sampling):
+                if draw.sequence_id not in self._penalties:
+                    prompt = span.tokens[: draw.num_prompt_tokens]
+                    self._penalties[draw.sequence_id] = Penalties(draw.sampling, prompt)
+                states[row] = self._penalties[draw.sequence_id]
+                states[row].catch_up(span.tokens, span.stop)
+        if states:
+            apply_penalties(logits, states)
+
+    def _bias(self, logits: Tensor, rows: Sequence[Row]) -> None:
+        places, amounts = [], []
+        for row, (span, draw) in enumerate(rows):
+            biases = draw.sampling.logit_bias
+            if span.stop - draw.num_prompt_tokens < draw.sampling.min_tokens:
+                biases = [*biases, *((token, TOO_EARLY) for token in draw.sampling.stop_token_ids)]
+            for token, amount in biases:
+                if 0 <= token < self._vocab_size:  # Any other id would land in another row.
+                    places.append(row * self._vocab_size + token)
+                    amounts.append(amount)
+        if places:
+            index = upload(np.array(places), self._device)
+            logits.view(-1).index_add_(0, index, upload(np.array(amounts, "f4"), self._device))
+
+    def _constrain(self, logits: Tensor, rows: Sequence[Row]) -> dict[int, str]:
+        """Apply each grammar's mask. A GPU is still busy with the forward pass meanwhile."""
+        bound = [row for row, (_, draw) in enumerate(rows) if draw.sampling.grammar is not None]
+        errors: dict[int, str] = {}
+        if not bound:
+            return errors
+        masks = np.zeros((len(bound), -(-self._vocab_size // 32) * 4), np.uint8)
+        for row, mask in zip(bound, masks, strict=True):
+            span, draw = rows[row]
+            stop_ids = [t for t in draw.sampling.stop_token_ids if 0 <= t < self._vocab_size]
+            try:
+                self._constraint(draw).fill(mask, span.tokens, span.stop, stop_ids)
+            except ValueError as error:
+                errors[row] = f"the grammar failed: {error}"
+                mask[:] = 0xFF
+        biases = self._byte_biases.index_select(0, upload(masks, self._device).view(-1).int())
+        biases = biases.view(len(bound), -1)[:, : self._vocab_size]
+        logits.index_add_(0, upload(np.array(bound), self._device), biases)
+        return errors
+
+    def _constraint(self, draw: Draw) -> "Constraint":
+        if draw.sequence_id not in self._constraints:
+            assert draw.sampling.grammar is not None
+            started = self._grammars.start(draw.sampling.grammar, draw.num_prompt_tokens)
+            self._constraints[draw.sequence_id] = started
+        return self._constraints[draw.sequence_id]
+
+    def _choose(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        settings = np.array([self._settings(draw.sampling) for _, draw in rows], np.float32)
+        keys = noise_keys((draw.sampling.seed, draw.choice, span.stop) for span, draw in rows)
+        return self._pick(logits, upload(settings, self._device), upload(keys, self._device))
+
+    def _settings(self, sampling: Sampling) -> tuple[float, int, float, float]:
+        if sampling.temperature < 1 / MAX_TEMPERATURE or sampling.top_k == 1:
+            return 0, 0, 1, 0
+        top_k = sampling.top_k if sampling.top_k < self._vocab_size else 0
+        return min(sampling.temperature, MAX_TEMPERATURE), top_k, sampling.top_p, sampling.min_p
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from warmfleet.worker.runner.grammars import Grammars  # Loads llguidance.
+
+        return Grammars(self._folder, self._vocab_size)
