@@ -1,0 +1,118 @@
+"""Measure vLLM, llama.cpp and warmfleet in turn, and write a table, JSON and a chart."""
+
+import argparse
+import asyncio
+import json
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from benchmarks.peers import report, workloads
+from benchmarks.peers.engines import ENGINES, Launch, Setup
+from benchmarks.peers.limits import measure_limits
+from benchmarks.servers import HOST, MODEL, OUT, download, free_port, hardware, note, serving
+from warmfleet.cluster.bench.client import Client, connect
+from warmfleet.cluster.bench.loads import Session
+from warmfleet.cluster.remote import Remote, RemoteError
+
+
+@asynccontextmanager
+async def answering(launch: Launch, log: Path) -> AsyncIterator[Client]:
+    """Start an engine, and enter once it has given its first answer."""
+    port = free_port()
+    command = [*launch.command, "--host", HOST, "--port", port]
+    async with (
+        serving(command, port, log, launch.env),
+        connect(Remote(f"http://{HOST}:{port}")) as client,
+    ):
+        await workloads.play(client, [Session(["What is a cache for?"], 1, system="")])
+        yield client
+
+
+async def fill_compile_caches(launch: Launch, log: Path) -> None:
+    if launch.warmed and launch.warmed.exists():
+        return
+    note("  starting it once, untimed, to fill its caches")
+    async with answering(launch, log) as client:
+        await workloads.warm_up(client)
+    if launch.warmed:
+        launch.warmed.touch()
+
+
+async def measure(launch: Launch, repeats: int, log: Path) -> dict[str, Any]:
+    """A measurement that fails is reported as that, and the others still run."""
+    prefill, decode = workloads.prefill, workloads.decode
+    steps = [
+        workloads.warm_up,
+        *(partial(decode, batch=size, repeats=repeats) for size in workloads.DECODE_BATCHES),
+        *(partial(prefill, length=size, repeats=repeats) for size in workloads.PREFILL_LENGTHS),
+        workloads.chat,
+    ]
+    figures: dict[str, Any] = {"version": launch.version, "errors": []}
+    try:
+        await fill_compile_caches(launch, log)
+        start_s = perf_counter()
+        async with answering(launch, log) as client:
+            figures["start_s"] = perf_counter() - start_s
+            for step in steps:
+                try:
+                    found = await step(client)
+                except RuntimeError as error:
+                    figures["errors"].append(str(error))
+                else:
+                    figures.update(found)
+                    for key, value in found.items():
+                        note(f"  {key}: {value:,.2f}")
+    except (RuntimeError, RemoteError) as error:
+        figures["errors"].append(str(error))
+    return figures
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--repeats", type=int, default=3, help="a rate is the median of this many")
+    parser.add_argument("--cache-gib", type=int, default=3, help="each engine's KV cache")
+    parser.add_argument("--out", type=Path, default=OUT, help="the folder for results and logs")
+    parser.add_argument("--prepare", action="store_true", help="only install and fill caches")
+    arguments = parser.parse_args()
+    if min(arguments.repeats, arguments.cache_gib) < 1:
+        parser.error("--repeats and --cache-gib must be at least 1")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    setup = Setup(download(arguments.model), arguments.cache_gib)
+    try:
+        launches = {name: ENGINES[name](setup) for name in arguments.engines}
+    except RuntimeError as error:
+        sys.exit(str(error))
+    model = Path(arguments.model).name
+    out = arguments.out / model
+    if arguments.prepare:
+        for name, launch in launches.items():
+            asyncio.run(fill_compile_caches(launch, out / f"{name}.log"))
+        return
+    out.mkdir(parents=True, exist_ok=True)
+    results = {"model": model, "hardware": hardware(), "cache_gib": setup.cache_gib}
+    results |= {"repeats": arguments.repeats, "limits": measure_limits(setup.folder)}
+    results["engines"] = engines = {}
+    for name, launch in launches.items():
+        note(name)
+        engines[name] = asyncio.run(measure(launch, arguments.repeats, out / f"{name}.log"))
+        (out / "peers.json").write_text(json.dumps(results, indent=2) + "\n")
+    print(table := report.markdown(results))
+    (out / "peers.md").write_text(table)
+    report.draw(results, out / "peers.png")
+    note(f"The table, JSON, chart and logs are in {out}")
+    sys.exit(any(engine["errors"] for engine in engines.values()))
+
+
+if __name__ == "__main__":
+    main()
