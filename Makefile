@@ -1,0 +1,55 @@
+# Each target does its own set-up. `make serve ARGS="MODEL --workers 2"` passes flags on.
+PYTHON ?= $(shell command -v python3.12 python3.11 python3 | while read -r p; do \
+	"$$p" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null \
+	&& echo "$$p"; done | tail -n 1)
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
+
+.PHONY: serve test lint bench chaos cluster-test gpu-check redis
+
+serve: .venv/.serve
+	-@scripts/install-redis
+	@exec $(BIN)/warmfleet serve $(ARGS)
+
+test: .venv/.test redis
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.test build/links
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p warmfleet -p benchmarks
+	$(BIN)/python scripts/check_layers.py
+
+bench: .venv/.test redis
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+chaos: .venv/.test redis
+	$(BIN)/python -m tests.hosts.chaos $(ARGS)
+
+cluster-test: .venv/.test redis
+	$(BIN)/python -m tests.hosts.ray_up $(ARGS)
+
+# Installs nothing: it uses .venv if there is one, and else the python3 on PATH.
+gpu-check: build/links
+	PYTHONPATH=build/links $(firstword $(wildcard $(BIN)/python) python3) -m benchmarks.gpu_check $(ARGS)
+
+redis: $(BIN)/python
+	@scripts/install-redis
+
+$(BIN)/python:
+	@test -n "$(PYTHON)" || { echo "warmfleet needs Python 3.11 or 3.12: set PYTHON." >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+
+.venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	@touch $@
+
+.venv/.test: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[test,lint]'
+	@touch $@ .venv/.serve
+
+# The four folders as the package `warmfleet`, for mypy and for running with no install.
+build/links:
+	mkdir -p $@/warmfleet
+	for layer in cluster kernels router worker; do ln -s ../../../$$layer $@/warmfleet/; done
