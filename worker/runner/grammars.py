@@ -26,18 +26,18 @@ class Constraint:
 
     def __init__(self, matcher: LLMatcher, start: int, end_tokens: Sequence[int]) -> None:
         self._matcher = matcher
-        self._position = start
+        self.position = start
         self._end_tokens = end_tokens
 
-    def fill(
-        self, mask: NDArray[np.uint8], tokens: Sequence[int], stop: int, stop_ids: Sequence[int]
-    ) -> None:
-        """Set a bit for each token that may follow tokens[:stop], or raise ValueError."""
+    def extend(self, output: Sequence[int]) -> None:
+        for token in output:
+            if not self._matcher.is_stopped():  # With `ignore_eos`, end tokens follow the text.
+                self._matcher.consume_token(token)
+        self.position += len(output)
+
+    def fill(self, mask: NDArray[np.uint8], stop_ids: Sequence[int]) -> None:
+        """Set a bit for each token that may come next, or raise ValueError."""
         matcher = self._matcher
-        for token in tokens[self._position : stop]:
-            if not matcher.is_stopped():  # With `ignore_eos`, end tokens follow a finished text.
-                matcher.consume_token(token)
-        self._position = stop
         matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         if matcher.is_error():
             raise ValueError(matcher.get_error())

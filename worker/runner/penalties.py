@@ -22,19 +22,19 @@ class Penalties:
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling = sampling
-        self._position = len(prompt)
+        self.position = len(prompt)
         self._factor = min(max(sampling.repetition_penalty, 1 / MAX_REPETITION), MAX_REPETITION)
         self.tokens = np.unique(np.array(prompt if self._factor != 1 else (), np.int64))
         self._counts = np.zeros(len(self.tokens), np.float32)
 
-    def catch_up(self, tokens: Sequence[int], stop: int) -> None:
-        for token in tokens[self._position : stop]:
+    def extend(self, output: Sequence[int]) -> None:
+        for token in output:
             index = self.tokens.searchsorted(token)
             if index == len(self.tokens) or self.tokens[index] != token:
                 self.tokens = np.insert(self.tokens, index, token)
                 self._counts = np.insert(self._counts, index, 0)
             self._counts[index] += 1
-        self._position = stop
+        self.position += len(output)
 
     def terms(self) -> NDArray[np.float32]:
         """[2, tokens]: what each token's logit is divided by, and then lowered by."""

@@ -1,8 +1,9 @@
 """The `Runner` that does a step's arithmetic on a real model, on a CPU or a GPU.
 
 `launch` only queues work on a GPU: inputs go up and results come down through pinned memory, and a
-token that is still being drawn passes from one step to the next on the device. `collect` is the
-one place where the host waits.
+token that is still being drawn passes from one step to the next on the device. The host waits only
+for results: in `collect`, or a little sooner when a penalty or a grammar must see the last step's
+token. By then the next forward pass is queued, so the GPU has work.
 """
 
 from collections import deque
@@ -20,9 +21,9 @@ from warmfleet.worker.protocol import Sampling
 from warmfleet.worker.runner.blocks import BlockStore
 from warmfleet.worker.runner.hidden import HiddenStore
 from warmfleet.worker.runner.logprobs import PendingScores, score
-from warmfleet.worker.runner.sampler import PendingDraws, Sampler
+from warmfleet.worker.runner.sampler import PendingDraws, Row, Sampler
 from warmfleet.worker.runner.transfer import upload
-from warmfleet.worker.step import Place, Scoring, Span, Step, StepResult
+from warmfleet.worker.step import Draw, Place, Scoring, Span, Step, StepResult
 
 if TYPE_CHECKING:
     from warmfleet.worker.runner.graphs import DecodeGraphs
@@ -143,12 +144,22 @@ class ModelRunner:
         return torch.where(tokens < 0, self._drawn[(~tokens).clamp(min=0)], tokens)
 
     def _draw(self, spans: Sequence[Span], hidden: Tensor) -> PendingDraws | None:
-        rows = [(span, draw) for span in spans for draw in span.draws]
-        if not rows:
+        if not len(hidden):
             return None
-        self._drawn, pending = self._sampler.draw(self._model.logits(hidden), rows)
-        self._drawn_rows = {draw.sequence_id: row for row, (_, draw) in enumerate(rows)}
+        logits = self._model.logits(hidden).contiguous()
+        rows = [self._row(span, draw) for span in spans for draw in span.draws]
+        self._drawn, pending = self._sampler.draw(logits, rows)
+        self._drawn_rows = {row.draw.sequence_id: index for index, row in enumerate(rows)}
         return pending
+
+    def _row(self, span: Span, draw: Draw) -> Row:
+        if not draw.sampling.needs_history or len(span.tokens) >= span.stop:
+            return Row(draw, span.stop, span.tokens)
+        draws, _, done = self._in_flight[-1]
+        assert draws is not None
+        done.synchronize()
+        newest = int(draws.tokens[self._drawn_rows[span.sequence_id]])
+        return Row(draw, span.stop, span.tokens, [newest])
 
     def _score(self, scoring: Scoring) -> list[PendingScores]:
         chunk_size = max(1, MAX_SCORED_LOGITS // self._model.config.vocab_size)

@@ -14,15 +14,25 @@ from warmfleet.worker.protocol import Sampling
 from warmfleet.worker.runner.logprobs import PendingScores, score
 from warmfleet.worker.runner.penalties import Penalties, apply_penalties, penalizes
 from warmfleet.worker.runner.transfer import download, upload
-from warmfleet.worker.step import Draw, Drawn, Span
+from warmfleet.worker.step import Draw, Drawn
 
 if TYPE_CHECKING:
     from warmfleet.worker.runner.grammars import Constraint, Grammars
 
-Row = tuple[Span, Draw]
-
 MAX_TEMPERATURE = 1e10  # It or its inverse changes no draw any more, and float32 holds both.
 TOO_EARLY = -1e30  # Finite, so that a grammar with nothing left to say can still end its text.
+
+
+class Row(NamedTuple):
+    """One draw, with its sequence's tokens. It needs them only if its sampling needs history."""
+
+    draw: Draw
+    position: int
+    tokens: Sequence[int]
+    newest: Sequence[int] = ()  # The token after `tokens`, if the engine has yet to collect it.
+
+    def since(self, position: int) -> list[int]:
+        return [*self.tokens[position : self.position], *self.newest]
 
 
 class PendingDraws(NamedTuple):
@@ -63,8 +73,8 @@ class Sampler:
 
     def draw(self, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, PendingDraws]:
         """Return the tokens on the device, and their news for the host. `logits` is spoiled."""
-        wanted = (draw.sampling.logprobs for _, draw in rows)
-        num_top = {row: count for row, count in enumerate(wanted) if count is not None}
+        wanted = (row.draw.sampling.logprobs for row in rows)
+        num_top = {index: count for index, count in enumerate(wanted) if count is not None}
         if num_top:
             scored = upload(np.array(list(num_top)), self._device)
             logprobs = logits.index_select(0, scored).log_softmax(1)
@@ -77,21 +87,22 @@ class Sampler:
 
     def _penalize(self, logits: Tensor, rows: Sequence[Row]) -> None:
         states = {}
-        for row, (span, draw) in enumerate(rows):
+        for index, row in enumerate(rows):
+            draw = row.draw
             if draw.sampling.needs_history and penalizes(draw.sampling):
                 if draw.sequence_id not in self._penalties:
-                    prompt = span.tokens[: draw.num_prompt_tokens]
+                    prompt = row.tokens[: draw.num_prompt_tokens]
                     self._penalties[draw.sequence_id] = Penalties(draw.sampling, prompt)
-                states[row] = self._penalties[draw.sequence_id]
-                states[row].catch_up(span.tokens, span.stop)
+                state = states[index] = self._penalties[draw.sequence_id]
+                state.extend(row.since(state.position))
         if states:
             apply_penalties(logits, states)
 
     def _bias(self, logits: Tensor, rows: Sequence[Row]) -> None:
         places, amounts = [], []
-        for row, (span, draw) in enumerate(rows):
+        for row, (draw, position, _, _) in enumerate(rows):
             biases = draw.sampling.logit_bias
-            if span.stop - draw.num_prompt_tokens < draw.sampling.min_tokens:
+            if position - draw.num_prompt_tokens < draw.sampling.min_tokens:
                 biases = [*biases, *((token, TOO_EARLY) for token in draw.sampling.stop_token_ids)]
             for token, amount in biases:
                 if 0 <= token < self._vocab_size:  # Any other id would land in another row.
@@ -103,18 +114,20 @@ class Sampler:
 
     def _constrain(self, logits: Tensor, rows: Sequence[Row]) -> dict[int, str]:
         """Apply each grammar's mask. A GPU is still busy with the forward pass meanwhile."""
-        bound = [row for row, (_, draw) in enumerate(rows) if draw.sampling.grammar is not None]
+        bound = [i for i, row in enumerate(rows) if row.draw.sampling.grammar is not None]
         errors: dict[int, str] = {}
         if not bound:
             return errors
         masks = np.zeros((len(bound), -(-self._vocab_size // 32) * 4), np.uint8)
-        for row, mask in zip(bound, masks, strict=True):
-            span, draw = rows[row]
+        for index, mask in zip(bound, masks, strict=True):
+            draw = rows[index].draw
             stop_ids = [t for t in draw.sampling.stop_token_ids if 0 <= t < self._vocab_size]
             try:
-                self._constraint(draw).fill(mask, span.tokens, span.stop, stop_ids)
+                constraint = self._constraint(draw)
+                constraint.extend(rows[index].since(constraint.position))
+                constraint.fill(mask, stop_ids)
             except ValueError as error:
-                errors[row] = f"the grammar failed: {error}"
+                errors[index] = f"the grammar failed: {error}"
                 mask[:] = 0xFF
         biases = self._byte_biases.index_select(0, upload(masks, self._device).view(-1).int())
         biases = biases.view(len(bound), -1)[:, : self._vocab_size]
@@ -129,8 +142,8 @@ class Sampler:
         return self._constraints[draw.sequence_id]
 
     def _choose(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        settings = np.array([self._settings(draw.sampling) for _, draw in rows], np.float32)
-        keys = noise_keys((draw.sampling.seed, draw.choice, span.stop) for span, draw in rows)
+        settings = np.array([self._settings(row.draw.sampling) for row in rows], np.float32)
+        keys = noise_keys((row.draw.sampling.seed, row.draw.choice, row.position) for row in rows)
         return self._pick(logits, upload(settings, self._device), upload(keys, self._device))
 
     def _settings(self, sampling: Sampling) -> tuple[float, int, float, float]:
