@@ -23,7 +23,11 @@ def build_engine(config: EngineConfig) -> Engine:
     """Serve the model in `config.folder`. Whatever a user can put right is a ValueError."""
     model_config = ModelConfig.load(config.folder)
     weights = load_weights(config.folder, getattr(torch, config.dtype), config.device)
-    return assemble_engine(config, _load_model(config, model_config, weights, _kernels(config)))
+    model = _load_model(config, model_config, weights, _kernels(config))
+    torch.set_num_threads(
+        1
+    )  # Between operations, torch's threads would spin on the kernels' cores.
+    return assemble_engine(config, model)
 
 
 def random_engine(
@@ -71,9 +75,11 @@ def assemble_engine(
 
 def _kernels(config: EngineConfig) -> Kernels:
     if config.device == "cpu":
+        import numba
+
         from warmfleet.kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(config.num_threads)
+        return CpuKernels(config.num_threads or numba.config.NUMBA_DEFAULT_NUM_THREADS)
     if not torch.cuda.is_available():
         raise ValueError(f"the device is cuda, but torch {torch.__version__} finds no GPU")
     from warmfleet.kernels.gpu.backend import TritonKernels
