@@ -17,6 +17,7 @@ class SchedulerConfig:
     max_running: int = 256
     max_waiting: int = 1024
     admission: Admission = "optimistic"
+    growth_tokens: int = 32  # `optimistic` admits only while every sequence can grow by this many.
     eviction: Eviction = "conversation"
     retained_share: float = 0.5  # The most of the cache that retention may keep ahead of others.
     cache_outputs: bool = True  # A replay turns this off, since a trace has no generated tokens.

@@ -17,8 +17,6 @@ from warmfleet.worker.sequence import Seq
 from warmfleet.worker.step import Runner, Scoring, Span
 from warmfleet.worker.waiting import WaitingQueue, by_rank, overtake
 
-OPTIMISTIC_TOKENS = 32  # After an admission, so many steps pass before anyone can be preempted.
-
 
 @dataclass(slots=True)
 class Plan:
@@ -58,8 +56,6 @@ class Scheduler:
     @property
     def can_plan_ahead(self) -> bool:
         """Whether a step can be planned before the results of the one in flight are known."""
-        if any(seq.job.needs_history for seq in self.running):
-            return False
         # A preemption frees blocks, and the step in flight may be writing to them.
         available = self.cache.pool.num_available
         return available >= len(self.running) or available >= len(self._outgrown())
@@ -225,7 +221,7 @@ class Scheduler:
             if not self._has_room(plan, seq, match):
                 self._stalled = seq
                 return
-            on_host = bool(match.path) and self.cache.pool.on_host[match.path[-1]]
+            on_host = match.path and self.cache.pool.on_host[match.path[-1]]
             self._claim(plan, seq, match)
             if on_host and self._runner.overlaps and plan.spans:
                 # It starts in the next step, so that the others need not wait for its copies.
@@ -264,7 +260,8 @@ class Scheduler:
         """Count the blocks that admission makes sure a sequence can have."""
         if self.config.admission == "reserve":
             return self._num_blocks(seq.max_computed)
-        return self._num_blocks(min(len(seq.tokens) + OPTIMISTIC_TOKENS, seq.max_computed))
+        length = len(seq.tokens) + self.config.growth_tokens
+        return max(self._num_blocks(min(length, seq.max_computed)), len(seq.block_ids))
 
     def _has_room(self, plan: Plan, seq: Seq, match: Match) -> bool:
         cost = self.cache.memory_cost(match, self._blocks_ahead(seq))

@@ -53,7 +53,6 @@ class Job:
         # choices thus share the prompt, and it survives a preemption, like any other.
         self.root = request.root if request.cache_prompt else root_hash("private", str(request.id))
         self.stop_tokens = frozenset(request.sampling.stop_token_ids)
-        self.needs_history = request.sampling.needs_history
         self.seqs: dict[int, Seq] = {}  # By choice, until each is done and has left its blocks.
         self.kind: int | None = None  # The eviction policy's verdict, from the first admission.
         self.next_score = 1  # The first prompt position whose score no step has been asked for.
@@ -76,7 +75,7 @@ class Seq:
         self.tokens = History(request.tokens, choice.resumed)
         self.max_length = min(len(request.tokens) + request.sampling.max_tokens, max_model_len)
         draw = Draw(sequence_id, choice.number, len(request.tokens), request.sampling)
-        self.draws = (draw,) if len(self.tokens) < self.max_length else ()
+        self.draws: tuple[Draw, ...] = (draw,) if len(self.tokens) < self.max_length else ()
         # The last token that is drawn is never computed.
         self.max_computed = self.max_length - 1 if self.draws else len(self.tokens)
         self.state: State = "attached"

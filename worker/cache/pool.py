@@ -8,6 +8,7 @@ computation, so a block can be handed on as soon as the copy out of it is listed
 
 from array import array
 from collections.abc import Sequence
+from math import inf, nextafter
 
 from warmfleet.worker.cache.order import RETAINED, EvictionOrder, Policy
 from warmfleet.worker.cache.retention import Retention
@@ -57,8 +58,9 @@ class BlockPool:
         return not self.on_host[node] and self.ref_counts[self.block_of[node]] > 0
 
     def tick(self, now_s: float) -> None:
-        self.now_s = now_s
-        for node in self.retention.expire(now_s):
+        """Move the clock on. It never stands still, so that a later use is always the newer."""
+        self.now_s = max(now_s, nextafter(self.now_s, inf))
+        for node in self.retention.expire(self.now_s):
             self.touch(node)
 
     def take_copies(self) -> list[Copy]:
