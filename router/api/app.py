@@ -10,13 +10,13 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from warmfleet.router.api import chat, completions, reference, service
+from warmfleet.router.api import anthropic, chat, completions, reference, responses, service
 from warmfleet.router.api.http import Call, Route, openai_error
 from warmfleet.router.backend import Backend, Refusal
 from warmfleet.router.tenants import Keyring
 from warmfleet.router.text.model import ServedModel
 
-ROUTES = [*chat.ROUTES, *completions.ROUTES, *service.ROUTES]
+ROUTES = [*chat.ROUTES, *completions.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *service.ROUTES]
 DASHBOARD = Path(__file__).parents[1] / "dashboard"
 
 

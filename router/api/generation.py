@@ -48,7 +48,7 @@ def check_echo(query: Query, prompts: Sequence[Prompt]) -> None:
     copies = query.options.n * (1 + (query.logprobs or 0))
     if query.echo and copies * sum(len(prompt.tokens) for prompt in prompts) > limits.MAX_ECHOED:
         message = (
-            f"Echoed tokens times `n` times (1 + `logprobs`) may be {limits.MAX_ECHOED} at most."
+            f"With `echo`, tokens × `n` × (1 + `logprobs`) may be at most {limits.MAX_ECHOED}."
         )
         raise Refusal(400, message, param="echo")
 

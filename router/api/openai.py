@@ -19,11 +19,11 @@ LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity.
 
 class StreamOptions(Fields):
     include_usage: bool = False
-    continuous_usage_stats: bool = Field(False, description="Usage in every chunk.")
+    continuous_usage_stats: bool = Field(default=False, description="Usage in every chunk.")
 
 
 class NamedSchema(Fields):
-    json_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    json_schema: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
 
 
 class ResponseFormat(Fields):

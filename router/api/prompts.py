@@ -95,7 +95,10 @@ def _message_ends(
     @cache
     def byte_ends(piece: int) -> list[int]:
         tokens = encoded.tokens[encoded.token_starts[piece] : encoded.token_starts[piece + 1]]
-        return list(accumulate(len(data[token]) for token in tokens))
+        sizes = [len(data[token]) for token in tokens]
+        own = text[encoded.char_starts[piece] : encoded.char_starts[piece + 1]].encode()
+        padding = sum(sizes) - len(own)  # SentencePiece's space before the first word.
+        return [end - padding for end in accumulate(sizes)]
 
     pieces = [encoded.piece_at(max(end - 1, 0)) for end in word_ends]
     ends, measured, num_bytes = [], 0, 0

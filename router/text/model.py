@@ -131,3 +131,5 @@ def _check_syntax(tokenizer: Any) -> None:
         tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
     except TemplateSyntaxError as error:
         raise ValueError(f"The chat template is invalid at line {error.lineno}: {error}") from None
+    except Exception:  # It compiles, and may well render other chats than this one.
+        return
