@@ -4,14 +4,15 @@ The KV pool is [blocks, layers, 2, kv_heads, block_size, head_dim], so that a bl
 piece. A back end may order the last two axes as it likes, and names its order in `layout`.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
 Linear = Callable[[Tensor], Tensor]  # [tokens, inputs] -> [tokens, outputs]
+Matrix = TypeVar("Matrix")
 
 
 class Batch(NamedTuple):
@@ -70,3 +71,49 @@ class Kernels(Protocol):
         gate_up: Tensor,  # [tokens, 2 * width]: the gate's half, then the other
     ) -> Tensor:  # [tokens, width]: silu(gate) * up
         ...
+
+
+class Projection(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+
+
+class Layer(NamedTuple, Generic[Matrix]):
+    attention_norm: Tensor
+    qkv: Matrix
+    head_norms: Tensor | None  # [2, head_dim]: Qwen3's, for queries and for keys
+    output: Matrix
+    mlp_norm: Tensor
+    gate_up: Matrix
+    down: Matrix
+
+
+class Parameters(NamedTuple):
+    heads: Heads
+    eps: float
+    rotary: Tensor
+    embedding: Tensor
+    layers: Iterable[Layer[Projection]]  # Each is read from disk when it is reached.
+    final_norm: Tensor
+    head: Tensor  # The very object `embedding`, when the two are tied
+
+
+class Model(Protocol):
+    """The methods of `worker.model.transformer.Transformer` that touch tensors."""
+
+    def new_kv(self, shape: tuple[int, ...]) -> Tensor: ...
+
+    def forward(self, tokens: Tensor, kv: Tensor, plan: Any, rows: Tensor | None) -> Tensor: ...
+
+    def logits(self, hidden: Tensor) -> Tensor: ...
+
+
+@runtime_checkable
+class FusedKernels(Protocol):
+    """A back end that chains the operations of `Kernels` itself, with no return to Python."""
+
+    layout: str
+
+    def plan(self, batch: Batch, heads: Heads, block_size: int) -> Any: ...
+
+    def fuse(self, parameters: Parameters) -> Model: ...

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.tiny import save_tiny_model
+from warmfleet.kernels.cpu.backend import CpuKernels
 from warmfleet.kernels.interface import Batch
 from warmfleet.kernels.reference import ReferenceKernels
 from warmfleet.worker.model.config import ModelConfig
@@ -40,9 +41,9 @@ MODELS = {
 }
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["reference", "cpu"])
 def kernels(request):
-    return ReferenceKernels()
+    return CpuKernels(2) if request.param == "cpu" else ReferenceKernels()
 
 
 def load(folder, kernels):

@@ -1,0 +1,227 @@
+"""Paged attention. One task takes one piece of the plan and one KV head.
+
+Its rows are the piece's tokens times the query heads of that KV head. It walks the keys in chunks
+with a running softmax, and leaves for each row a partial result: the weighted sum of values, the
+highest score and the sum of weights. `merge` then joins each token's partial results.
+"""
+
+import math
+
+from warmfleet.kernels.cpu.native import (
+    FLOAT32,
+    INT64,
+    Pointer,
+    Record,
+    address_of,
+    at,
+    ceil_div,
+    clear,
+    compiled,
+    copy,
+    itemsize,
+    local,
+)
+from warmfleet.kernels.cpu.rowwise import key_strip
+from warmfleet.kernels.cpu.stage import Precision
+from warmfleet.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
+from warmfleet.kernels.cpu.vectors import (
+    LANES,
+    exp2,
+    first,
+    keep,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+)
+
+CHUNK = 256  # Positions
+STRIPS = CHUNK // LANES  # A chunk's table lists this many strips of keys, then as many of values.
+NO_SCORE = -1e30
+
+
+@compiled
+def attend(stage: Record, step: Record, task: int, precision: Precision) -> None:
+    first_entry, num_entries, _, start, stop = _piece(step, task)
+    group, head = step.num_heads // step.num_kv_heads, task % step.num_kv_heads
+    num_rows, pitch = num_entries * group, step.head_pitch
+    queries, limits = local(num_rows * pitch, precision.operand), local(num_rows, INT64)
+    partials = _partial(step, head, first_entry)
+    for row in range(num_rows):
+        token = at(step.entry_rows, INT64)[first_entry + row // group]
+        source = at(stage.source, precision.operand) + token * stage.source_pitch
+        copy(queries + row * pitch, source + (head * group + row % group) * pitch, pitch)
+        limits[row] = at(step.positions, INT64)[token] + 1
+        clear(partials + row * (pitch + LANES), pitch + LANES)
+        partials[row * (pitch + LANES) + pitch] = NO_SCORE
+
+    table, upcoming = local(2 * STRIPS, INT64), local(2 * STRIPS, INT64)
+    copies = local(2 * CHUNK * step.head_dim + TILE_COLUMNS * 2, precision.stored)
+    # Blocks lie at strides that collide in the caches, so a chunk that is read often is copied.
+    in_place = num_rows <= 2 * TILE_ROWS and step.strip_size == LANES and step.head_dim == pitch
+    size = ceil_div(stop - start, ceil_div(stop - start, CHUNK) * TILE_COLUMNS) * TILE_COLUMNS
+    _locate(upcoming, stage, step, task, start, precision)
+    for position in range(start, stop, size):
+        copy(table, upcoming, 2 * STRIPS)
+        if position + size < stop:
+            _locate(upcoming, stage, step, task, position + size, precision)
+        elif task + 1 < step.num_pieces * step.num_kv_heads:
+            _locate(upcoming, stage, step, task + 1, _piece(step, task + 1)[3], precision)
+        count = min(size, stop - position)
+        for strip in range(count // LANES if in_place else 0, ceil_div(count, LANES)):
+            keys = copies + 2 * strip * LANES * step.head_dim
+            _copy_strip(keys, stage, step, task, position + strip * LANES, precision)
+            table[strip] = address_of(keys)
+            table[STRIPS + strip] = address_of(keys + LANES * step.head_dim)
+        rows = (queries, limits, partials, num_rows)
+        _attend_chunk(rows, (table, upcoming, position, count), step, precision)
+
+
+@compiled
+def _piece(step: Record, task: int) -> tuple[int, int, int, int, int]:
+    piece = at(step.pieces, INT64) + task // step.num_kv_heads * 5
+    return piece[0], piece[1], piece[2], piece[3], piece[4]
+
+
+@compiled
+def _partial(step: Record, kv_head: int, entry: int) -> Pointer:
+    row = (kv_head * step.num_entries + entry) * (step.num_heads // step.num_kv_heads)
+    return at(step.partials, FLOAT32) + row * (step.head_pitch + LANES)
+
+
+@compiled
+def _locate(
+    table: Pointer, stage: Record, step: Record, task: int, position: int, precision: Precision
+) -> None:
+    """List a chunk's strips where they lie in the pool. Past the piece's end, repeat the last."""
+    _, _, request, _, stop = _piece(step, task)
+    plane = stage.layer * 2 * step.num_kv_heads + task % step.num_kv_heads
+    for strip in range(STRIPS):
+        start = min(position + strip * LANES, (stop - 1) // LANES * LANES)
+        keys = key_strip(step, request, start, plane, precision)
+        table[strip] = address_of(keys)
+        table[STRIPS + strip] = address_of(
+            keys + step.num_kv_heads * step.block_size * step.head_dim
+        )
+
+
+@compiled
+def _copy_strip(
+    keys: Pointer, stage: Record, step: Record, task: int, position: int, precision: Precision
+) -> None:
+    """Assemble 16 positions' keys, and their values behind them, with zeros past the end."""
+    _, _, request, _, stop = _piece(step, task)
+    plane = stage.layer * 2 * step.num_kv_heads + task % step.num_kv_heads
+    head_dim, size, pair = step.head_dim, step.strip_size, 4 // itemsize(precision.operand)
+    values, count = keys + LANES * head_dim, min(LANES, stop - position)
+    for slot in range(0, count, size):
+        source = key_strip(step, request, position + slot, plane, precision)
+        if size == LANES:
+            copy(keys, source, LANES * head_dim)
+        else:
+            for depth in range(0, head_dim, pair):
+                copy(keys + depth * LANES + slot * pair, source + depth * size, size * pair)
+        source = source + step.num_kv_heads * step.block_size * head_dim
+        copy(values + slot * head_dim, source, size * head_dim)
+    whole = ceil_div(count, pair) * pair
+    clear(values + whole * head_dim, (LANES - whole) * head_dim)
+    if whole > count:
+        for column in range(head_dim):
+            clear(values + (count - 1) * head_dim + column * pair + 1, 1)
+
+
+@compiled
+def _attend_chunk(
+    rows: tuple[Pointer, Pointer, Pointer, int],
+    chunk: tuple[Pointer, Pointer, int, int],
+    step: Record,
+    precision: Precision,
+) -> None:
+    queries, limits, partials, num_rows = rows
+    table, upcoming, position, count = chunk
+    pitch, pair = step.head_pitch, 4 // itemsize(precision.operand)
+    element, half_bytes = at(0, precision.stored), LANES * pair * itemsize(precision.stored)
+    scores = local(TILE_ROWS * CHUNK, FLOAT32)
+    weights = local(TILE_ROWS * CHUNK, precision.operand)
+    num_tiles = ceil_div(num_rows, TILE_ROWS)
+    share = ceil_div(half_bytes, num_tiles)  # Each tile prefetches its part of the next chunk.
+    key_steps, value_steps = step.head_dim // pair, LANES // pair
+    for tile in range(num_tiles):
+        top = tile * TILE_ROWS
+        height = min(TILE_ROWS, num_rows - top)
+        num_strips = 0
+        for row in range(top, top + height):
+            num_strips = max(
+                num_strips, ceil_div(max(min(limits[row] - position, count), 0), LANES)
+            )
+        left = Rows(queries + top * pitch, pitch)
+        for strip in range(0, num_strips, 2):
+            keys = Walk(table + strip, 0, table[strip + 1] - table[strip], half_bytes)
+            gap = upcoming[strip + 1] - upcoming[strip]
+            ahead = Walk(upcoming + strip, tile * share * key_steps, gap, share)
+            output = Rows(scores + strip * LANES, CHUNK)
+            multiply(output, False, left, height, keys, element, ahead, (1, key_steps))
+        sums = partials + top * (pitch + LANES)
+        for row in range(height):
+            visible = min(limits[top + row] - position, count)
+            line = (scores + row * CHUNK, weights + row * CHUNK, visible, num_strips * LANES)
+            _soften(line, sums + row * (pitch + LANES), pitch, precision)
+        left, stride = Rows(weights, CHUNK), step.head_dim * pair * itemsize(precision.stored)
+        for part in range(pitch // TILE_COLUMNS):
+            values = Walk(table + STRIPS, part * 2 * half_bytes, half_bytes, stride)
+            offset = (tile * (pitch // TILE_COLUMNS) + part) * 2 * share * value_steps
+            ahead = Walk(upcoming + STRIPS, offset, share, 2 * share)
+            output = Rows(sums + part * TILE_COLUMNS, pitch + LANES)
+            multiply(output, True, left, height, values, element, ahead, (num_strips, value_steps))
+
+
+@compiled
+def _soften(
+    line: tuple[Pointer, Pointer, int, int], partial: Pointer, pitch: int, precision: Precision
+) -> None:
+    """Turn one row's scores into weights, and bring its partial result to their scale."""
+    scores, weights, visible, width = line
+    for index in range(max(visible, 0) // LANES * LANES, width, LANES):
+        store(scores + index, keep(load(scores + index), visible - index, -math.inf))
+    highest = splat(partial[pitch])
+    for index in range(0, width, LANES):
+        highest = maximum(highest, load(scores + index))
+    peak, mass = largest(highest), splat(0.0)
+    for index in range(0, width, LANES):
+        weight = exp2(load(scores + index) - peak, precision.operand)
+        store(weights + index, weight)
+        mass = mass + weight
+    if peak > partial[pitch]:
+        shrink = exp2(partial[pitch] - peak, FLOAT32)
+        for index in range(0, pitch, LANES):
+            store(partial + index, load(partial + index) * shrink)
+        partial[pitch], partial[pitch + 1] = peak, partial[pitch + 1] * first(shrink)
+    partial[pitch + 1] = partial[pitch + 1] + total(mass)
+
+
+@compiled
+def merge(stage: Record, step: Record, row: int, precision: Precision) -> None:
+    pitch, group = step.head_pitch, step.num_heads // step.num_kv_heads
+    bounds = at(step.entry_bounds, INT64) + row
+    entries, num_entries = at(step.entries_by_row, INT64) + bounds[0], bounds[1] - bounds[0]
+    target = at(stage.target, precision.operand) + row * stage.target_pitch
+    shares = local(num_entries, FLOAT32)
+    entry_pitch = group * (pitch + LANES)
+    for head in range(step.num_heads):
+        partials = _partial(step, head // group, 0) + head % group * (pitch + LANES)
+        peak, mass = NO_SCORE, 0.0
+        for index in range(num_entries):
+            peak = max(peak, partials[entries[index] * entry_pitch + pitch])
+        for index in range(num_entries):
+            partial = partials + entries[index] * entry_pitch
+            shares[index] = first(exp2(partial[pitch] - peak, FLOAT32))
+            mass += shares[index] * partial[pitch + 1]
+        for column in range(0, step.head_dim, LANES):
+            value = splat(0.0)
+            for index in range(num_entries):
+                value = (
+                    value + load(partials + entries[index] * entry_pitch + column) * shares[index]
+                )
+            store(target + head * step.head_dim + column, value * (1 / mass))

@@ -1,0 +1,82 @@
+"""The records through which Python tells compiled code what to do.
+
+A pass through the model is a list of stages, built once. A stage is split into tasks that may run
+in any order, and starts when the one before has ended. Fields hold sizes and raw addresses.
+"""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Op(IntEnum):
+    EMBED = 0
+    NORM = 1
+    ROTATE_AND_STORE = 2
+    ATTEND = 3
+    MERGE = 4
+    PICK = 5
+    PROJECT = 6  # The three products come last: target = source x weights,
+    PROJECT_ADD = 7  # target += source x weights,
+    PROJECT_GATE = 8  # and target = silu(gate) * up.
+
+
+class Stage(NamedTuple):
+    op: int
+    source: int = 0
+    source_pitch: int = 0  # Elements from one row to the next
+    target: int = 0
+    target_pitch: int = 0
+    width: int = 0  # Elements in a source row
+    weights: int = 0
+    bias: int = 0  # 0 when there is none
+    num_panels: int = 0
+    layer: int = 0
+    picked: int = 0  # Whether it works on the wanted rows alone
+
+
+class Step(NamedTuple):
+    """What all stages of one pass share."""
+
+    num_threads: int
+    num_rows: int
+    num_picked: int = 0
+    tokens: int = 0  # int64, like every list here
+    picks: int = 0
+    # The model
+    num_heads: int = 0
+    num_kv_heads: int = 0
+    head_dim: int = 0
+    head_pitch: int = 0  # head_dim, padded to whole tiles
+    rotary: int = 0  # float32 [positions, 2, head_pitch / 2]
+    eps: float = 0.0
+    # The pool
+    kv: int = 0
+    block_size: int = 0
+    block_pitch: int = 0
+    strip_size: int = 0  # Positions that are stored together; 16 unless the block size forbids it
+    # The plan, as `plan.Plan` describes it
+    block_ids: int = 0
+    max_blocks: int = 0
+    requests: int = 0
+    positions: int = 0
+    pieces: int = 0
+    num_pieces: int = 0
+    entry_rows: int = 0
+    num_entries: int = 0
+    entries_by_row: int = 0
+    entry_bounds: int = 0
+    partials: int = 0  # float32 [kv_heads, entries, group, head_pitch + 16]
+
+
+class Precision(NamedTuple):
+    stored: Any  # The element of weights, keys and values
+    operand: Any  # The element of a product's left side
+
+
+def _record(fields: Any) -> np.dtype[np.void]:
+    return np.dtype([(name, kind) for name, kind in fields.__annotations__.items()], align=True)
+
+
+STAGE, STEP = _record(Stage), _record(Step)

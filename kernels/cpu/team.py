@@ -1,0 +1,142 @@
+"""Runs a list of stages on several threads, in one call that does not hold the GIL.
+
+Each thread starts on its own share of a stage's tasks, which keeps its reads in order, and then
+takes what is left of the others'. A stage ends when its tasks are done, not when every thread has
+arrived, so a thread that is late or has lost its core is not waited for unless it holds a task.
+"""
+
+import threading
+import weakref
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmfleet.kernels.cpu.attention import attend, merge
+from warmfleet.kernels.cpu.linear import BAND_ROWS, embed, panel_address, project
+from warmfleet.kernels.cpu.native import (
+    INT64,
+    Pointer,
+    Record,
+    at,
+    ceil_div,
+    compiled,
+    entry_point,
+    fetch_add,
+    observe,
+    sleep_us,
+    yield_core,
+)
+from warmfleet.kernels.cpu.rowwise import norm, pick, rotate_and_store
+from warmfleet.kernels.cpu.stage import STEP, Op, Precision, Step
+
+MAX_TASK_ROWS = 16
+NUM_SPINS, NUM_YIELDS = 10_000, 300
+
+
+class Team:
+    """The calling thread and its helpers, which sleep between runs."""
+
+    def __init__(self, num_threads: int) -> None:
+        self.num_threads = num_threads
+        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(num_threads - 1)]
+        for thread, inbox in enumerate(self._inboxes, start=1):
+            threading.Thread(
+                target=_help, args=(inbox, thread), name="kernels", daemon=True
+            ).start()
+            weakref.finalize(self, inbox.put, None)
+
+    def run(self, stages: NDArray[np.void], step: Step, precision: Precision) -> None:
+        # For each stage: the tasks taken from each thread's share, and in the last row those done.
+        counters = np.zeros((self.num_threads + 1, len(stages) + 8), np.int64)
+        job = (stages, np.array([step], STEP), counters, *precision)
+        for inbox in self._inboxes:
+            inbox.put(job)
+        _work(0, *job)
+
+
+def _help(inbox: SimpleQueue[Any], thread: int) -> None:
+    while job := inbox.get():
+        _work(thread, *job)
+
+
+@entry_point
+def _work(thread: int, stages: Any, steps: Any, counters: Any, stored: Any, operand: Any) -> None:
+    step, precision = steps[0], Precision(stored, operand)
+    num_threads, pitch = step.num_threads, counters.shape[1]
+    next_product = 0
+    for index in range(len(stages)):
+        stage, taken = stages[index], at(np.int64(counters.ctypes.data), INT64) + index
+        while next_product < len(stages) - 1 and (
+            next_product <= index or stages[next_product].op < Op.PROJECT
+        ):
+            next_product += 1
+        num_tasks, num_done = _count_tasks(stage, step), 0
+        for turn in range(num_threads):
+            owner = (thread + turn) % num_threads
+            start, stop = num_tasks * owner // num_threads, num_tasks * (owner + 1) // num_threads
+            while True:
+                task = start + fetch_add(taken + owner * pitch, 1)
+                if task >= stop:
+                    break
+                if stage.op >= Op.PROJECT:
+                    after, its_task = stage, task + 1
+                    if its_task == stop and stages[next_product].op >= Op.PROJECT:
+                        after = stages[next_product]
+                        its_task = _count_tasks(after, step) * thread // num_threads
+                    upcoming = panel_address(after, its_task, precision)
+                    project(stage, _count_rows(stage, step), task, upcoming, precision)
+                elif stage.op == Op.ATTEND:
+                    attend(stage, step, task, precision)
+                else:
+                    _work_on_rows(stage, step, task, num_tasks, precision)
+                num_done += 1
+        _finish(taken + num_threads * pitch, num_done, num_tasks)
+
+
+@compiled
+def _count_rows(stage: Record, step: Record) -> int:
+    return step.num_picked if stage.picked else step.num_rows
+
+
+@compiled
+def _count_tasks(stage: Record, step: Record) -> int:
+    num_rows = _count_rows(stage, step)
+    if stage.op >= Op.PROJECT:
+        return ceil_div(num_rows, BAND_ROWS) * stage.num_panels
+    if stage.op == Op.ATTEND:
+        return step.num_pieces * step.num_kv_heads
+    return max(ceil_div(num_rows, MAX_TASK_ROWS), min(num_rows, step.num_threads))
+
+
+@compiled
+def _work_on_rows(
+    stage: Record, step: Record, task: int, num_tasks: int, precision: Precision
+) -> None:
+    num_rows = _count_rows(stage, step)
+    for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
+        if stage.op == Op.NORM:
+            norm(stage, step, row, precision)
+        elif stage.op == Op.ROTATE_AND_STORE:
+            rotate_and_store(stage, step, row, precision)
+        elif stage.op == Op.MERGE:
+            merge(stage, step, row, precision)
+        elif stage.op == Op.EMBED:
+            embed(stage, step, row, precision)
+        else:
+            pick(stage, step, row)
+
+
+@compiled
+def _finish(done: Pointer, num_done: int, num_tasks: int) -> None:
+    """Report our tasks and wait for the rest. A long wait gives the core to whoever needs it."""
+    if num_done:
+        fetch_add(done, num_done)
+    tries = 0
+    while observe(done) < num_tasks:
+        tries += 1
+        if tries > NUM_SPINS + NUM_YIELDS:
+            sleep_us(50)
+        elif tries > NUM_SPINS:
+            yield_core()
