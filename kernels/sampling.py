@@ -1,29 +1,47 @@
-"""The specification of `pick`, which chooses one token from each row of logits.
+"""The specification of `pick`, which chooses one token from each row of logits, and of `forbid`.
 
 Each token gets Gumbel noise that depends only on the row's key and the token's id. The token with
 the best noisy score among those that min_p, top_k and top_p keep, in that order, is an exact draw
 from the truncated distribution. Tokens with equal logits are kept or dropped together.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from hashlib import blake2b
 from struct import pack
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Pick = Callable[[Tensor, Tensor, Tensor], Tensor]
-
 MIX_A, MIX_B = 0x7FEB352D, 0x846CA68B  # The multipliers of Chris Wellons's lowbias32 hash.
 BELOW_ONE = 1 - 2**-24
+
+
+class SamplingKernels(Protocol):
+    """This module, or a back end's own `sampling`."""
+
+    def pick(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor: ...
+
+    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None: ...
 
 
 def noise_keys(draws: Iterable[tuple[int, int, int]]) -> NDArray[np.int32]:
     """Turn each (seed, choice, position) into a key of two words."""
     digests = (blake2b(pack("<3Q", *draw), digest_size=8).digest() for draw in draws)
     return np.frombuffer(bytearray().join(digests), np.int32).reshape(-1, 2)
+
+
+def forbid(
+    logits: Tensor,  # [all rows, vocab], float32
+    rows: Tensor,  # [rows], int64
+    masks: Tensor,  # [rows, 4 * ceil(vocab / 32)], uint8: a bit for each token, lowest first
+) -> None:
+    """In these rows, set the logit of each token whose bit is clear to -inf."""
+    shifts = torch.arange(8, dtype=torch.uint8, device=masks.device)
+    bits = ((masks[:, :, None] >> shifts) & 1).flatten(1)[:, : logits.shape[1]]
+    logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(bits == 0, -torch.inf))
 
 
 def pick(

@@ -1,11 +1,12 @@
 """Build an engine: load the model, size its pools from the free memory and warm its kernels."""
 
 from dataclasses import replace
+from importlib import import_module
 
 import torch
 
-from warmfleet.kernels.interface import Kernels
-from warmfleet.kernels.sampling import Pick
+from warmfleet.kernels.interface import FusedKernels, Kernels
+from warmfleet.kernels.sampling import SamplingKernels
 from warmfleet.worker.config import EngineConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.model.config import ModelConfig
@@ -31,7 +32,10 @@ def build_engine(config: EngineConfig) -> Engine:
 
 
 def random_engine(
-    config: EngineConfig, model_config: ModelConfig, kernels: Kernels, **options: bool | None
+    config: EngineConfig,
+    model_config: ModelConfig,
+    kernels: Kernels | FusedKernels,
+    **options: bool | None,
 ) -> Engine:
     """An engine with random weights, which reads no file. `options` are `assemble_engine`'s."""
     weights = random_weights(model_config, getattr(torch, config.dtype), config.device)
@@ -49,7 +53,7 @@ def assemble_engine(
     scheduler = replace(config.scheduler, max_model_len=_max_model_len(config, model.config))
     config, block_size = replace(config, scheduler=scheduler), scheduler.block_size
     on_gpu = config.device == "cuda"
-    sampler = Sampler(config.folder, model.config.vocab_size, model.device, _pick(config))
+    sampler = Sampler(config.folder, model.config.vocab_size, model.device, _sampling(config))
     trial = model.new_kv(1, block_size)
     free_gpu = _try_steps(config, ModelRunner(model, trial, block_size, sampler), model.config)
     num_blocks, num_host_blocks = size_pools(config, trial.nbytes, free_host_bytes(), free_gpu)
@@ -73,13 +77,11 @@ def assemble_engine(
     return Engine(scheduler, runner, f"{config.dtype} {shape} {model.kernels.layout}")
 
 
-def _kernels(config: EngineConfig) -> Kernels:
+def _kernels(config: EngineConfig) -> Kernels | FusedKernels:
     if config.device == "cpu":
-        import numba
-
         from warmfleet.kernels.cpu.backend import CpuKernels
 
-        return CpuKernels(config.num_threads or numba.config.NUMBA_DEFAULT_NUM_THREADS)
+        return CpuKernels(config.num_threads)
     if not torch.cuda.is_available():
         raise ValueError(f"the device is cuda, but torch {torch.__version__} finds no GPU")
     from warmfleet.kernels.gpu.backend import TritonKernels
@@ -87,12 +89,9 @@ def _kernels(config: EngineConfig) -> Kernels:
     return TritonKernels()
 
 
-def _pick(config: EngineConfig) -> Pick:
-    if config.device == "cpu":
-        from warmfleet.kernels.cpu.sampling import pick
-    else:
-        from warmfleet.kernels.gpu.sampling import pick
-    return pick
+def _sampling(config: EngineConfig) -> SamplingKernels:
+    back_end = "cpu" if config.device == "cpu" else "gpu"
+    return import_module(f"warmfleet.kernels.{back_end}.sampling")
 
 
 def _max_model_len(config: EngineConfig, model_config: ModelConfig) -> int:
@@ -103,7 +102,7 @@ def _max_model_len(config: EngineConfig, model_config: ModelConfig) -> int:
 
 
 def _load_model(
-    config: EngineConfig, shape: ModelConfig, weights: Weights, kernels: Kernels
+    config: EngineConfig, shape: ModelConfig, weights: Weights, kernels: Kernels | FusedKernels
 ) -> Transformer:
     shape = replace(shape, max_model_len=_max_model_len(config, shape))
     attention = 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim

@@ -1,4 +1,4 @@
-"""`kernels.sampling.pick` for a CPU, with no sort.
+"""`kernels.sampling` for a CPU, with no sort.
 
 Every truncation is a floor on the logit. top_p's floor is never worked out: the noisy winner is
 checked afterwards, and if it lies outside the nucleus, so does every token that is no likelier,
@@ -32,6 +32,25 @@ def pick(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
     return torch.from_numpy(tokens)
 
 
+def forbid(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    assert masks.shape == (len(rows), 4 * math.ceil(logits.shape[1] / 32))
+    _forbid_rows(logits.numpy(), rows.numpy(), masks.numpy().view(uint32))
+
+
+@_compile
+def _forbid_rows(logits: Floats, rows: NDArray, masks: NDArray) -> None:
+    for index in range(len(rows)):
+        row, mask = logits[rows[index]], masks[index]
+        num_whole = len(row) // 32
+        for word in range(num_whole):
+            part, bits = row[32 * word :], mask[word]
+            for i in range(32):  # With a fixed count, this is a few vector instructions.
+                part[i] = part[i] if bits & uint32(1 << i) else float32(-np.inf)
+        for token in range(32 * num_whole, len(row)):
+            if not mask[num_whole] >> (token % 32) & 1:
+                row[token] = -np.inf
+
+
 @_compile
 def _pick_rows(logits: Floats, settings: Floats, keys: NDArray, tokens: NDArray) -> None:
     peaks = np.empty((logits.shape[1] + CHUNK - 1) // CHUNK, float32)
@@ -44,7 +63,7 @@ def _pick_rows(logits: Floats, settings: Floats, keys: NDArray, tokens: NDArray)
 @_compile
 def _find_peaks(logits: Floats, peaks: Floats) -> int:
     """Note each chunk's best logit, and return the first of the best tokens."""
-    best, best_rank = 0, -(2**31)
+    best, best_rank = 0, int32(-(2**31))
     for chunk in range(len(peaks)):
         part = logits[chunk * CHUNK : (chunk + 1) * CHUNK]
         peak = int32(-(2**31))
@@ -133,7 +152,7 @@ def _mass(logits: Floats, peaks: Floats, top: float32, floor: float32, scale: fl
             for i in range(len(part)):
                 weight = _exp((part[i] - top) * scale)
                 mass += weight if part[i] >= floor else float32(0)
-            total += mass
+            total += float(mass)
     return total
 
 

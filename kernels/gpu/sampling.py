@@ -19,6 +19,8 @@ LARGEST = tl.constexpr(3e38)
 TILE = 4096
 LAUNCH = {"num_warps": 16, "maxnreg": 128}  # Left alone, the compiler stops at 64 and spills.
 
+forbid = sampling.forbid  # Its few passes are cheap on a GPU.
+
 
 def pick(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
     assert logits.dtype == torch.float32 and logits.is_contiguous()

@@ -86,6 +86,16 @@ def test_a_long_tail_gets_its_share_evenly():
         assert ((bins.bincount() - len(tail) / 16) ** 2 / (len(tail) / 16)).sum() < 45
 
 
+@pytest.mark.parametrize("forbid", [sampling.forbid, cpu.forbid])
+def test_a_mask_forbids_the_tokens_with_clear_bits_in_its_own_row(forbid):
+    logits = torch.ones(3, 70)
+    masks = torch.zeros(2, 12, dtype=torch.uint8)
+    masks[0, 0], masks[0, 8], masks[1, 4:8] = 0b10000010, 0b11100000, 0xFF
+    forbid(logits, torch.tensor([2, 0]), masks)
+    kept = [row.isfinite().nonzero().flatten().tolist() for row in logits]
+    assert kept == [list(range(32, 64)), list(range(70)), [1, 7, 69]]
+
+
 @pytest.mark.parametrize("pick", [cpu.pick, triton_pick])
 def test_broken_logits_still_give_a_token_of_the_vocabulary(pick):
     logits = torch.randn(8, 300, generator=torch.Generator().manual_seed(0))

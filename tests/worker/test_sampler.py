@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
-from warmfleet.kernels.cpu.sampling import pick
+from warmfleet.kernels.cpu import sampling as kernels
 from warmfleet.worker.protocol import Sampling
 from warmfleet.worker.runner.sampler import Row, Sampler
 from warmfleet.worker.step import Draw
@@ -15,7 +15,7 @@ PROMPT = [1, 2, 2, 3]
 
 @pytest.fixture
 def sampler(tmp_path):
-    return Sampler(tmp_path, VOCAB_SIZE, torch.device("cpu"), pick)
+    return Sampler(tmp_path, VOCAB_SIZE, torch.device("cpu"), kernels)
 
 
 def row(sampling, output=(), sequence_id=0, choice=0):

@@ -1,5 +1,6 @@
 """Logprobs under the model's own distribution, before any sampling setting."""
 
+from math import gcd
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,5 +28,15 @@ def score(
 ) -> PendingScores:
     """One tensor gives both the chosen and the top logprobs, so a token's two are equal."""
     chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-    top = logprobs.topk(min(num_top, logprobs.shape[1]))
-    return PendingScores(download(chosen), download(top.indices), download(top.values))
+    return PendingScores(*map(download, (chosen, *_top(logprobs, num_top))))
+
+
+def _top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The best tokens lie in the chunks with the best maxima, which are far quicker to find."""
+    num_rows, vocab_size = logprobs.shape
+    width = gcd(vocab_size, 128)
+    chunks = logprobs.view(num_rows, -1, width)
+    best = chunks.amax(2).topk(min(count, chunks.shape[1])).indices
+    candidates = chunks.gather(1, best[:, :, None].expand(-1, -1, width)).flatten(1)
+    values, places = candidates.topk(min(count, vocab_size))
+    return best.gather(1, places // width) * width + places % width, values

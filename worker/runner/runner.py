@@ -98,12 +98,12 @@ class ModelRunner:
         self._blocks.write(block_ids, data)
 
     def _compute(self, spans: Sequence[Span]) -> Tensor:
-        """Run the forward pass, and return one final hidden state for each draw."""
+        """Run the forward pass, and return the last hidden state of each span that draws."""
         tokens, batch = self._input_tokens(spans), self._batch(spans)
         ends = list(accumulate(span.stop - span.start for span in spans))
-        wanted = [end - 1 for span, end in zip(spans, ends, strict=True) for _ in span.draws]
+        wanted = [end - 1 for span, end in zip(spans, ends, strict=True) if span.draws]
         rows = None  # Plain decoding wants every row.
-        if len(wanted) != len(tokens) or wanted != list(range(len(wanted))):
+        if len(wanted) < len(tokens):
             rows = upload(np.array(wanted, np.int64), tokens.device)
         if not any(span.keep_hidden for span in spans):
             return self._forward(tokens, batch, rows)
@@ -148,6 +148,9 @@ class ModelRunner:
             return None
         logits = self._model.logits(hidden).contiguous()
         rows = [self._row(span, draw) for span in spans for draw in span.draws]
+        if len(rows) > len(logits):  # Choices that fork from one prompt each spoil their own copy.
+            sources = np.repeat(range(len(logits)), [len(s.draws) for s in spans if s.draws])
+            logits = logits[upload(sources, logits.device)]
         self._drawn, pending = self._sampler.draw(logits, rows)
         self._drawn_rows = {row.draw.sequence_id: index for index, row in enumerate(rows)}
         return pending

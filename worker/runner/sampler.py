@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmfleet.kernels.sampling import Pick, noise_keys
+from warmfleet.kernels.sampling import SamplingKernels, noise_keys
 from warmfleet.worker.protocol import Sampling
 from warmfleet.worker.runner.logprobs import PendingScores, score
 from warmfleet.worker.runner.penalties import Penalties, apply_penalties, penalizes
@@ -54,15 +54,19 @@ class PendingDraws(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, folder: Path, vocab_size: int, device: torch.device, pick: Pick) -> None:
+    def __init__(
+        self, folder: Path, vocab_size: int, device: torch.device, kernels: SamplingKernels
+    ) -> None:
         self._folder = folder
         self._vocab_size = vocab_size
+        self._mask_bytes = 4 * -(-vocab_size // 32)
         self._device = device
-        self._pick = pick
+        self._kernels = kernels
         self._penalties: dict[int, Penalties] = {}
         self._constraints: dict[int, Constraint] = {}
-        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-        self._byte_biases = upload(np.where(bits, 0, -np.inf).astype(np.float32), device)
+        no_masks = torch.empty(0, self._mask_bytes, dtype=torch.uint8, device=device)
+        no_rows = torch.empty(0, dtype=torch.int64, device=device)
+        kernels.forbid(torch.empty(1, vocab_size, device=device), no_rows, no_masks)  # Compiles it.
 
     def ready(self, sampling: Sampling) -> bool:
         return sampling.grammar is None or self._grammars.ready(sampling.grammar)
@@ -77,7 +81,7 @@ class Sampler:
         num_top = {index: count for index, count in enumerate(wanted) if count is not None}
         if num_top:
             scored = upload(np.array(list(num_top)), self._device)
-            logprobs = logits.index_select(0, scored).log_softmax(1)
+            logprobs = (logits if len(num_top) == len(rows) else logits[scored]).log_softmax(1)
         self._penalize(logits, rows)
         self._bias(logits, rows)
         errors = self._constrain(logits, rows)
@@ -118,7 +122,7 @@ class Sampler:
         errors: dict[int, str] = {}
         if not bound:
             return errors
-        masks = np.zeros((len(bound), -(-self._vocab_size // 32) * 4), np.uint8)
+        masks = np.zeros((len(bound), self._mask_bytes), np.uint8)
         for index, mask in zip(bound, masks, strict=True):
             draw = rows[index].draw
             stop_ids = [t for t in draw.sampling.stop_token_ids if 0 <= t < self._vocab_size]
@@ -129,9 +133,8 @@ class Sampler:
             except ValueError as error:
                 errors[index] = f"the grammar failed: {error}"
                 mask[:] = 0xFF
-        biases = self._byte_biases.index_select(0, upload(masks, self._device).view(-1).int())
-        biases = biases.view(len(bound), -1)[:, : self._vocab_size]
-        logits.index_add_(0, upload(np.array(bound), self._device), biases)
+        device = self._device
+        self._kernels.forbid(logits, upload(np.array(bound), device), upload(masks, device))
         return errors
 
     def _constraint(self, draw: Draw) -> "Constraint":
@@ -144,7 +147,9 @@ class Sampler:
     def _choose(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
         settings = np.array([self._settings(row.draw.sampling) for row in rows], np.float32)
         keys = noise_keys((row.draw.sampling.seed, row.draw.choice, row.position) for row in rows)
-        return self._pick(logits, upload(settings, self._device), upload(keys, self._device))
+        return self._kernels.pick(
+            logits, upload(settings, self._device), upload(keys, self._device)
+        )
 
     def _settings(self, sampling: Sampling) -> tuple[float, int, float, float]:
         if sampling.temperature < 1 / MAX_TEMPERATURE or sampling.top_k == 1:
