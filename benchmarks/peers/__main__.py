@@ -4,7 +4,7 @@ import argparse
 import asyncio
 import json
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,13 @@ from typing import Any
 from benchmarks.peers import report, workloads
 from benchmarks.peers.engines import ENGINES, Launch, Setup
 from benchmarks.peers.limits import measure_limits
+from benchmarks.peers.workloads import DECODE_BATCHES, PREFILL_LENGTHS, Figures, decode, prefill
 from benchmarks.servers import HOST, MODEL, OUT, download, free_port, hardware, note, serving
 from warmfleet.cluster.bench.client import Client, connect
 from warmfleet.cluster.bench.loads import Session
 from warmfleet.cluster.remote import Remote, RemoteError
+
+Step = Callable[[Client], Awaitable[Figures]]
 
 
 @asynccontextmanager
@@ -43,30 +46,36 @@ async def fill_compile_caches(launch: Launch, log: Path) -> None:
         launch.warmed.touch()
 
 
+async def take_steps(launch: Launch, steps: list[Step], log: Path) -> dict[str, Any]:
+    """A step that fails is reported as that, and the others still run."""
+    figures: dict[str, Any] = {"errors": []}
+    start_s = perf_counter()
+    async with answering(launch, log) as client:
+        figures["start_s"] = perf_counter() - start_s
+        for step in [workloads.warm_up, *steps]:
+            try:
+                for key, value in (await step(client)).items():
+                    figures[key] = value
+                    note(f"  {key}: {value:,.2f}")
+            except RuntimeError as error:
+                figures["errors"].append(str(error))
+    return figures
+
+
 async def measure(launch: Launch, repeats: int, log: Path) -> dict[str, Any]:
-    """A measurement that fails is reported as that, and the others still run."""
-    prefill, decode = workloads.prefill, workloads.decode
-    steps = [
-        workloads.warm_up,
-        *(partial(decode, batch=size, repeats=repeats) for size in workloads.DECODE_BATCHES),
-        *(partial(prefill, length=size, repeats=repeats) for size in workloads.PREFILL_LENGTHS),
-        workloads.chat,
-    ]
+    decodes: list[Step] = [partial(decode, batch=n, repeats=repeats) for n in DECODE_BATCHES]
+    prefills: list[Step] = [partial(prefill, length=n, repeats=repeats) for n in PREFILL_LENGTHS]
     figures: dict[str, Any] = {"version": launch.version, "errors": []}
     try:
         await fill_compile_caches(launch, log)
-        start_s = perf_counter()
-        async with answering(launch, log) as client:
-            figures["start_s"] = perf_counter() - start_s
-            for step in steps:
-                try:
-                    found = await step(client)
-                except RuntimeError as error:
-                    figures["errors"].append(str(error))
-                else:
-                    figures.update(found)
-                    for key, value in found.items():
-                        note(f"  {key}: {value:,.2f}")
+        figures |= await take_steps(launch, [*decodes, *prefills, workloads.chat], log)
+        if launch.decode_flags:
+            note(f"  again, with {' '.join(map(str, launch.decode_flags))}")
+            other = launch._replace(command=[*launch.command, *launch.decode_flags])
+            second = await take_steps(other, decodes, log.with_suffix(".second.log"))
+            figures["errors"] += second["errors"]
+            for key in (key for key in second if key.startswith("decode_")):
+                figures[key] = max(second[key], figures.get(key, 0))
     except (RuntimeError, RemoteError) as error:
         figures["errors"].append(str(error))
     return figures
@@ -100,9 +109,9 @@ def main() -> None:
             asyncio.run(fill_compile_caches(launch, out / f"{name}.log"))
         return
     out.mkdir(parents=True, exist_ok=True)
-    results = {"model": model, "hardware": hardware(), "cache_gib": setup.cache_gib}
+    results: dict[str, Any] = {"model": model, "hardware": hardware(), "cache_gib": setup.cache_gib}
     results |= {"repeats": arguments.repeats, "limits": measure_limits(setup.folder)}
-    results["engines"] = engines = {}
+    engines = results.setdefault("engines", {})
     for name, launch in launches.items():
         note(name)
         engines[name] = asyncio.run(measure(launch, arguments.repeats, out / f"{name}.log"))

@@ -44,6 +44,8 @@ class Launch(NamedTuple):
     env: dict[str, str]
     # Exists once a start has filled the engine's compile caches. None fills them in every run.
     warmed: Path | None = None
+    # Flags of a second set-up that may decode faster. The better rate of the two counts.
+    decode_flags: Command = ()
 
 
 def vllm(setup: Setup) -> Launch:
@@ -106,7 +108,8 @@ def llama_cpp(setup: Setup) -> Launch:
         *(server, "--model", weights, "--threads", len(cores()), "--offline", "--no-webui"),
         *("--ctx-size", setup.cache_tokens, "--parallel", MAX_RUNNING),
     ]
-    return Launch(f"from llama-cpp-python {LLAMA_CPP_PYTHON_VERSION}", command, {})
+    release = f"from llama-cpp-python {LLAMA_CPP_PYTHON_VERSION}"
+    return Launch(release, command, {}, decode_flags=("--flash-attn", "off"))
 
 
 def warmfleet(setup: Setup) -> Launch:
