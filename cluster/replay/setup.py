@@ -35,6 +35,6 @@ class Setup:
     host_cache_tokens: int = 0
     routing: str = "affinity"
     kv_pull: bool = True
-    serial: bool = False  # A request waits for the one before it to end.
+    serial: bool = False  # A request has no output, and waits for the one before it to end.
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     cost: CostModel = CostModel()

@@ -99,6 +99,8 @@ class Simulator:
 
     def _arrive(self, number: int) -> None:
         traced, placer = self._trace.requests[number], self.placers[number % len(self.placers)]
+        if self._setup.serial:
+            traced = traced._replace(num_output_tokens=0)
         request = engine_request(number, traced, self._trace.block_size)
         placement = placer.place(request.hashes, traced.num_prompt_tokens, self._now_s)
         assert placement is not None
