@@ -171,6 +171,8 @@ def _structure_rule(structure: Structure) -> str:
         return "CHOICE\nCHOICE: " + " | ".join(map(_quote, value))
     if not isinstance(value, str) or len(value) > MAX_REGEX_CHARS:
         raise ValueError(f"a pattern must be a string of at most {MAX_REGEX_CHARS} characters")
+    if (len(value) - len(value.rstrip("\\"))) % 2:
+        raise ValueError("the pattern ends in a lone backslash")
     return f"/{regex_to_lark(value)}/"
 
 

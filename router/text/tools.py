@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from hashlib import blake2b
 from typing import Any, Literal
 
+import orjson
 from jinja2 import TemplateError
 
 from warmfleet.router.backend import Refusal
@@ -14,6 +15,7 @@ from warmfleet.router.backend import Refusal
 Message = dict[str, Any]
 Render = Callable[[list[Message], list[dict[str, Any]]], str]
 
+MAX_TOOLS = 1024
 MAX_NAME_LENGTH = 256
 
 
@@ -36,6 +38,8 @@ class Tools:
         return [f for f in self.functions if self.allowed is None or f["name"] in allowed]
 
     def check(self) -> None:
+        if len(self.specs) > MAX_TOOLS:
+            raise Refusal(400, f"A request may have at most {MAX_TOOLS} tools.", param="tools")
         names: set[str] = set()
         for position, spec in enumerate(self.specs):
             name = _function_name(spec, f"tools[{position}]")
@@ -178,6 +182,6 @@ def _parse_call(call: dict[str, Any]) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         # A call that was cut short comes back as it was sent, and stays a string.
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+        with suppress(ValueError):
+            arguments = orjson.loads(arguments)
     return {"name": function["name"], "arguments": arguments}

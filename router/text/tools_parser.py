@@ -4,10 +4,11 @@ The parser takes one character at a time and never looks ahead, so its result ca
 the reply was cut into chunks. What may still turn out to be markup is held back.
 """
 
-import json
 from dataclasses import replace
 from itertools import groupby
 from secrets import token_hex
+
+import orjson
 
 from warmfleet.router.text.pieces import CallArguments, CallStart, Piece, Text
 from warmfleet.router.text.tools import ToolFormat, Tools
@@ -21,7 +22,7 @@ def _string(source: list[str]) -> str | None:
     """The value of a JSON string, or None for anything else."""
     text = "".join(source).strip()
     try:
-        return json.loads(text, strict=False) if text.startswith('"') else None
+        return orjson.loads(text) if text.startswith('"') else None
     except ValueError:
         return None
 
@@ -117,6 +118,7 @@ class ToolParser:
             self._read_plain(first)
         if self._partial in markers:
             self._partial = ""
+            self._spaces.clear()
             self._expects_call = self._marked = True
 
     def _read_plain(self, char: str) -> None:
