@@ -1,8 +1,13 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
+
+# Triton reads this when it is first imported, which transformers may cause.
+if shutil.which("nvidia-smi") is None:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -31,3 +36,22 @@ def public_data():
 def mt_bench(public_data):
     lines = public_data("mt_bench_question.jsonl").read_text().splitlines()
     return [json.loads(line)["turns"] for line in lines]
+
+
+@pytest.fixture(scope="session")
+def server():
+    """One float32 worker with the real model."""
+    from tests.harness import Server
+
+    with Server(model=MODEL, device="cpu", dtype="float32", cache_tokens=32768) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def fleet():
+    """Two routers and two float32 workers with the real model."""
+    from tests.harness import Server
+
+    settings = {"workers": 2, "routers": 2, "cache_tokens": 32768}
+    with Server(model=MODEL, device="cpu", dtype="float32", **settings) as running:
+        yield running

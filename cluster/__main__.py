@@ -1,0 +1,3 @@
+from warmfleet.cluster.cli import main
+
+main()

@@ -1,0 +1,119 @@
+"""The Serve application, for `serve deploy` and for `warmfleet serve` alike."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray import serve
+from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
+
+from warmfleet.cluster import environment, model_files
+from warmfleet.cluster.deployments import Router, Worker, WorkerFinder
+from warmfleet.cluster.settings import CPU_MODEL, GPU_MODEL, Settings, SetupError, parse_settings
+
+ENGINE_FACTORY = "warmfleet.worker.build:build_engine"
+
+# Each node's "CPU" and "GPU", as Ray counts them.
+Nodes = Sequence[Mapping[str, float]]
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """The `import_path` of a Serve config."""
+    settings = parse_settings(args)
+    if settings.api_key or urlsplit(settings.redis or "").password:
+        raise SetupError(
+            "Ray shows a Serve config to anyone who may ask, so it takes no secret. Set "
+            f"{environment.API_KEYS} and {environment.REDIS_PASSWORD} on the nodes instead."
+        )
+    if not settings.redis:
+        logging.getLogger(__name__).warning("No `redis` is set: routers will share no index.")
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return bind(resolve(settings, nodes))
+
+
+def resolve(settings: Settings, nodes: Nodes) -> Settings:
+    """Fill in what depends on the hardware and the model, so that all replicas agree on it."""
+    num_gpus = int(sum(node.get("GPU", 0) for node in nodes))
+    device = settings.device if settings.device != "auto" else "cuda" if num_gpus else "cpu"
+    workers = settings.workers or (num_gpus if device == "cuda" else 0) or 1
+    workers = min(workers, settings.max_workers or workers)
+    cores = [int(node["CPU"]) for node in nodes if node.get("CPU")] or [1]
+    workers_a_node = math.ceil((settings.max_workers or workers) / len(cores))
+    model = settings.model or (GPU_MODEL if device == "cuda" else CPU_MODEL)
+    settings = settings.model_copy(update={"model": model})
+    folder = model_files.fetch(settings, weights=False)
+    own_limit = model_files.load_config(folder).max_model_len
+    if (settings.max_model_len or 0) > own_limit:
+        raise SetupError(f"max_model_len is above the model's own limit of {own_limit}.")
+    is_folder, template = model_files.is_folder(model), settings.chat_template
+    filled = {
+        "model": str(folder) if is_folder else model,
+        "revision": None if is_folder else folder.name,
+        "served_model_name": settings.model_name,
+        "chat_template": template and _read_template(template),
+        "device": device,
+        "dtype": model_files.choose_dtype(folder, device)
+        if settings.dtype == "auto"
+        else settings.dtype,
+        "workers": workers,
+        "threads": settings.threads or max(min(cores) // workers_a_node, 1),
+    }
+    return settings.model_copy(update=filled)
+
+
+def bind(settings: Settings, engine_factory: str = ENGINE_FACTORY) -> serve.Application:
+    """Describe the deployments. `engine_factory` names a function from EngineConfig to Engine."""
+    on_gpu = settings.device == "cuda"
+    common: dict[str, Any] = {
+        "health_check_period_s": 2,
+        "health_check_timeout_s": 10,
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "logging_config": {"enable_access_log": False},
+    }
+    worker = serve.deployment(
+        Worker,
+        **common,
+        **_scale(settings),
+        ray_actor_options={"num_cpus": 0 if on_gpu else settings.threads, "num_gpus": int(on_gpu)},
+        graceful_shutdown_timeout_s=settings.drain_timeout_s + 25,  # The rest is for its cache.
+        request_router_config={"request_router_class": WorkerFinder},
+    )
+    router = serve.deployment(
+        Router,
+        **common,
+        num_replicas=settings.routers,
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=1_000_000,  # The router bounds its own queues, and answers 429.
+        max_surge_percent=100,
+        graceful_shutdown_timeout_s=settings.request_timeout_s,
+    )
+    return router.bind(settings, worker.bind(settings, engine_factory))
+
+
+def _scale(settings: Settings) -> dict[str, Any]:
+    if not settings.max_workers or settings.max_workers == settings.workers:
+        return {"num_replicas": settings.workers}
+    config = AutoscalingConfig(
+        min_replicas=settings.workers or 1,
+        max_replicas=settings.max_workers,
+        metrics_interval_s=1,
+        look_back_period_s=10,
+        upscale_delay_s=10,
+        downscale_delay_s=settings.scale_down_delay_s,
+        policy=AutoscalingPolicy(policy_function="warmfleet.cluster.autoscaling:policy"),
+    )
+    return {"autoscaling_config": config}
+
+
+def _read_template(template: str) -> str:
+    """Routers may run on other machines, so they get the text."""
+    if "{%" in template or "{{" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise SetupError(f"Cannot read the chat template: {error}") from None

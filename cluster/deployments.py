@@ -1,0 +1,160 @@
+"""The two Serve deployments. Ray places, watches and scales them; tokens bypass it, on links."""
+
+import asyncio
+import gc
+import logging
+import os
+import pkgutil
+import secrets
+import sys
+from collections.abc import Callable
+from ipaddress import ip_address
+from typing import Any
+
+import ray
+from ray import serve
+from ray.experimental import internal_kv
+from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import RequestRouter
+
+from warmfleet.cluster import environment, model_files
+from warmfleet.cluster.autoscaling import pressure
+from warmfleet.cluster.fleet import Fleet
+from warmfleet.cluster.link import Address, Credentials, Process
+from warmfleet.cluster.settings import Settings
+from warmfleet.cluster.store import Store
+from warmfleet.cluster.worker_server import WorkerServer
+from warmfleet.worker.config import EngineConfig
+
+log = logging.getLogger(__name__)
+
+# Serve builds `WorkerFinder` itself, so this is how it reaches the router in the same process.
+address_listeners: list[Callable[[set[Address]], object]] = []
+
+
+class WorkerFinder(RequestRouter):
+    """Passes on the addresses of the running workers, which Serve pushes to every handle."""
+
+    def update_replicas(self, replicas: list[Any]) -> None:
+        # Serve pickles this class by value, along with any global that it names.
+        from warmfleet.cluster.deployments import address_listeners
+
+        super().update_replicas(replicas)
+        for listener in address_listeners:
+            listener({tuple(replica.replica_metadata["address"]) for replica in replicas})
+
+    async def choose_replicas(
+        self, candidate_replicas: list[Any], pending_request: Any = None
+    ) -> Any:
+        return [candidate_replicas]
+
+
+class Worker:
+    async def __init__(self, settings: Settings, engine_factory: str) -> None:  # type: ignore[misc]
+        folder = await asyncio.to_thread(model_files.fetch, settings, weights=True)
+        process, credentials, store = _join("w", settings, model_files.identify(settings, folder))
+        assert settings.device != "auto" and settings.dtype != "auto"
+        config = EngineConfig(
+            folder=folder,
+            device=settings.device,
+            dtype=settings.dtype,
+            num_threads=settings.threads,
+            cache_tokens=settings.cache_tokens,
+            host_cache_tokens=settings.host_cache_tokens,
+            gpu_memory_utilization=settings.gpu_memory_utilization,
+            workers_on_host=_workers_on_host(settings),
+            scheduler=settings.scheduler,
+        )
+        gpus = ",".join(map(str, ray.get_gpu_ids()))
+        server = WorkerServer(process, f"cuda:{gpus}" if gpus else "cpu", credentials, store)
+        await server.start(lambda: pkgutil.resolve_name(engine_factory)(config), process.node)
+        self._server, self._drain_timeout_s = server, settings.drain_timeout_s
+        gc.freeze()
+        log.info("Worker %s is up: %s", process.id, server.capacity)
+
+    async def __call__(self) -> None:
+        """A router calls this once, since Serve starts its `WorkerFinder` at the first call."""
+
+    async def record_replica_metadata(self) -> dict[str, Any]:
+        return {"address": list(self._server.address)}
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"pressure": pressure(self._server.load, self._server.capacity)}
+
+    async def check_health(self) -> None:
+        self._server.check_health()
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_server"):
+            await self._server.drain(self._drain_timeout_s)
+
+
+@serve.ingress()
+class Router:
+    async def __init__(self, settings: Settings, workers: DeploymentHandle) -> None:  # type: ignore[misc]
+        # Workers import this module too, and have no use for a tokenizer.
+        from warmfleet.router.api.app import build_app
+        from warmfleet.router.text.model import ServedModel
+
+        os.environ["RAYON_NUM_THREADS"] = "1"
+        folder = model_files.fetch(settings, weights=False)
+        process, credentials, store = _join("r", settings, model_files.identify(settings, folder))
+        keyring = environment.load_keyring(settings)
+        if keyring.is_open and not ip_address(process.node).is_loopback:
+            log.warning("WARNING: no API key is set. Anyone who reaches this cluster may use it.")
+        model = ServedModel.load(
+            folder, settings.model_name, settings.chat_template, settings.tool_format
+        )
+        max_model_len = settings.max_model_len or model_files.load_config(folder).max_model_len
+        self._fleet = fleet = Fleet(process, settings, credentials, store, max_model_len)
+        self._app = build_app(self._fleet, model, keyring)
+        loop = asyncio.get_running_loop()
+        address_listeners.append(
+            lambda found: loop.call_soon_threadsafe(fleet.set_addresses, found)
+        )
+        self._workers, self._first_call = workers, workers.remote()
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._app
+
+    async def check_health(self) -> None:
+        self._fleet.check_health()
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_fleet"):
+            await self._fleet.close()
+
+
+def _join(letter: str, settings: Settings, identity: str) -> tuple[Process, Credentials, Store]:
+    """Take a new id, and gather what a member of the cluster needs."""
+    process = Process(
+        f"{letter}-{secrets.token_hex(6)}", os.getpid(), ray.util.get_node_ip_address()
+    )
+    handler = logging.StreamHandler(sys.__stderr__)  # Serve may have redirected `sys.stderr`.
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    own_log = logging.getLogger("warmfleet")
+    own_log.handlers, own_log.propagate = [handler], False
+    own_log.setLevel(logging.INFO)
+    head = str(ray.get_runtime_context().gcs_address).rpartition(":")[0]
+    url = settings.redis and settings.redis.replace("{head}", head)
+    store = Store(url, environment.read_secret(environment.REDIS_PASSWORD), settings.cluster_name)
+    return process, Credentials(_cluster_secret(), identity), store
+
+
+def _cluster_secret() -> bytes:
+    """The operator's, or else one that the first replica draws and Ray's own store keeps."""
+    if secret := environment.read_secret(environment.CLUSTER_SECRET):
+        return secret.encode()
+    internal_kv._internal_kv_put(b"secret", secrets.token_bytes(32), False, namespace=b"warmfleet")
+    return internal_kv._internal_kv_get(b"secret", namespace=b"warmfleet")
+
+
+def _workers_on_host(settings: Settings) -> int:
+    node_id = ray.get_runtime_context().get_node_id()
+    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
+    room = (
+        resources["GPU"]
+        if settings.device == "cuda"
+        else resources["CPU"] // (settings.threads or 1)
+    )
+    return max(min(int(room), settings.max_workers or settings.workers or 1), 1)

@@ -1,0 +1,135 @@
+"""Runs an engine's steps on a thread of their own, so that the event loop stays free."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from warmfleet.worker.engine import Engine
+from warmfleet.worker.protocol import CacheEvents, Load, Progress, Request
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_STUCK_AFTER_S = 600.0
+_MIN_TIMED_TOKENS = 64  # A smaller step says more about its overhead than about prefill.
+
+# A step's progress, the load and cache events after it, and the requests that it took in.
+Report = Callable[[Progress, Load, CacheEvents, list[int]], None]
+
+
+class Rate:
+    """Tokens a second, over the last several measurements."""
+
+    def __init__(self) -> None:
+        self._tokens = 0.0
+        self._seconds = 0.0
+
+    def add(self, num_tokens: int, seconds: float) -> None:
+        self._tokens = 0.8 * self._tokens + num_tokens
+        self._seconds = 0.8 * self._seconds + seconds
+
+    @property
+    def per_s(self) -> float:
+        return self._tokens / self._seconds if self._seconds else 0.0
+
+
+class EngineThread:
+    """Only this thread touches the engine. Others hand it work, which it does between steps."""
+
+    def __init__(self, report: Report, on_failure: Callable[[], None]) -> None:
+        self._report = report
+        self._on_failure = on_failure
+        self._loop = asyncio.get_running_loop()
+        self._inbox: queue.SimpleQueue[Callable[[Engine], object] | None] = queue.SimpleQueue()
+        self._received: list[int] = []
+        self._prefill = Rate()
+        self._step_started_s: float | None = None
+        self._failure: BaseException | None = None
+
+    async def start(self, build: Callable[[], Engine]) -> Engine:
+        """Build the engine on the thread that will run it: thread pools belong to their thread."""
+        built: Future[Engine] = Future()
+        threading.Thread(target=self._run, args=(build, built), name="engine", daemon=True).start()
+        return await asyncio.wrap_future(built)
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+
+    @property
+    def failure(self) -> BaseException | None:
+        started_s = self._step_started_s
+        if started_s is not None and time.monotonic() - started_s > _STUCK_AFTER_S:
+            return self._failure or TimeoutError(f"a step has run for {_STUCK_AFTER_S:.0f} s")
+        return self._failure
+
+    def post(self, work: Callable[[Engine], object]) -> None:
+        self._inbox.put(work)
+
+    def submit(self, request: Request) -> None:
+        def work(engine: Engine) -> None:
+            engine.submit(request)
+            self._received.append(request.id)
+
+        self.post(work)
+
+    async def call(self, work: Callable[[Engine], T]) -> T:
+        """Post work and return its result. A ValueError is the caller's; others stop the engine."""
+        result: Future[T] = Future()
+
+        def run(engine: Engine) -> None:
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(work(engine))
+                except ValueError as error:
+                    result.set_exception(error)
+
+        self.post(run)
+        return await asyncio.wrap_future(result)
+
+    def _run(self, build: Callable[[], Engine], built: Future[Engine]) -> None:
+        try:
+            engine = build()
+        except Exception as error:
+            built.set_exception(error)
+            return
+        built.set_result(engine)
+        try:
+            while self._take_work(engine):
+                self._step(engine)
+        except Exception as error:
+            log.exception("The engine has stopped")
+            self._failure = error
+            self._loop.call_soon_threadsafe(self._on_failure)
+
+    def _take_work(self, engine: Engine) -> bool:
+        """Do all that was posted, waiting for it if the engine is idle. False means stop."""
+        wait = not engine.busy
+        while wait or not self._inbox.empty():
+            work = self._inbox.get()
+            if work is None:
+                return False
+            work(engine)
+            wait = False
+        return True
+
+    def _step(self, engine: Engine) -> None:
+        queued_before = engine.load().queued_tokens
+        self._step_started_s = started_s = time.monotonic()
+        progress = engine.step(started_s)
+        self._step_started_s = None
+        load = engine.load()
+        if not (load.num_running or any(progress) or self._received) and engine.busy:
+            time.sleep(0.002)  # All that waits is waiting for a grammar to compile.
+        computed = queued_before - load.queued_tokens - sum(a.cached for a in progress.admitted)
+        if computed >= _MIN_TIMED_TOKENS and not progress.failures:
+            self._prefill.add(computed, time.monotonic() - started_s)
+        load = load._replace(prefill_tokens_per_s=self._prefill.per_s)
+        received, self._received = self._received, []
+        self._loop.call_soon_threadsafe(
+            self._report, progress, load, engine.take_events(), received
+        )

@@ -1,0 +1,173 @@
+"""Every setting, once: each is a flag, a key of the config file and a key of Serve's `args`."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from warmfleet.worker.config import Admission, EngineConfig, Eviction, SchedulerConfig
+
+CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
+VLLM_NAMES = {"max_num_seqs": "max_running", "max_num_batched_tokens": "max_batch_tokens"}
+_MAX_FILE_BYTES = 1 << 20
+_SCHEDULER = SchedulerConfig()
+
+
+class SetupError(Exception):
+    """The operator can fix this, and the message says how."""
+
+
+def _count(default: int | None, help_text: str, least: int = 1, most: int = 1 << 40) -> Any:
+    return Field(default, description=help_text, ge=least, le=most)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        protected_namespaces=(),
+        str_strip_whitespace=True,
+        str_min_length=1,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
+
+    model: str | None = Field(None, description="A model on the Hugging Face hub, or a folder.")
+    revision: str | None = Field(None, description="The hub branch, tag or commit.")
+    served_model_name: str | None = Field(None, description="The name that clients use.")
+    chat_template: str | None = Field(None, description="A Jinja file to use as the chat template.")
+    tool_format: str | None = Field(None, description="hermes, llama3 or mistral; else inferred.")
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = _count(8000, "The port to listen on.", most=65535)
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers GPUs.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
+        "auto", description="Of the weights and the cache; auto follows the model."
+    )
+    workers: int | None = _count(None, "By default one for each GPU, or one on a CPU.", most=1024)
+    max_workers: int | None = _count(None, "Scale from `workers` up to this many.", most=1024)
+    scale_down_delay_s: float = Field(300, description="How long spare workers stay.", ge=0)
+    routers: int = _count(1, "How many routers take requests.", most=256)
+    threads: int | None = _count(None, "A CPU worker's cores; by default its share.", most=1024)
+    cache_tokens: int | None = _count(None, "Each worker's cache; by default its share of memory.")
+    host_cache_tokens: int | None = _count(None, "Each worker's host tier; off on a CPU.", least=0)
+    gpu_memory_utilization: float = Field(
+        EngineConfig.gpu_memory_utilization, description="The share of a GPU to fill.", gt=0, le=1
+    )
+    block_size: Annotated[Literal[16, 32, 64], Field(description="Tokens in a block.")] = 16
+    max_model_len: int | None = _count(None, "The most tokens in a prompt and its output.", least=2)
+    max_batch_tokens: int = _count(_SCHEDULER.max_batch_tokens, "Tokens in one step.")
+    max_running: int = _count(_SCHEDULER.max_running, "Requests that a worker runs at once.")
+    max_waiting: int = _count(_SCHEDULER.max_waiting, "Requests that may wait for each worker.")
+    admission: Admission = Field(_SCHEDULER.admission, description="reserve never preempts.")
+    eviction: Eviction = Field(_SCHEDULER.eviction, description="Which blocks leave a full cache.")
+    routing: Literal["affinity", "round-robin", "least-loaded"] = Field(
+        "affinity", description="How a router picks a worker."
+    )
+    kv_pull: bool = Field(True, description="Fetch a prefix from a peer when that is faster.")
+    request_timeout_s: float = Field(3600, description="A request's longest life.", gt=0, le=1e6)
+    drain_timeout_s: float = Field(
+        30, description="How long a leaving worker keeps its requests.", ge=0, le=3600
+    )
+    redis: str | None = Field(None, description="A Redis URL; {head} is Ray's head node.")
+    cluster_name: str = Field(
+        "default", description="Keeps clusters apart in one Redis.", pattern=r"^[\w.-]{1,64}$"
+    )
+    api_key: list[str] = Field([], description="A key that clients must send. May be repeated.")
+    api_key_file: Path | None = Field(None, description="A file of keys, one a line.")
+    record_trace: Path | None = Field(None, description="Append each request's hashes to a file.")
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model or CPU_MODEL
+
+    @property
+    def scheduler(self) -> SchedulerConfig:
+        shared = type(self).model_fields.keys() & SchedulerConfig.__dataclass_fields__.keys()
+        return SchedulerConfig(**{name: getattr(self, name) for name in shared})
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_as_typed(cls, value: Any, info: Any) -> Any:
+        if isinstance(value, bool) and info.field_name != "kv_pull":
+            raise ValueError("it is not a yes or no setting")
+        if info.field_name == "api_key" and not isinstance(value, list | tuple):
+            return [value]
+        return int(value) if info.field_name == "block_size" and isinstance(value, str) else value
+
+    @field_validator("redis")
+    @classmethod
+    def _check_redis(cls, url: str | None) -> str | None:
+        if url and not url.startswith(("redis://", "rediss://", "unix://")):
+            raise ValueError("it should look like redis://HOST:PORT")
+        return url
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "Settings":
+        if self.max_workers and self.max_workers < (self.workers or 1):
+            raise ValueError(f"max_workers ({self.max_workers}) is below workers ({self.workers})")
+        if self.cache_tokens and self.cache_tokens < 2 * self.block_size:
+            raise ValueError(f"cache_tokens must be at least two blocks ({2 * self.block_size})")
+        return self
+
+
+def parse_settings(*layers: Mapping[Any, Any]) -> Settings:
+    """Read layers of values, of which later ones win. A null leaves a setting as it was."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        names = [_canonical(str(key)) for key in layer]
+        for name, value in zip(names, layer.values(), strict=True):
+            if names.count(name) > 1:
+                raise SetupError(f"The setting {name} is given twice.")
+            if value is not None:
+                values[name] = value
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        # Values stay out of the message: one of them may be a secret.
+        problems = [
+            ": ".join([*map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ")])
+            for problem in error.errors()
+        ]
+        raise SetupError(f"Bad setting: {'; '.join(problems)}.") from None
+
+
+def _canonical(key: str) -> str:
+    name = key.strip().lstrip("-").replace("-", "_").lower()
+    name = VLLM_NAMES.get(name, name)
+    if name not in Settings.model_fields:
+        close = difflib.get_close_matches(name, Settings.model_fields, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise SetupError(f"There is no setting {key[:80]!r}.{hint}")
+    return name
+
+
+def read_config_file(path: Path) -> dict[Any, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise SetupError(f"{path} is over the limit of 1 MiB for a config file.")
+        values, node = yaml.safe_load(data), yaml.compose(data, yaml.SafeLoader)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise SetupError(f"{path}, line {line}: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise SetupError(f"{path} is not UTF-8 or UTF-16 text.") from None
+    except RecursionError:
+        raise SetupError(f"{path} is nested too deeply: settings are flat.") from None
+    if node is None or values is None:
+        return {}
+    if not isinstance(values, dict):
+        raise SetupError(f"{path} should hold one `setting: value` a line.")
+    if "applications" in values:
+        raise SetupError(f"{path} is a Serve config: give it to `serve deploy`.")
+    keys = [key.value for key, _ in node.value]
+    if repeated := next((key for key in values if keys.count(key) > 1), None):
+        raise SetupError(f"{path} sets {repeated} twice.")
+    return values
