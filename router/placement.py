@@ -95,7 +95,9 @@ class Placer:
             cache_prompt=cache_prompt,
             held_blocks=held,
             announced_blocks=count_leading(hashes, worker.holdings.has_announced),
-            elsewhere_blocks=self._longest_elsewhere(prompt, worker),
+            elsewhere_blocks=prompt.longest_held(
+                w for w in self._workers.values() if w is not worker
+            ),
         )
         self._book(placement)
         return placement
@@ -144,13 +146,6 @@ class Placer:
             worker.holdings = self.index.holdings(worker.id)  # The index may have dropped it.
         workers = [worker for worker in self._workers.values() if worker.id not in exclude]
         return [w for w in workers if num_tokens <= w.capacity.max_model_len] or workers
-
-    def _longest_elsewhere(self, prompt: Prompt, chosen: Worker) -> int:
-        longest = 0
-        for worker in self._workers.values():
-            if worker is not chosen:
-                longest = prompt.held_blocks(worker, longest)
-        return longest
 
     def _book(self, placement: Placement) -> None:
         worker = placement.worker

@@ -1,7 +1,7 @@
 """The rules that choose a worker for a prompt. Costs are in tokens of prefill."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import compress, count
@@ -21,6 +21,7 @@ CROWD_FACTOR, CROWD_MARGIN = 1.5, 8  # Open requests are bounded at factor × me
 MIN_PULL_TOKENS = 256  # Fewer are not worth a round trip.
 UNMEASURED_PULL_COST = 0.25
 PULL_RETRY_S = 30.0  # A measurement that forbids pulling is tested again this often.
+MIN_HEAT_PROMPTS = 100  # A small fleet still judges a head over this many prompts.
 MAX_FORKS = 50_000
 
 
@@ -65,6 +66,12 @@ class Prompt:
     def held_blocks(self, worker: Worker, known: int = 0) -> int:
         return count_leading(self.hashes, worker.holdings.holds, known)
 
+    def longest_held(self, workers: Iterable[Worker]) -> int:
+        longest = 0
+        for worker in workers:
+            longest = self.held_blocks(worker, longest)
+        return longest
+
     def pulled_tokens(self, worker: Worker, held_blocks: int) -> int:
         """How many tokens this worker would pull: none, unless that beats computing them."""
         num_tokens = (self.pullable_blocks - held_blocks) * self.block_size
@@ -75,21 +82,49 @@ class Prompt:
 Rule = Callable[[Prompt, list[Worker]], tuple[Worker, str]]  # The choice, and the reason in a word.
 
 
-class Forks:
-    """Learns the heads, such as system prompts, from which many prompts branch."""
+@dataclass(slots=True)
+class Fork:
+    """A block after which prompts have gone different ways."""
+
+    branches: int = 1
+    heat: float = 1.0  # Counts the prompts that pass through it, and fades with those that don't.
+    last_prompt: int = 0
+
+
+class Heads:
+    """Learns the prefixes, such as system prompts, that every worker will need.
+
+    A head has more branches than there are workers, and more than half a worker's share of recent
+    prompts. Without the second condition, every document would in time be copied everywhere.
+    """
 
     def __init__(self) -> None:
-        self._branches: OrderedDict[int, int] = OrderedDict()  # By the last common block.
+        self._forks: OrderedDict[int, Fork] = OrderedDict()
+        self._num_prompts = 0
 
-    def note(self, block: int) -> None:
-        self._branches[block] = self._branches.pop(block, 1) + 1
-        if len(self._branches) > MAX_FORKS:
-            self._branches.popitem(last=False)
+    def observe(self, hashes: Sequence[int], known_blocks: int, num_workers: int) -> int:
+        """Take note of a prompt, of which the fleet knows a part, and return its head's length."""
+        self._num_prompts += 1
+        if 0 < known_blocks < len(hashes):
+            self._branch(hashes[known_blocks - 1])
+        fading = 1 - 1 / max(2 * num_workers**2, MIN_HEAT_PROMPTS)
+        head = 0
+        # The last block is never part of the head, so that there is always a key to hash.
+        for at in compress(range(len(hashes) - 1), map(self._forks.__contains__, hashes)):
+            fork = self._forks[hashes[at]]
+            fork.heat = fork.heat * fading ** (self._num_prompts - fork.last_prompt) + 1
+            fork.last_prompt = self._num_prompts
+            if min(fork.branches, fork.heat) > num_workers:
+                head = at + 1
+        return head
 
-    def head_blocks(self, hashes: Sequence[int], num_workers: int) -> int:
-        """The length of the longest prefix with more branches than there are workers."""
-        forks = compress(count(), map(self._branches.__contains__, hashes))
-        return max((at + 1 for at in forks if self._branches[hashes[at]] > num_workers), default=0)
+    def _branch(self, block: int) -> None:
+        fork = self._forks[block] = self._forks.pop(block, None) or Fork(
+            last_prompt=self._num_prompts
+        )
+        fork.branches += 1
+        if len(self._forks) > MAX_FORKS:
+            self._forks.popitem(last=False)
 
 
 class Affinity:
@@ -100,10 +135,11 @@ class Affinity:
     """
 
     def __init__(self) -> None:
-        self._forks = Forks()
+        self._heads = Heads()
 
     def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
-        head, longest = self._head_and_longest_match(prompt, workers)
+        longest = prompt.longest_held(workers)
+        head = self._heads.observe(prompt.hashes, longest, len(workers))
         costs = self._costs(prompt, _uncrowded(workers), head, longest)
         is_held = longest > head
         bound = min(costs.values()) + (0 if is_held else _home_slack(prompt, head, workers))
@@ -112,15 +148,6 @@ class Affinity:
         if is_held:
             return chosen, "prefix" if prompt.held_blocks(chosen, head) == longest else "load"
         return chosen, "hash" if len(costs) == 1 or chosen is _rendezvous(key, workers) else "load"
-
-    def _head_and_longest_match(self, prompt: Prompt, workers: list[Worker]) -> tuple[int, int]:
-        longest = 0
-        for worker in workers:
-            longest = prompt.held_blocks(worker, longest)
-        if 0 < longest < len(prompt.hashes):
-            self._forks.note(prompt.hashes[longest - 1])
-        # The last block is never part of the head, so that there is always a key.
-        return self._forks.head_blocks(prompt.hashes[:-1], len(workers)), longest
 
     def _costs(
         self, prompt: Prompt, workers: list[Worker], head: int, longest: int

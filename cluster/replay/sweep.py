@@ -78,6 +78,7 @@ def _table(result: Result) -> Table:
 def _sweep_table(results: list[Result]) -> Table:
     labels = [FIGURES[name][0] for name in SWEEP_FIGURES]
     table = Table("routing", "workers", "cache tokens", *labels, box=None, pad_edge=False)
+    table.columns[0].no_wrap = True
     for result in results:
         setup = result["routing"], str(result["workers"]), str(result["cache_tokens"])
         table.add_row(*setup, *(_figure(result, name) for name in SWEEP_FIGURES))
