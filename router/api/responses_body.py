@@ -132,7 +132,7 @@ class FunctionChoice(Fields):
 class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
-    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
 
     def structure(self) -> Structure | None:
         if self.type == "text":

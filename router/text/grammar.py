@@ -25,6 +25,7 @@ MAX_REGEX_CHARS = 16 * 1024
 MAX_TRIALS = 8
 MAX_WAITING = 1024
 ANY_TEXT = "/(?s:.*)/"
+BARE_CALL = r'/\s*\{\s*"name"/'
 
 
 class Structure(NamedTuple):
@@ -129,7 +130,7 @@ class Grammars:
         """Any text that holds no call."""
         if form.opener in self._special:
             return f"PLAIN: {ANY_TEXT}"
-        start = f"{ANY_TEXT} {_quote(form.opener)}" if form.opener else _quote('{"name"')
+        start = f"{ANY_TEXT} {_quote(form.opener)}" if form.opener else BARE_CALL
         return f"PLAIN: {ANY_TEXT} & ~({start} {ANY_TEXT})"
 
     def _text_through(self, rule: str, marker: str) -> str:

@@ -39,7 +39,8 @@ def fit_schema(schema: dict[str, Any]) -> dict[str, Any]:
 
     An object that lists its properties gets no others unless it asks for them, since a model that
     may add members often never stops. Where schemas are intersected, one part may need a member
-    that another does not list, so those stay as they are.
+    that another does not list, and `oneOf` depends on what its other parts accept. Such schemas
+    stay as they are.
     """
     nodes: list[dict[str, Any]] = []
     fitted = _copy(schema, nodes)
@@ -70,7 +71,7 @@ def _copy(schema: Any, nodes: list[dict[str, Any]]) -> Any:
 def _intersects(node: dict[str, Any]) -> bool:
     combiners = node.keys() & COMBINERS
     parts = node.get("allOf")
-    several = len(combiners) > 1 or (isinstance(parts, list) and len(parts) > 1)
+    several = "oneOf" in node or len(combiners) > 1 or (isinstance(parts, list) and len(parts) > 1)
     return several or bool(combiners and node.keys() & OBJECT_KEYWORDS)
 
 
