@@ -1,5 +1,6 @@
 """Reads a request's JSON, and says what is wrong with it."""
 
+import asyncio
 from codecs import BOM_UTF8
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ import orjson
 from pydantic import BaseModel, ValidationError
 from starlette.types import Receive
 
-from warmfleet.router.api.limits import MAX_BODY_BYTES, MAX_NESTING
+from warmfleet.router.api.limits import MAX_BODY_BYTES, MAX_BRACKETS, MAX_NESTING, MAX_UPLOAD_S
 from warmfleet.router.backend import Refusal
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -16,6 +17,14 @@ CLIENT_LEFT = 499
 
 
 async def read_body(receive: Receive, content_length: bytes) -> bytes:
+    try:
+        async with asyncio.timeout(MAX_UPLOAD_S):
+            return await _receive_all(receive, content_length)
+    except TimeoutError:
+        raise Refusal(408, f"The request's body took over {MAX_UPLOAD_S} s to arrive.") from None
+
+
+async def _receive_all(receive: Receive, content_length: bytes) -> bytes:
     too_large = f"The request's body is larger than {MAX_BODY_BYTES} bytes."
     if content_length.isdigit() and float(content_length) > MAX_BODY_BYTES:
         raise Refusal(413, too_large)
@@ -33,13 +42,16 @@ async def read_body(receive: Receive, content_length: bytes) -> bytes:
 
 def parse_body(body: bytes, model: type[Model]) -> Model:
     """orjson refuses NaN, invalid UTF-8 and lone surrogates, and reads huge integers as floats."""
+    num_brackets = body.count(b"[") + body.count(b"{")
+    if num_brackets > MAX_BRACKETS:
+        raise Refusal(400, f"The request's body has more than {MAX_BRACKETS} opening brackets.")
     try:
         data = orjson.loads(body.removeprefix(BOM_UTF8))
     except orjson.JSONDecodeError as error:
         raise Refusal(400, f"The request's body is not valid JSON: {error}.") from None
     if not isinstance(data, dict):
         raise Refusal(400, "The request's body must be a JSON object.")
-    if body.count(b"[") + body.count(b"{") > MAX_NESTING:
+    if num_brackets > MAX_NESTING:
         _check_nesting(data)
     try:
         return model.model_validate(data)

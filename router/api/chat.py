@@ -90,20 +90,18 @@ class Conversation(Body):
             case "auto" | "none" | "required" as choice:
                 return Tools(self.tools, choice, parallel=parallel)
             case {"function": {"name": str(name)}}:
-                return Tools(self.tools, "required", name, parallel)
+                return Tools(self.tools, "required", [name], parallel=False)
             case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
-                names = {_tool_name(tool) for tool in allowed}
-                specs = [tool for tool in self.tools if _tool_name(tool) in names]
-                return Tools(specs, mode, parallel=parallel)
+                return Tools(self.tools, mode, list(map(_tool_name, allowed)), parallel)
         message = "`tool_choice` is auto, none, required, a named function or allowed_tools."
         raise Refusal(400, message, param="tool_choice")
 
 
-def _tool_name(tool: Any) -> str | None:
+def _tool_name(tool: Any) -> str:
     match tool:
         case {"function": {"name": str(name)}}:
             return name
-    return None
+    raise Refusal(400, "`tool_choice` may allow only named functions.", param="tool_choice")
 
 
 class ChatBody(Conversation, OpenAIBody):
@@ -189,7 +187,7 @@ async def complete_chat(call: Call, body: ChatBody) -> None:
         raise Refusal(400, "`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
     marked = [count for count, message in enumerate(body.messages, 1) if message.has_breakpoint]
     query = Query(
-        await call.compute(body.chat),
+        await call.translate(body.chat),
         body,
         structure=body.structure(),
         logprobs=body.top_logprobs if body.logprobs else None,

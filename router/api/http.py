@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 INLINE_BYTES = 2048  # A longer prompt is tokenized on a thread, so that streams keep flowing.
-INLINE_JSON_BYTES = 2**18
+INLINE_JSON_BYTES = 2**19
 INLINE_EVENTS = 1024
 HARMLESS_ID = re.compile(rb"[A-Za-z0-9_.:-]{1,128}")
 ERROR_TYPES = {
@@ -80,6 +80,7 @@ class Call:
         self.caller = ANYONE
         self.id = token_hex(16)
         self._headers: dict[bytes, bytes] = dict(scope["headers"])
+        # Serve makes this header if the client did not, and repeats it in the response.
         given = self._headers.get(b"x-request-id", b"")
         self._request_id = given.decode() if HARMLESS_ID.fullmatch(given) else self.id
         self._receive = receive
@@ -114,6 +115,12 @@ class Call:
     async def compute(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Do work that grows with the request's size."""
         if self._body_size <= INLINE_BYTES:
+            return function(*arguments)
+        return await asyncio.to_thread(function, *arguments)
+
+    async def translate(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Like `compute`, for the far lighter work of reading and reshaping JSON."""
+        if self._body_size <= INLINE_JSON_BYTES:
             return function(*arguments)
         return await asyncio.to_thread(function, *arguments)
 
@@ -163,10 +170,7 @@ class Call:
     async def _read(self, kind: type[Body]) -> Body:
         data = await read_body(self._receive, self._headers.get(b"content-length", b""))
         self._body_size = len(data)
-        if len(data) <= INLINE_JSON_BYTES:
-            body = parse_body(data, kind)
-        else:
-            body = await asyncio.to_thread(parse_body, data, kind)
+        body = await self.translate(parse_body, data, kind)
         if body.model and body.model != self.model.name:
             message = f"The model `{body.model}` is not served here; `{self.model.name}` is."
             raise Refusal(404, message, param="model", code="model_not_found")
@@ -241,11 +245,7 @@ class Call:
         return await asyncio.to_thread(word)
 
     async def _start(self, status: int, content_type: str, **headers: str | None) -> None:
-        headers.update(
-            content_type=content_type,
-            x_request_id=self._request_id,
-            x_warmfleet_worker=self._worker_id,
-        )
+        headers.update(content_type=content_type, x_warmfleet_worker=self._worker_id)
         pairs = [(k.replace("_", "-").encode(), v.encode()) for k, v in headers.items() if v]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 

@@ -33,7 +33,7 @@ async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
     if (body.prompt is None) == (not body.messages):
         raise Refusal(400, "Send either `prompt` or `messages`.", param="prompt")
     if body.prompt is None:
-        tokens = await call.tokenize(await call.compute(body.chat))
+        tokens = await call.tokenize(await call.translate(body.chat))
     else:
         arguments = (call.model, body.prompt, limits.MAX_TOKENIZED, body.add_special_tokens)
         tokens = (await call.compute(encode_plain, *arguments)).tokens

@@ -6,7 +6,6 @@ keyed by the cache's scope, so that its timing tells one tenant nothing about an
 """
 
 import re
-from array import array
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Sequence
@@ -46,7 +45,8 @@ class Encoder:
         self._tokenizer = tokenizer
         cuts = [re.escape(marker) for marker in markers if _is_safe_cut(tokenizer, marker)]
         self._cuts = re.compile("|".join(cuts) or "(?!)")
-        self._pieces: OrderedDict[tuple[Hashable, str], array[int]] = OrderedDict()
+        self._pieces: OrderedDict[tuple[Hashable, str], list[int]] = OrderedDict()
+        self._ids: dict[int, int] = {}  # Pieces share one object for each id.
         self._free_bytes = memory_bytes
         self._lock = Lock()
 
@@ -62,24 +62,25 @@ class Encoder:
             if len(char_starts) > 2 * max_tokens:
                 raise TooLong
         char_starts.append(len(text))
-        tokens = array("I")
+        tokens: list[int] = []
         token_starts = [0]
         for start, stop in pairwise(char_starts):
             tokens += self._encode_piece(text[start:stop], max_tokens, scope)
             token_starts.append(len(tokens))
             if len(tokens) > 2 * max_tokens:
                 raise TooLong
-        return Encoded(tokens.tolist(), char_starts, token_starts)
+        return Encoded(tokens, char_starts, token_starts)
 
-    def _encode_piece(self, piece: str, max_tokens: int, scope: Hashable | None) -> "array[int]":
+    def _encode_piece(self, piece: str, max_tokens: int, scope: Hashable | None) -> list[int]:
         if scope is None:
-            return array("I", self.encode(piece, max_tokens, False))
+            return self.encode(piece, max_tokens, False)
         key = (scope, piece)
         with self._lock:
             if (tokens := self._pieces.get(key)) is not None:
                 self._pieces.move_to_end(key)
                 return tokens
-        tokens = array("I", self.encode(piece, max_tokens, False))
+        fresh = self.encode(piece, max_tokens, False)
+        tokens = list(map(self._ids.setdefault, fresh, fresh))
         with self._lock:
             if self._pieces.setdefault(key, tokens) is tokens:
                 self._free_bytes -= _size(piece, tokens)

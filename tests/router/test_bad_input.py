@@ -1,4 +1,5 @@
 import json
+import socket
 
 import msgpack
 import pytest
@@ -100,7 +101,8 @@ def test_a_bad_field_is_refused_by_name_and_reaches_no_worker(http, backend, fie
         (b'{"prompt": "a", "seed": ' + b"9" * 10_000 + b"}", "not valid JSON"),
         (b'["a"]', "must be a JSON object"),
         (b'{"x": ' + b"[" * 64 + b"]" * 64 + b"}", "more than 64 levels"),
-        (b"[" * 1_000_000, "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b"[" + b"[]," * 1_000_000 + b"1]", "131072 opening brackets"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -114,6 +116,13 @@ def test_json_as_people_send_it_just_works(http, content_type):
     body = b'\xef\xbb\xbf\r\n{"prompt": "%b",\r\n"x": %b}\r\n' % (b"[{" * 100, nested)
     headers = {"content-type": content_type} if content_type else {}
     assert http.post(COMPLETE, content=body, headers=headers).status_code == 200
+
+
+def test_a_body_that_never_arrives_is_given_up(http, monkeypatch):
+    monkeypatch.setattr("warmfleet.router.api.body.MAX_UPLOAD_S", 0.05)
+    with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nhost: x\r\ncontent-length: 9\r\n\r\n{")
+        assert connection.recv(12) == b"HTTP/1.1 408"
 
 
 @pytest.mark.parametrize("chunked", [False, True])
@@ -157,10 +166,10 @@ def test_wrong_paths_methods_and_token_ids_get_worded_errors(http, backend):
 
 
 @pytest.mark.parametrize(("given", "kept"), [("trace-1.a:b", True), ("a worker=<b>", False)])
-def test_a_clients_request_id_is_kept_only_if_harmless(http, backend, given, kept):
+def test_a_clients_request_id_is_logged_only_if_harmless(http, backend, given, kept):
     response = http.post(COMPLETE, json={"prompt": "a"}, headers={"x-request-id": given})
-    assert response.headers["x-request-id"] == backend.jobs[0].request_id
-    assert (response.headers["x-request-id"] == given) == kept
+    assert response.status_code == 200
+    assert (backend.jobs[0].request_id == given) == kept
 
 
 WORDS = st.sampled_from(

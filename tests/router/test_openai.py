@@ -27,7 +27,6 @@ def test_a_chat_is_answered_with_usage_and_headers(client, backend, smol):
     assert reply.usage.completion_tokens == stream.num_counted == 4
     assert sum(reply.usage.prompt_tokens_details.sources.values()) == reply.usage.prompt_tokens
     assert raw.headers["x-warmfleet-worker"] == "scripted"
-    assert raw.headers["x-request-id"] == stream.job.request_id
 
 
 @pytest.mark.parametrize("path", ["/chat/completions", "/v1/chat/completions/"])

@@ -2,11 +2,11 @@ import asyncio
 import json
 import socket
 import threading
-import time
 
 import openai
 import pytest
 
+from tests.harness import wait_until
 from tests.router.scripted import Scripted, serve
 from warmfleet.router.api import http as api_http
 from warmfleet.router.api.app import build_app
@@ -27,13 +27,6 @@ def chat(client, **fields):
 
 def joined(chunks):
     return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.mark.parametrize("tokens_per_read", [1, 3])
@@ -123,13 +116,30 @@ def test_a_refusal_is_a_status_before_the_first_token_and_an_event_after_it(clie
         next(stream)
 
 
-def test_a_tool_call_cut_at_any_length_is_the_same_streamed_and_leaks_no_markup(model_folder):
-    model = ServedModel.load(model_folder, "org/smol", TOOL_TEMPLATE)
+@pytest.fixture(scope="module")
+def tool_model(model_folder):
+    return ServedModel.load(model_folder, "org/smol", TOOL_TEMPLATE)
+
+
+def test_a_tool_choice_narrows_the_grammar_and_leaves_the_prompt_alone(tool_model):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("rain", "snow")]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[:1]}}
+    backend = Scripted(tool_model)
+    with serve(backend, tool_model) as url:
+        client = openai.OpenAI(base_url=url, api_key="none")
+        for choice in ("required", tools[0], allowed):
+            chat(client, tools=tools, tool_choice=choice)
+    assert all("rain" in job.sampling.grammar for job in backend.jobs)
+    assert ["snow" in job.sampling.grammar for job in backend.jobs] == [True, False, False]
+    assert len({tuple(job.tokens) for job in backend.jobs}) == 1
+
+
+def test_a_tool_call_cut_at_any_length_is_the_same_streamed_and_leaks_no_markup(tool_model):
     arguments = '{"city": "Zürich", "days": [1, 2, 3]}'
     call = f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>'
     tools = [{"type": "function", "function": {"name": "weather"}}]
-    backend = Scripted(model, [f"<think>Hm.</think>Sure.\n{call}"])
-    with serve(backend, model) as url:
+    backend = Scripted(tool_model, [f"<think>Hm.</think>Sure.\n{call}"])
+    with serve(backend, tool_model) as url:
         client = openai.OpenAI(base_url=url, api_key="none")
         for max_tokens in [*range(1, 41), 100]:
             whole = chat(client, tools=tools, max_tokens=max_tokens).choices[0]
