@@ -1,11 +1,11 @@
 """One router's decisions: where each prompt goes, what that books, and why its tokens missed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from warmfleet.router.backend import Sources
 from warmfleet.router.index import Index, RecentHashes, count_leading
-from warmfleet.router.rules import RULES, Prompt, Rule, Worker
+from warmfleet.router.rules import RULES, Prompt, Rule, Seat, Worker
 from warmfleet.worker.protocol import Admitted, Capacity, Load
 
 
@@ -40,6 +40,12 @@ class Placer:
         self._rule = RULES[routing]() if isinstance(routing, str) else routing
         self._kv_pull = kv_pull
         self._workers: dict[str, Worker] = {}
+        self._seat = Seat()
+
+    def set_routers(self, own_id: str, router_ids: Iterable[str]) -> None:
+        """Say who else places prompts on these workers, so that each can make way for the rest."""
+        everyone = sorted({own_id, *router_ids})
+        self._seat = Seat(everyone.index(own_id), len(everyone))
 
     def add_worker(self, worker_id: str, capacity: Capacity) -> None:
         self._workers[worker_id] = Worker(worker_id, capacity, self.index.holdings(worker_id))
@@ -80,7 +86,7 @@ class Placer:
         pullable = 0
         for worker in workers if self._kv_pull else ():
             pullable = count_leading(hashes, worker.holdings.has_announced, pullable)
-        prompt = Prompt(hashes, num_tokens, self._block_size, now_s, pullable)
+        prompt = Prompt(hashes, num_tokens, self._block_size, now_s, pullable, self._seat)
         worker, reason = self._rule(prompt, workers)
         held = prompt.held_blocks(worker)
         source = _pull_source(prompt, workers) if prompt.pulled_tokens(worker, held) else None

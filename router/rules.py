@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import compress, count
 from math import inf
+from typing import NamedTuple
 
 from warmfleet.router.index import Holdings, count_leading
 from warmfleet.worker.protocol import Capacity, Load
@@ -18,6 +19,8 @@ STALL_WEIGHT = 0.05  # A prefill stalls every answer that is streaming beside it
 HOME_SLACK = 0.1  # The extra load at which a prompt leaves its home, as a share of its length.
 BLIND_HOME_SLACK = 2.0  # The same without an index, when the home may well hold the prompt.
 CROWD_FACTOR, CROWD_MARGIN = 1.5, 8  # Open requests are bounded at factor × mean + margin.
+UNSEEN_WEIGHT = 4.0
+BURST_PROMPTS = 20  # A router judges over this many prompts how bursty the traffic is.
 MIN_PULL_TOKENS = 256  # Fewer are not worth a round trip.
 UNMEASURED_PULL_COST = 0.25
 PULL_RETRY_S = 30.0  # A measurement that forbids pulling is tested again this often.
@@ -55,6 +58,13 @@ class Worker:
         return UNMEASURED_PULL_COST if is_due else cost
 
 
+class Seat(NamedTuple):
+    """A router's place among the routers."""
+
+    number: int = 0
+    num_routers: int = 1
+
+
 @dataclass(frozen=True)
 class Prompt:
     hashes: Sequence[int]  # Empty if it may not use the cache.
@@ -62,9 +72,16 @@ class Prompt:
     block_size: int
     now_s: float
     pullable_blocks: int  # The longest prefix that some worker could send.
+    seat: Seat
 
     def held_blocks(self, worker: Worker, known: int = 0) -> int:
         return count_leading(self.hashes, worker.holdings.holds, known)
+
+    def ends_at(self, worker: Worker, num_blocks: int, known: int) -> bool:
+        """Whether `held_blocks(worker, known)` is `num_blocks`, in two lookups."""
+        holds, hashes = worker.holdings.holds, self.hashes
+        reaches = num_blocks == known or holds(hashes[num_blocks - 1])
+        return reaches and not (num_blocks < len(hashes) and holds(hashes[num_blocks]))
 
     def longest_held(self, workers: Iterable[Worker]) -> int:
         longest = 0
@@ -110,7 +127,8 @@ class Heads:
         fading = 1 - 1 / max(2 * num_workers**2, MIN_HEAT_PROMPTS)
         head = 0
         # The last block is never part of the head, so that there is always a key to hash.
-        for at in compress(range(len(hashes) - 1), map(self._forks.__contains__, hashes)):
+        depths = range(min(known_blocks, len(hashes) - 1))
+        for at in compress(depths, map(self._forks.__contains__, hashes)):
             fork = self._forks[hashes[at]]
             fork.heat = fork.heat * fading ** (self._num_prompts - fork.last_prompt) + 1
             fork.last_prompt = self._num_prompts
@@ -136,12 +154,18 @@ class Affinity:
 
     def __init__(self) -> None:
         self._heads = Heads()
+        self._unreported_tokens = 0.0  # A moving mean, over this router's decisions.
 
     def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
         longest = prompt.longest_held(workers)
         head = self._heads.observe(prompt.hashes, longest, len(workers))
-        costs = self._costs(prompt, _uncrowded(workers), head, longest)
         is_held = longest > head
+        costs = _costs(prompt, _uncrowded(workers), head, longest)
+        if prompt.seat.num_routers > 1:
+            unseen = self._unseen_tokens(prompt, workers)
+            for worker in _dealt_to_others(prompt, list(costs)):
+                if not is_held or not worker.holdings.holds(prompt.hashes[longest - 1]):
+                    costs[worker] += unseen
         bound = min(costs.values()) + (0 if is_held else _home_slack(prompt, head, workers))
         key = prompt.hashes[head] if prompt.hashes else prompt.num_tokens
         chosen = _rendezvous(key, [worker for worker, cost in costs.items() if cost <= bound])
@@ -149,25 +173,45 @@ class Affinity:
             return chosen, "prefix" if prompt.held_blocks(chosen, head) == longest else "load"
         return chosen, "hash" if len(costs) == 1 or chosen is _rendezvous(key, workers) else "load"
 
-    def _costs(
-        self, prompt: Prompt, workers: list[Worker], head: int, longest: int
-    ) -> dict[Worker, float]:
-        fastest = max(worker.load.prefill_tokens_per_s for worker in workers)
-        costs = {}
-        for worker in workers:
-            held = prompt.held_blocks(worker, head) if longest > head else head
-            work: float = prompt.num_tokens - held * prompt.block_size
-            if pulled := prompt.pulled_tokens(worker, held):
-                work -= pulled * (1 - worker.pull_cost(prompt.now_s))
-            rate, num_requests = worker.load.prefill_tokens_per_s, worker.num_requests
-            costs[worker] = (
-                worker.queued_tokens * (fastest / rate if rate else 1)
-                + REQUEST_TOKENS * num_requests
-                + CONTEXT_WEIGHT * worker.load.context_tokens
-                + (RECOMPUTE_WEIGHT + STALL_WEIGHT * num_requests) * work
-                + (MOVE_TOKENS if held < longest else 0)
-            )
-        return costs
+    def _unseen_tokens(self, prompt: Prompt, workers: list[Worker]) -> float:
+        """Guess what other routers have sent to each of their workers since the last reports.
+
+        They probably have as much on the way as this one usually has, which is nothing in quiet
+        traffic. Charging it keeps routers from all rushing to the same emptiest worker.
+        """
+        unreported = sum([worker.unreported_tokens for worker in workers])
+        self._unreported_tokens += (unreported - self._unreported_tokens) / BURST_PROMPTS
+        share = min(1, prompt.seat.num_routers / len(workers))
+        return UNSEEN_WEIGHT * share * self._unreported_tokens
+
+
+def _costs(prompt: Prompt, workers: list[Worker], head: int, longest: int) -> dict[Worker, float]:
+    fastest = max([worker.load.prefill_tokens_per_s for worker in workers])
+    costs, held = {}, head
+    for worker in workers:
+        if longest > head and not prompt.ends_at(worker, held, head):  # Most match alike.
+            held = prompt.held_blocks(worker, head)
+        work: float = prompt.num_tokens - held * prompt.block_size
+        if pulled := prompt.pulled_tokens(worker, held):
+            work -= pulled * (1 - worker.pull_cost(prompt.now_s))
+        load, num_requests = worker.load, worker.num_requests
+        slowness = fastest / load.prefill_tokens_per_s if load.prefill_tokens_per_s else 1
+        costs[worker] = (
+            slowness * worker.queued_tokens
+            + REQUEST_TOKENS * num_requests
+            + CONTEXT_WEIGHT * load.context_tokens
+            + (RECOMPUTE_WEIGHT + STALL_WEIGHT * num_requests) * work
+            + (MOVE_TOKENS if held < longest else 0)
+        )
+    return costs
+
+
+def _dealt_to_others(prompt: Prompt, workers: list[Worker]) -> list[Worker]:
+    """Deal the workers out among the routers, emptiest first, by reports that all of them have."""
+    own, num_routers = prompt.seat
+    hands = min(num_routers, len(workers))
+    ranked = sorted(workers, key=lambda w: (w.load.queued_tokens, w.load.context_tokens, w.id))
+    return [worker for rank, worker in enumerate(ranked) if rank % hands != own % hands]
 
 
 def _uncrowded(workers: list[Worker]) -> list[Worker]:

@@ -75,6 +75,8 @@ class Simulator:
         self._now_s = 0.0
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = count()
+        for number, placer in enumerate(self.placers):
+            placer.set_routers(str(number), map(str, range(setup.routers)))
         for node in nodes:
             for placer in self.placers:
                 placer.add_worker(node.id, node.engine.capacity)
