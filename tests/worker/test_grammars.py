@@ -11,7 +11,6 @@ from tokenizers import Tokenizer
 
 from tests.worker.real import engine_for, request, run
 from warmfleet.kernels.reference import ReferenceKernels
-from warmfleet.worker import scheduler
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.model.weights import random_weights
@@ -57,14 +56,13 @@ def json_requests():
 
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_output_fits_the_schema_and_is_the_same_after_preemption(
-    engine, new_engine, decode, overlaps, monkeypatch
+    engine, new_engine, decode, overlaps
 ):
-    monkeypatch.setattr(scheduler, "OPTIMISTIC_TOKENS", 1)  # Admit more than can finish.
     roomy = run(engine, json_requests())
     for answer in roomy:
         assert answer.outputs[-1].finish == "stop"
         jsonschema.validate(json.loads(decode(answer.tokens)), SCHEMA)
-    tight = new_engine(cache_tokens=128, overlaps=overlaps)
+    tight = new_engine(cache_tokens=128, growth_tokens=1, overlaps=overlaps)
     assert [a.tokens for a in run(tight, json_requests())] == [a.tokens for a in roomy]
     assert tight.load().total_preemptions > 0
 

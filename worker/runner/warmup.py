@@ -34,9 +34,10 @@ def _steps(block_size: int, num_tokens: int, num_running: int, context: int) -> 
     tokens, block_ids = [0] * (context + 1), [0] * -(-context // block_size)
 
     def spans(lengths: Sequence[int], stop: int) -> list[Span]:
+        draws = [Draw(i, 0, context, EVERY_SETTING) for i in range(len(lengths))]
         return [
-            Span(i, tokens, max(stop - length, 0), stop, block_ids, [Draw(i, 0, 1, EVERY_SETTING)])
-            for i, length in enumerate(lengths)
+            Span(draw.sequence_id, tokens, max(stop - length, 0), stop, block_ids, [draw])
+            for draw, length in zip(draws, lengths, strict=True)
         ]
 
     # Prefills come first, so that no later span reads what the new pool happened to hold.
