@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from warmfleet.worker.cache.codec import Codec
+from warmfleet.worker.cache.conversations import ConversationPolicy
 from warmfleet.worker.cache.hottest import hottest_prefixes
 from warmfleet.worker.cache.order import Policy
 from warmfleet.worker.cache.pool import BlockPool
@@ -36,7 +37,7 @@ class Engine:
         self, config: SchedulerConfig, runner: Runner, layout: str = "", codec: Codec | None = None
     ) -> None:
         num_blocks, num_host_blocks = runner.num_blocks, runner.num_host_blocks
-        policy = Policy()
+        policy = Policy() if config.eviction == "lru" else ConversationPolicy(config.block_size)
         max_retained = int(config.retained_share * num_blocks)
         self.pool = BlockPool(num_blocks, num_host_blocks, policy, max_retained)
         self.cache = PrefixCache(self.pool, config.block_size, codec or Codec())
@@ -181,14 +182,16 @@ class Engine:
         request_id: int | None,
     ) -> int:
         """Cache those of a peer's blocks that are missing and fit, and return their number."""
-        if num_blocks <= 0 or len(data) % num_blocks or first_block + num_blocks > len(hashes):
+        size, end = self.capacity.block_size, first_block + num_blocks
+        in_prompt = 0 <= first_block < end <= min(len(hashes), len(tokens) // size)
+        if not in_prompt or len(data) % num_blocks:
             raise ValueError(f"{len(data)} bytes are not {num_blocks} blocks of this prompt")
         self._land_all()
-        path = self._path(root, tokens, first_block + num_blocks)
-        start, size = len(path), self.capacity.block_size
+        path = self._path(root, tokens, end)
+        start = len(path)
         match = Match(path, None, start * size)
         room = self.pool.num_available - self.cache.memory_cost(match, start)
-        stop = min(first_block + num_blocks, start + room)
+        stop = min(end, start + room)
         if not first_block <= start < stop:
             return 0
         lease = self.cache.claim(match, stop, root, hashes)

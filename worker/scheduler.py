@@ -9,7 +9,7 @@ blocks for the whole prompt, and leaves room for everyone to grow: to their very
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
-from warmfleet.worker.cache.order import Policy
+from warmfleet.worker.cache.order import AWAITED, Policy
 from warmfleet.worker.cache.prefix import Match, PrefixCache
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.protocol import Admitted, Recomputed
@@ -65,7 +65,7 @@ class Scheduler:
             seq.state = "paused"
             return
         seq.state = "waiting"
-        num_tokens = len(seq.tokens) - self._lookup(seq).num_tokens
+        num_tokens = max(len(seq.tokens) - (seq.num_seen or self._lookup(seq).num_tokens), 1)
         self.waiting.add(seq, num_tokens)
         sampling = seq.job.request.sampling
         if sampling.grammar is not None and not self._runner.ready(sampling):
@@ -94,7 +94,8 @@ class Scheduler:
             if request.retain_tokens is not None:
                 stop = min(stop, request.retain_tokens)
             self.cache.retain(request.root, request.tokens, stop, request.retain_s)
-        self.cache.release(seq.lease)
+        assert seq.job.kind is not None
+        self.cache.release(seq.lease, AWAITED if seq.job.seqs else seq.job.kind)
         seq.num_seen = max(seq.num_seen, seq.num_computed)
         seq.lease, seq.block_ids, self._stalled = None, [], None
 
@@ -148,9 +149,11 @@ class Scheduler:
     def _outgrown(self) -> list[Seq]:
         size = self.config.block_size
         return [
-            seq for seq in self.running if len(seq.block_ids) * size == seq.num_launched
+            seq
+            for seq in self.running
+            if len(seq.block_ids) * size == seq.num_launched
             if seq.num_launched < seq.max_computed
-        ]  # fmt: skip
+        ]
 
     def _grow(self) -> None:
         """Give a block to each stream that has filled its last, at the cost of the lowest ranks."""
@@ -275,9 +278,9 @@ class Scheduler:
         if job.kind is None:
             sources = self.cache.sources(match, len(request.tokens) - 1, request.id)
             plan.admitted.append(Admitted(request.id, *sources))
-            job.kind = self._policy.classify(hashes or (), self.cache.pool.now_s)
+            job.kind = self._policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
         num_blocks = self._num_blocks(len(seq.tokens))
-        lease = self.cache.claim(match, num_blocks, job.root, hashes, job.lacks_scores, job.kind)
+        lease = self.cache.claim(match, num_blocks, job.root, hashes, job.lacks_scores)
         self.waiting.admit(seq)
         seq.state, seq.lease, seq.block_ids = "running", lease, lease.block_ids
         seq.prefill_stop = len(seq.tokens)

@@ -1,8 +1,8 @@
 """The order in which one tier gives up its unheld blocks.
 
-Each kind of block has a least-recently-used queue, and the policy says which queue's head is worth
-least. A block never leaves before its children: one that reaches the head too soon is parked, and
-returns to the head when its last child has gone.
+Each kind of block has a queue in order of last use, and the policy says which end of which queue is
+worth least. A block never leaves before its children: one whose turn comes too soon is parked, and
+goes to the head of its queue when its last child has gone.
 """
 
 from array import array
@@ -11,7 +11,8 @@ from heapq import merge
 
 from warmfleet.worker.cache.tree import NONE
 
-RETAINED = 0  # The kind that goes only when no other is left. A policy's kinds count from 1.
+RETAINED = 0  # The kind that goes only when no other is left.
+AWAITED = 1  # Blocks that an open request will come back for. A policy may add further kinds.
 
 
 class Policy:
@@ -19,9 +20,9 @@ class Policy:
 
     num_kinds = 1
 
-    def classify(self, hashes: Sequence[int], now_s: float) -> int:
-        """Learn from an admitted prompt, and return the kind of its blocks."""
-        return 1
+    def classify(self, hashes: Sequence[int], num_cached: int, now_s: float) -> int:
+        """Learn from an admitted prompt and the blocks it found, and return its kind."""
+        return AWAITED
 
     def worth(self, kind: int, age_s: float) -> float:
         return -age_s
@@ -38,7 +39,8 @@ class EvictionOrder:
         self._parked: set[int] = set()
         self._policy = policy
         self._has_children = has_children
-        self._last = (self._ends[1], -1.0)  # The last victim's queue and time of use.
+        # Blocks that were used together leave together: the entry before that run, and its time.
+        self._run = (self._ends[RETAINED], -1.0)
         self.size = 0
 
     def __contains__(self, node: int) -> bool:
@@ -61,7 +63,7 @@ class EvictionOrder:
 
     def victim(self, now_s: float) -> int:
         """Return the childless block that is worth least."""
-        while self._has_children(node := self._next[self._cheapest_queue(now_s)]):
+        while self._has_children(node := self._cheapest(now_s)):
             self._unlink(node)
             self._parked.add(node)
         return node
@@ -74,21 +76,24 @@ class EvictionOrder:
     def newest_first(self) -> Iterator[int]:
         return merge(*map(self._backwards, self._ends), key=self.used_s, reverse=True)
 
-    def _cheapest_queue(self, now_s: float) -> int:
-        heads, used_s = self._next, self._used_s
-        end, last_used_s = self._last
-        if heads[end] != end and used_s[heads[end]] == last_used_s:
-            return end  # Blocks that were released together are worth the same.
+    def _cheapest(self, now_s: float) -> int:
+        before, run_s = self._run
+        node = self._next[before]
+        if 0 <= node < self._ends.start and self._used_s[node] == run_s and self._kinds[node]:
+            return node
         offers = [
-            (self._policy.worth(kind, now_s - used_s[heads[end]]), used_s[heads[end]], end)
+            (self._policy.worth(kind, now_s - self._used_s[node]), self._used_s[node], node)
             for kind, end in enumerate(self._ends)
-            if heads[end] != end and kind != RETAINED
+            if kind != RETAINED and self._next[end] != end
+            for node in (self._next[end], self._previous[end])
         ]
         if not offers:
-            return self._ends[RETAINED]
-        _, last_used_s, end = min(offers)
-        self._last = (end, last_used_s)
-        return end
+            return self._next[self._ends[RETAINED]]
+        _, run_s, node = min(offers)
+        while (before := self._previous[node]) < self._ends.start and self._used_s[before] == run_s:
+            node = before
+        self._run = (before, run_s)
+        return node
 
     def _backwards(self, end: int) -> Iterator[int]:
         node = end

@@ -84,8 +84,8 @@ class BlockPool:
         if source is not None and self.on_host[source]:
             self.unheld_host.remove(source)
         while len(blocks) < len(path):
-            # Copies out, then copies in, in as few rounds as the host has room for.
-            room = max(len(self.free) + len(self.free_host) + self.unheld_host.size, 1)
+            # Copies out, then copies in, in rounds that cost a full host little of its content.
+            room = max(len(self.free) + len(self.free_host), self.num_host_blocks // 64, 1)
             blocks += self._restore(path[len(blocks) : len(blocks) + room])
         if source is not None:
             blocks.append(self._duplicate(source, hidden))

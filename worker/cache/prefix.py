@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warmfleet.worker.cache.codec import Codec
+from warmfleet.worker.cache.order import AWAITED
 from warmfleet.worker.cache.pool import BlockPool
 from warmfleet.worker.cache.tree import NONE, Parent
 
@@ -31,7 +32,6 @@ class Lease:
     root: bytes
     hashes: Sequence[int] | None  # Of the prompt. None keeps the blocks from routers.
     scored: bool  # Whether every position has its final hidden state stored.
-    kind: int  # For the eviction policy.
     epoch: int
     block_ids: list[int]
     num_shared: int  # The leading whole blocks that are in the tree.
@@ -98,12 +98,11 @@ class PrefixCache:
         root: bytes,
         hashes: Sequence[int] | None,
         scored: bool = False,
-        kind: int = 1,
     ) -> Lease:
         """Hold `num_blocks` device blocks that begin with the match."""
         blocks = self.pool.hold(match.path, match.source, scored)
         blocks += [self.pool.allocate() for _ in range(num_blocks - len(blocks))]
-        return Lease(root, hashes, scored, kind, self.epoch, blocks, len(match.path))
+        return Lease(root, hashes, scored, self.epoch, blocks, len(match.path))
 
     def publish(self, lease: Lease, tokens: Sequence[int], stop: int) -> None:
         """Offer the first `stop` tokens, which are computed, to later lookups."""
@@ -136,9 +135,9 @@ class PrefixCache:
         for node in reversed(nodes):
             self.pool.touch(node)
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: Lease, kind: int = AWAITED) -> None:
         for block in reversed(lease.block_ids):  # So that a tail is evicted before its head.
-            self.pool.release(block, lease.kind)
+            self.pool.release(block, kind)
 
     def discard(self, root: bytes) -> None:
         """Remove everything under a root, none of which may be held."""

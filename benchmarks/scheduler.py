@@ -1,0 +1,109 @@
+"""What the engine's own decisions cost: `python -m benchmarks.scheduler`.
+
+The runner computes nothing, so all the time is the scheduler's and the cache's.
+"""
+
+import gc
+import resource
+from itertools import count
+from random import Random
+from statistics import mean, median, quantiles
+from time import perf_counter
+
+from warmfleet.worker.config import SchedulerConfig
+from warmfleet.worker.engine import Engine
+from warmfleet.worker.protocol import Request, Sampling, hash_blocks
+from warmfleet.worker.step import Drawn, Step, StepResult
+
+ROOT = b"benchmark"
+BLOCK_SIZE = 16
+SYSTEM_PROMPT = list(range(4 * BLOCK_SIZE))
+
+_request_ids = count()
+
+
+class IdleRunner:
+    num_host_blocks = 0
+    overlaps = True
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._steps: list[Step] = []
+
+    def launch(self, step: Step) -> None:
+        self._steps.append(step)
+
+    def collect(self) -> StepResult:
+        return StepResult([Drawn(7)] * sum([len(s.draws) for s in self._steps.pop(0).spans]), [])
+
+    def release(self, sequence_id: int) -> None:
+        """There is no sampling state."""
+
+
+def new_request(random: Random, num_tokens: int, max_tokens: int) -> Request:
+    """Every prompt branches off one system prompt, which makes the most siblings."""
+    tokens = SYSTEM_PROMPT + list(memoryview(random.randbytes(2 * num_tokens)).cast("H"))
+    hashes = hash_blocks(ROOT, tokens, BLOCK_SIZE)
+    return Request(next(_request_ids), ROOT, tokens, hashes, Sampling(max_tokens))
+
+
+def full_engine(random: Random, num_blocks: int) -> tuple[Engine, list[Request]]:
+    """Return an engine whose every block is cached, and a sample of its latest prompts."""
+    engine = Engine(SchedulerConfig(max_batch_tokens=8192), IdleRunner(num_blocks))
+    sample = []
+    while engine.pool.free:
+        request = new_request(random, 1024, 0)
+        engine.submit(request)
+        while engine.busy:
+            engine.step(perf_counter())
+        if random.random() < 10_000 / num_blocks:
+            sample.append(request)
+    return engine, sample[2:]
+
+
+def time_steps(random: Random, num_steps: int = 2000) -> None:
+    engine, _ = full_engine(random, 20_000)
+    times_ms, running = [], []
+    for _ in range(num_steps + 500):
+        for _ in range(1000 - engine.load().num_waiting):
+            engine.submit(new_request(random, random.randint(100, 900), random.randint(50, 450)))
+        start = perf_counter()
+        engine.step(start)
+        engine.take_events()
+        running.append(engine.load().num_running)
+        times_ms.append(1e3 * (perf_counter() - start))
+    times_ms = times_ms[-num_steps:]
+    print(
+        f"step, {mean(running[-num_steps:]):.0f} running and 1,000 waiting, cache full: "
+        f"median {median(times_ms):.2f} ms, mean {mean(times_ms):.2f} ms, "
+        f"p99 {quantiles(times_ms, n=100)[-1]:.2f} ms"
+    )
+
+
+def time_cache(random: Random, num_blocks: int) -> None:
+    engine, sample = full_engine(random, num_blocks)
+    lookups, evictions = [], []
+    for request in sample:
+        start = perf_counter()
+        match = engine.cache.lookup(ROOT, request.tokens)
+        lookups.append((perf_counter() - start) / len(match.path))
+    start = perf_counter()
+    gc.collect()
+    collection_ms = 1e3 * (perf_counter() - start)
+    for _ in range(100):
+        start = perf_counter()
+        for _ in range(64):
+            engine.pool.allocate()
+        evictions.append((perf_counter() - start) / 64)
+    print(
+        f"{num_blocks:>9,} blocks: lookup {1e6 * median(lookups):.2f} µs a block, "
+        f"eviction {1e6 * median(evictions):.2f} µs a block, "
+        f"full garbage collection {collection_ms:.0f} ms, "
+        f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB"
+    )
+
+
+if __name__ == "__main__":
+    time_steps(Random(0))
+    time_cache(Random(0), 10_000)
+    time_cache(Random(0), 1_000_000)
