@@ -1,0 +1,283 @@
+"""Seeded traffic against the real engine and the toy model, checked after every step."""
+
+from collections import Counter
+from random import Random
+
+from tests.worker import invariants
+from tests.worker.invariants import common_length, live_nodes, snapshot, spell
+from tests.worker.toy import BROKEN_GRAMMAR, Client, entries_of, to_bytes, uncached_scores
+from warmfleet.worker.cache.codec import Codec
+from warmfleet.worker.protocol import Choice
+
+VOCAB_SIZE = 5  # So that unrelated sequences often start alike.
+ROOTS = [b"a", b"a", b"a", b"b"]
+
+
+class CollidingCodec(Codec):
+    def hash(self, parent, key):
+        return super().hash(parent, key) % 3
+
+
+class Simulation(Client):
+    def __init__(self, seed):
+        self.random = random = Random(seed)
+        self.collides = random.random() < 0.3
+        super().__init__(
+            num_blocks=random.choice([4, 6, 8, 12, 16, 64]),
+            num_host_blocks=random.choice([0, 0, 1, 5, 16]),
+            overlaps=random.random() < 0.5,
+            vocab_size=VOCAB_SIZE,
+            codec=CollidingCodec() if self.collides else None,
+            block_size=random.choice([1, 2, 3, 4, 4, 8]),
+            max_model_len=random.choice([20, 40]),
+            max_batch_tokens=random.choice([2, 5, 16, 64]),
+            max_running=random.choice([1, 3, 8, 8]),
+            max_waiting=8,
+            admission=random.choice(["reserve", "optimistic", "optimistic"]),
+            eviction=random.choice(["conversation", "lru"]),
+            growth_tokens=random.choice([0, 0, 4]),
+        )
+        self.runner.on_launch = self._check_step
+        self.seen = Counter()  # What has happened, to show that the seeds reach it all.
+        self._texts = [[]]
+        self._open = {}  # Request id -> the choices that are neither finished nor aborted.
+        self._expected = {}
+        self._index = set()
+        self._owed = []  # What must still be cached, as long as memory has never run out.
+        self._floors = {}
+        self._ever_full = False
+        self._num_resets = 0
+        self._starts = {}  # Where the model first went to work on each request.
+        self._reached = Counter()  # By request for its prompt, and by (request, choice).
+        self._recomputed = Counter()
+        self._pulled = Counter()
+
+    def hashes(self, root, tokens):
+        hashes = super().hashes(root, tokens)
+        return [value % 3 for value in hashes] if self.collides else hashes
+
+    def run(self, num_steps=80):
+        actions = [self._arrive, self._abort, self._pause, self._pull, self._ask, self._reset, None]
+        for _ in range(num_steps):
+            for action in self.random.choices(actions, [20, 3, 4, 2, 3, 0.5, 90], k=2):
+                if action:
+                    action()
+            if self.random.random() < 0.2:
+                self.runner.compiling.clear()
+            self.step()
+        invariants.check_contents(self.engine)
+        self.runner.compiling.clear()
+        for request_id in self._open:
+            self.engine.pause(request_id, False)
+        self.drain()
+        self._check_end()
+        return self.seen
+
+    def step(self):
+        progress = super().step()
+        self._ever_full |= not self.engine.pool.free
+        invariants.check_blocks(self.engine)
+        self._check_index()
+        for admitted in progress.admitted:
+            self._check_hit(admitted)
+        for output in progress.outputs:
+            self._check_output(output)
+        for failure in progress.failures:
+            self._check_failure(failure)
+        return progress
+
+    def _prompt(self):
+        random = self.random
+        text = random.choice(self._texts[-6:])
+        head = text if random.random() < 0.5 else text[: random.randint(0, len(text))]
+        tail = random.choices(range(VOCAB_SIZE), k=random.choice([0, 0, 1, 3, 9]))
+        limit = self.engine.capacity.max_model_len
+        return (head + tail)[: random.choice([limit // 2, limit - 1, limit - 1, limit + 1])] or [0]
+
+    def _arrive(self):
+        random = self.random
+        tokens, root = self._prompt(), random.choice(ROOTS)
+        max_tokens = random.choice([0, 1, 2, 5, 12, 30])
+        sampling = {
+            "temperature": random.choice([0, 1]),
+            "seed": random.randrange(2),
+            "stop_token_ids": random.choice([(), (), (0,)]),
+        }
+        if random.random() < 0.06:
+            sampling["grammar"] = random.choice([BROKEN_GRAMMAR, f"slow {len(self.answers)}"])
+            self.runner.compiling |= {sampling["grammar"]} - {BROKEN_GRAMMAR}
+        choices = [
+            Choice(number, self._resumed(max_tokens))
+            for number in random.sample(range(4), random.choice([1, 1, 1, 2, 4]))
+        ]
+        request = self.submit(
+            tokens,
+            max_tokens,
+            root=root,
+            sampling=sampling,
+            choices=choices,
+            prompt_logprobs=1 if random.random() < 0.25 else None,
+            priority=random.choice([0, 0, 0, -1, 5]),
+            cache_prompt=random.random() < 0.9,
+            retain_s=random.choice([0, 0, 0, 0.1, 100]),
+            retain_tokens=random.choice([None, 0, 5]),
+        ).request
+        self._texts.append(tokens)
+        self._open[request.id] = {choice.number for choice in choices}
+        for choice in choices:
+            self._expected[request.id, choice.number] = self.expected(request, choice)
+        owed = (
+            common_length(tokens[:-1], text)
+            for text_root, text, scored in self._owed
+            if text_root == root and (scored or request.prompt_logprobs is None)
+        )
+        self._floors[request.id] = max(owed, default=0), self._num_resets
+
+    def _resumed(self, max_tokens):
+        size = self.random.randint(0, min(max_tokens, 5)) if self.random.random() < 0.1 else 0
+        return self.random.choices(range(VOCAB_SIZE), k=size)
+
+    def _any_request(self):
+        return self.random.choice([*self.engine.jobs, -1])
+
+    def _abort(self):
+        request_id, choice = self._any_request(), self.random.choice([None, None, 0, 1, 2, 3])
+        self.engine.abort(request_id, choice)
+        self._open.get(request_id, set()).difference_update(
+            range(4) if choice is None else [choice]
+        )
+
+    def _pause(self):
+        self.engine.pause(self._any_request(), self.random.random() < 0.6)
+
+    def _reset(self):
+        self.engine.reset_cache()
+        assert not live_nodes(self.engine)
+        self._owed.clear()
+        self._num_resets += 1
+
+    def _pull(self):
+        """Take blocks from an imaginary peer, for the request that arrives next."""
+        tokens, root, size = self._prompt(), self.random.choice(ROOTS), self.config.block_size
+        hashes = self.hashes(root, tokens)
+        if hashes:
+            first = self.random.choice([0, self.random.randrange(len(hashes))])
+            data = to_bytes(entries_of(tokens)[first * size : len(hashes) * size])
+            request_id = len(self.answers)
+            taken = self.engine.import_blocks(
+                root, tokens, hashes, first, len(hashes) - first, data, request_id
+            )
+            self._ever_full |= not self.engine.pool.free
+            self._pulled[request_id] += taken * size
+            self._texts.append(tokens)
+            self._arrive()
+
+    def _ask(self):
+        """A question has the answer that a search of every node gives, and changes nothing."""
+        engine, size = self.engine, self.config.block_size
+        tokens, root = self._prompt(), self.random.choice(ROOTS)
+        hashes = self.hashes(root, tokens)
+        num_blocks, data = engine.export_blocks(root, tokens, hashes, 0, 99)
+        assert data == to_bytes(entries_of(tokens)[: num_blocks * size])
+        before = snapshot(engine)
+        held = [spell(engine, node) for node in live_nodes(engine)]
+        best = max((common_length(tokens, text) for r, text in held if r == root), default=0)
+        assert engine.cache.lookup(root, tokens).num_tokens == min(best, len(tokens) - 1)
+        assert engine.cached_blocks(root, tokens, hashes) == best // size == num_blocks
+        for prefix in engine.hottest_prefixes(5):
+            assert prefix in held and prefix[0] in ROOTS
+        assert snapshot(engine) == before
+
+    def _check_step(self, step):
+        """Both compute budgets are kept, and none of the first is left while work waits."""
+        scheduler, budget = self.engine.scheduler, self.config.max_batch_tokens
+        self._ever_full |= not self.engine.pool.free
+        spent = sum(span.stop - span.start for span in step.spans)
+        assert spent <= budget
+        assert sum(scoring.stop - scoring.start for scoring in step.scorings) <= budget
+        restores = any(copy.source.tier == "host" for copy in step.copies)
+        planned = {span.sequence_id: span for span in step.spans}
+        if planned and spent < budget and not (restores and self.runner.overlaps):
+            assert not scheduler.can_admit, "compute was left unspent"
+            for seq in scheduler.prefilling:
+                served = seq.num_launched >= seq.prefill_stop or seq.job.lacks_scores
+                assert served, "compute was left unspent"
+        for seq in scheduler.running:
+            request, span = seq.job.request, planned.get(seq.id)
+            streams = seq not in scheduler.prefilling and seq.num_launched < seq.max_computed
+            assert span or not streams or not planned, "a stream was stalled"
+            if span:
+                reached = max(self._reached[request.id], self._reached[request.id, seq.choice])
+                self._recomputed[request.id] += max(min(span.stop, reached) - span.start, 0)
+            self._starts.setdefault(request.id, span.start if span else seq.num_launched)
+            in_prompt = min(seq.num_launched, len(request.tokens))
+            self._reached[request.id] = max(self._reached[request.id], in_prompt)
+            own = max(self._reached[request.id, seq.choice], seq.num_launched)
+            self._reached[request.id, seq.choice] = own
+        self.seen.update(
+            overlapped=bool(self.runner.in_flight),
+            forked=any(len(span.draws) > 1 for span in step.spans),
+        )
+
+    def _check_index(self):
+        stored, evicted = self.engine.take_events()
+        assert self._index.isdisjoint(stored) and self._index.issuperset(evicted)
+        self._index = self._index.union(stored).difference(evicted)
+        tree = self.engine.pool.tree
+        if stored or evicted:
+            nodes = [node for node in live_nodes(self.engine) if tree.announced[node]]
+            assert self._index == {tree.hashes[node] for node in nodes}
+
+    def _check_hit(self, admitted):
+        request = self.answers[admitted.request_id].request
+        not_computed = min(self._starts.get(request.id, -1), len(request.tokens) - 1)
+        assert admitted.cached == not_computed, "the hit is not true"
+        assert admitted.peer <= self._pulled[request.id]
+        floor, num_resets = self._floors[request.id]
+        if not request.cache_prompt:
+            assert admitted.cached == 0
+        elif not self._ever_full and num_resets == self._num_resets:
+            assert admitted.cached >= floor, "a prefix was lost although there was room"
+        self.seen.update(device=admitted.device, host=admitted.host, peer=admitted.peer)
+
+    def _check_output(self, output):
+        answer = self.answers[output.request_id]
+        request, tokens = answer.request, answer.tokens[output.choice]
+        wanted, finish = self._expected[request.id, output.choice]
+        assert tokens == wanted[: len(tokens)]
+        if not output.finish:
+            return
+        assert (tokens, output.finish) == (wanted, finish)
+        scored = request.prompt_logprobs is not None
+        assert answer.scores == (uncached_scores(request.tokens) if scored else []), "wrong scores"
+        self._open[request.id].discard(output.choice)
+        resumed = next(c.resumed for c in request.choices if c.number == output.choice)
+        text = [*request.tokens, *resumed, *tokens]
+        self._texts.append(text)
+        if request.cache_prompt and self._floors[request.id][1] == self._num_resets:
+            self._owed.append((request.root, text[:-1] if tokens else [], False))
+            self._owed.append((request.root, request.tokens[:-1], scored))
+
+    def _check_failure(self, failure):
+        answer = self.answers[failure.request_id]
+        if answer.request.sampling.grammar != BROKEN_GRAMMAR:
+            assert answer.admitted is None
+            resumed = max(len(choice.resumed) for choice in answer.request.choices)
+            too_long = len(answer.request.tokens) + resumed >= self.engine.capacity.max_model_len
+            assert too_long or failure.kind == "overloaded"
+        self._open[failure.request_id].clear()
+
+    def _check_end(self):
+        engine = self.engine
+        invariants.check_contents(engine)
+        assert not any(self._open.values()), "a choice was never finished"
+        assert not engine.jobs and not self.runner.sampling_state and not self.runner.in_flight
+        assert engine.load()[:5] == (0, 0, 0, 0, 0)
+        assert all(spell(engine, node)[0] in ROOTS for node in live_nodes(engine))
+        for request_id, answer in self.answers.items():
+            assert answer.recomputed == self._recomputed[request_id]
+        self.seen.update(
+            preempted=engine.load().total_preemptions,
+            recomputed=sum(self._recomputed.values()),
+            finished=sum(len(answer.finishes) for answer in self.answers.values()),
+        )

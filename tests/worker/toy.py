@@ -1,0 +1,240 @@
+"""A toy model whose every KV entry depends on all that it reads, and a client for an engine."""
+
+from collections import defaultdict, deque
+from itertools import count
+
+from warmfleet.worker.config import SchedulerConfig
+from warmfleet.worker.engine import Engine
+from warmfleet.worker.protocol import Choice, Request, Sampling, Score, hash_blocks
+from warmfleet.worker.step import Drawn, StepResult
+
+ROOT = b"root"
+BROKEN_GRAMMAR = "broken"  # Fails at the third token.
+
+
+def entries_of(tokens):
+    entries = []
+    for token in tokens:
+        entries.append(hash((token, *entries)))
+    return entries
+
+
+def draw_token(entry, sampling, choice, vocab_size):
+    noise = (sampling.seed, choice) if sampling.temperature else ()
+    return (hash((entry, *noise)) >> 8) % vocab_size
+
+
+def score_token(entry, token):
+    return Score(-float(hash((entry, token)) % 1_000_003))
+
+
+def uncached_scores(tokens):
+    return list(map(score_token, entries_of(tokens), tokens[1:]))
+
+
+def uncached_output(request, choice, max_model_len, vocab_size):
+    """Return the tokens and the finish reason of a run with no cache, no blocks and no company."""
+    sampling, output = request.sampling, []
+    entries = entries_of([*request.tokens, *choice.resumed])
+    while len(entries) < min(len(request.tokens) + sampling.max_tokens, max_model_len):
+        output.append(draw_token(entries[-1], sampling, choice.number, vocab_size))
+        if output[-1] in sampling.stop_token_ids:
+            return output, "stop"
+        entries.append(hash((output[-1], *entries)))
+    return output, "length"
+
+
+def to_bytes(entries):
+    return b"".join(entry.to_bytes(8, signed=True) for entry in entries)
+
+
+class ToyRunner:
+    def __init__(self, block_size, num_blocks, num_host_blocks=0, overlaps=False, vocab_size=1000):
+        self.block_size, self.vocab_size = block_size, vocab_size
+        self.num_blocks, self.num_host_blocks = num_blocks, num_host_blocks
+        self.overlaps = overlaps
+        sizes = {"device": num_blocks, "host": num_host_blocks}
+        self.kv = {tier: [[0] * block_size for _ in range(n)] for tier, n in sizes.items()}
+        self.hidden = {tier: [[0] * block_size for _ in range(n)] for tier, n in sizes.items()}
+        self.in_flight = deque()  # Each step's result, and which sequence writes to which block.
+        self.steps = []
+        self.compiling = set()  # Grammars that are not ready.
+        self.sampling_state = set()
+        self.on_launch = None
+        self._last_drawn = {}
+
+    def ready(self, sampling):
+        return sampling.grammar not in self.compiling
+
+    def launch(self, step):
+        assert len(self.in_flight) <= self.overlaps
+        if self.on_launch:
+            self.on_launch(step)
+        self.steps.append(step)
+        busy = self.in_flight[0][1] if self.in_flight else {}
+        for source, target, hidden in step.copies:
+            assert target.tier == "host" or target.block_id not in busy
+            self.kv[target.tier][target.block_id] = self.kv[source.tier][source.block_id][:]
+            states = self.hidden[source.tier][source.block_id] if hidden else [0] * self.block_size
+            self.hidden[target.tier][target.block_id] = states[:]
+        writers, drawn = {}, {}
+        for span in step.spans:
+            size = self.block_size
+            for block in span.block_ids[span.start // size : (span.stop - 1) // size + 1]:
+                assert block not in writers, "two sequences write to one block"
+                assert busy.get(block, span.sequence_id) == span.sequence_id
+                writers[block] = span.sequence_id
+            entry = self._compute(span)
+            drawn.update((draw.sequence_id, self._draw(span, draw, entry)) for draw in span.draws)
+        self._last_drawn = drawn
+        scores = [self._score(scoring) for scoring in step.scorings]
+        self.in_flight.append((StepResult(list(drawn.values()), scores), writers))
+
+    def collect(self):
+        return self.in_flight.popleft()[0]
+
+    def release(self, sequence_id):
+        self.sampling_state.discard(sequence_id)
+
+    def read_blocks(self, places):
+        return b"".join(to_bytes(self.kv[tier][block]) for tier, block in places)
+
+    def write_blocks(self, block_ids, data):
+        if len(data) != 8 * self.block_size * len(block_ids):
+            raise ValueError("wrong size")
+        entries = (int.from_bytes(data[at : at + 8], signed=True) for at in range(0, len(data), 8))
+        for block in block_ids:
+            self.kv["device"][block] = [next(entries) for _ in range(self.block_size)]
+            self.hidden["device"][block] = [0] * self.block_size
+
+    def _compute(self, span):
+        tokens = list(span.tokens[span.start : span.stop])
+        if len(span.tokens) < span.stop:
+            tokens.append(self._last_drawn[span.sequence_id].token)
+        kv, hidden = self.kv["device"], self.hidden["device"]
+        entries = [entry for block in span.block_ids for entry in kv[block]][: span.start]
+        for position, token in zip(range(span.start, span.stop), tokens, strict=True):
+            entries.append(hash((token, *entries)))
+            block, offset = span.block_ids[position // self.block_size], position % self.block_size
+            kv[block][offset] = entries[-1]
+            hidden[block][offset] = entries[-1] if span.keep_hidden else 0
+        return entries[-1]
+
+    def _draw(self, span, draw, entry):
+        assert self.ready(draw.sampling)
+        self.sampling_state.add(draw.sequence_id)
+        if draw.sampling.grammar == BROKEN_GRAMMAR and span.stop - draw.num_prompt_tokens >= 2:
+            return Drawn(0, error="The grammar failed.")
+        return Drawn(draw_token(entry, draw.sampling, draw.choice, self.vocab_size))
+
+    def _score(self, scoring):
+        states = [state for block in scoring.block_ids for state in self.hidden["device"][block]]
+        positions = range(scoring.start, scoring.stop)
+        return [score_token(states[at - 1], scoring.tokens[at]) for at in positions]
+
+
+class Answer:
+    """All that a client has heard of one request."""
+
+    def __init__(self, request):
+        self.request = request
+        self.admitted = self.failure = None
+        self.tokens = defaultdict(list)  # By choice.
+        self.finishes = {}
+        self.scores = []
+        self.recomputed = 0
+
+    @property
+    def cached(self):
+        return self.admitted.cached
+
+    @property
+    def done(self):
+        return self.failure is not None or len(self.finishes) == len(self.request.choices)
+
+
+class Client:
+    """Drives an engine on the toy model, and holds it to the order that the protocol promises."""
+
+    def __init__(self, num_blocks=256, num_host_blocks=0, overlaps=False, **config):
+        vocab_size, codec = config.pop("vocab_size", 1000), config.pop("codec", None)
+        self.config = SchedulerConfig(**config)
+        block_size = self.config.block_size
+        self.runner = ToyRunner(block_size, num_blocks, num_host_blocks, overlaps, vocab_size)
+        self.engine = Engine(self.config, self.runner, codec=codec)
+        self.answers = {}
+        self.now_s = 0.0
+        self.ids = count()
+
+    def hashes(self, root, tokens):
+        return hash_blocks(root, tokens, self.config.block_size)
+
+    def submit(self, tokens, max_tokens=1, *, root=ROOT, n=1, sampling=None, **fields):
+        tokens = list(tokens)
+        fields.setdefault("id", next(self.ids))
+        fields.setdefault("choices", [Choice(number) for number in range(n)])
+        sampling = Sampling(max_tokens, **(sampling or {}))
+        hashes = self.hashes(root, tokens)
+        request = Request(root=root, tokens=tokens, hashes=hashes, sampling=sampling, **fields)
+        self.answers[request.id] = Answer(request)
+        self.engine.submit(request)
+        return self.answers[request.id]
+
+    def step(self):
+        self.now_s += 0.01
+        progress = self.engine.step(self.now_s)
+        for admitted in progress.admitted:
+            answer = self.answers[admitted.request_id]
+            assert answer.admitted is None, "a prompt is counted once"
+            assert min(admitted[1:]) >= 0 and admitted.cached < len(answer.request.tokens)
+            answer.admitted = admitted
+        for request_id, num_tokens in progress.recomputed:
+            self._admitted(request_id).recomputed += num_tokens
+        for request_id, start, scores in progress.prompt_scores:
+            answer = self._admitted(request_id)
+            assert start == len(answer.scores) + 1 and not answer.tokens
+            answer.scores += scores
+        for request_id, choice, token, finish, _ in progress.outputs:
+            answer = self._admitted(request_id)
+            assert choice not in answer.finishes
+            answer.tokens[choice] += [] if token is None else [token]
+            if finish:
+                answer.finishes[choice] = finish
+        for failure in progress.failures:
+            assert not self.answers[failure.request_id].done
+            self.answers[failure.request_id].failure = failure
+        return progress
+
+    def drain(self, max_steps=5000):
+        for _ in range(max_steps):
+            if not self.engine.busy:
+                return
+            self.step()
+        raise AssertionError("the work never finished")
+
+    def serve(self, *args, **kwargs):
+        answer = self.submit(*args, **kwargs)
+        self.drain()
+        self.check(answer)
+        return answer
+
+    def check(self, answer):
+        """Require a whole answer, equal to that of an uncached run."""
+        request = answer.request
+        for choice in request.choices:
+            got = answer.tokens[choice.number], answer.finishes[choice.number]
+            assert got == self.expected(request, choice)
+        wanted = [] if request.prompt_logprobs is None else uncached_scores(request.tokens)
+        assert answer.scores == wanted
+
+    def expected(self, request, choice):
+        max_model_len = self.engine.capacity.max_model_len
+        return uncached_output(request, choice, max_model_len, self.runner.vocab_size)
+
+    @property
+    def num_computed(self):
+        return sum(span.stop - span.start for step in self.runner.steps for span in step.spans)
+
+    def _admitted(self, request_id):
+        assert self.answers[request_id].admitted is not None
+        return self.answers[request_id]
