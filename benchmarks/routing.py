@@ -1,0 +1,170 @@
+"""The figures of docs/routing.md: the rules compared, one decision's time, and a growing fleet.
+
+python -m benchmarks.routing [rules] [decision] [scale]
+"""
+
+import argparse
+import os
+import time
+import tracemalloc
+from collections.abc import Callable
+from pathlib import Path
+from random import Random
+from statistics import mean, median, quantiles
+from typing import Any
+
+from benchmarks.routing_traces import documents_trace, overlaid
+from warmfleet.cluster.replay.peers import PEER_RULES
+from warmfleet.cluster.replay.references import hit_rate, lru_hits
+from warmfleet.cluster.replay.setup import Setup
+from warmfleet.cluster.replay.simulator import ALL_RULES, Simulator
+from warmfleet.cluster.replay.trace import Trace, read_trace
+from warmfleet.router.index import Index
+from warmfleet.router.placement import Placer
+from warmfleet.worker.config import SchedulerConfig
+from warmfleet.worker.protocol import Admitted, Capacity, Load
+
+DATA = Path(os.environ.get("WARMFLEET_DATA", Path(__file__).parents[2] / "shared" / "data"))
+TRACES: dict[str, Callable[[], Trace]] = {
+    "conversation": lambda: read_trace(DATA / "mooncake_conversation_trace.jsonl"),
+    "agents": lambda: read_trace(DATA / "coding_agent_trace.jsonl"),
+    "documents": documents_trace,
+}
+VARIANTS = ["affinity+pull", *ALL_RULES, *(f"{rule}+pull" for rule in PEER_RULES)]
+LRU = SchedulerConfig(eviction="lru")
+LIVE_BLOCK_SIZE = SchedulerConfig.block_size
+
+
+def row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def pooled_rate(trace: Trace, setup: Setup) -> float:
+    num_blocks = setup.workers * (setup.cache_tokens // trace.block_size)
+    return hit_rate(trace, lru_hits(trace, num_blocks))
+
+
+def compare_rules(options: argparse.Namespace) -> None:
+    row(
+        "trace", "cache", "rule", "hit rate", "of pooled", "TTFT s", "p99", "TBT ms", "p99", "CPU s"
+    )
+    for name in options.traces:
+        trace = TRACES[name]()
+        for cache_tokens in options.cache_tokens:
+            pooled = pooled_rate(trace, Setup(workers=8, cache_tokens=cache_tokens))
+            for variant in options.rules:
+                routing, _, pull = variant.partition("+")
+                setup = Setup(
+                    8, options.routers, cache_tokens, 0, routing, bool(pull), scheduler=LRU
+                )
+                started_s = time.process_time()
+                result = Simulator(trace, setup).run()
+                assert not result["rejected"]
+                row(
+                    *(name, cache_tokens, variant),
+                    *(f"{result['hit_rate']:.1%}", f"{result['hit_rate'] / pooled:.1%}"),
+                    *(f"{result['ttft_mean_s']:.2f}", f"{result['ttft_p99_s']:.1f}"),
+                    *(f"{1000 * result[key]:.1f}" for key in ("tbt_mean_s", "tbt_p99_s")),
+                    f"{time.process_time() - started_s:.0f}",
+                )
+
+
+def random_hashes(random: Random, count: int) -> list[int]:
+    return [random.getrandbits(64) for _ in range(count)]
+
+
+def time_decisions(options: argparse.Namespace) -> None:
+    """Time all that a placer does for a 32,000-token prompt, with a million index entries."""
+    random, placer, num_blocks = Random(0), Placer(LIVE_BLOCK_SIZE), 32_000 // LIVE_BLOCK_SIZE
+    head, everywhere = random_hashes(random, 60), random_hashes(random, num_blocks - 60)
+    chats = []
+    for number in range(64):
+        own = [head + random_hashes(random, num_blocks - 160) for _ in range(8)]
+        chats += own
+        placer.add_worker(f"w{number}", Capacity(LIVE_BLOCK_SIZE, 20_000, 0, 131_072, 256))
+        placer.index.replace(f"w{number}", set(everywhere).union(*own))
+        placer.report(f"w{number}", Load(8, 1, random.randrange(20_000), 100_000, 0, 0, 0, 0, 6e3))
+    cases: dict[str, Callable[[], list[int]]] = {
+        "every worker holds it": lambda: head + everywhere,
+        "one worker holds most of it": lambda: chats.pop() + random_hashes(random, 100),
+        "only its head is known": lambda: head + random_hashes(random, num_blocks - 60),
+    }
+    print(f"{sum(placer.index.num_blocks(f'w{n}') for n in range(64)):,} entries")
+    row("prompt", "median ms", "p99 ms")
+    for name, make_hashes in cases.items():
+        times = [_time_decision(placer, make_hashes()) for _ in range(500)]
+        row(name, f"{1000 * median(times):.2f}", f"{1000 * quantiles(times, n=100)[-1]:.2f}")
+
+
+def _time_decision(placer: Placer, hashes: list[int]) -> float:
+    started_s = time.perf_counter()
+    placement = placer.place(hashes, 32_000, 0.0)
+    assert placement is not None
+    placer.received(placement)
+    placer.admit(placement, Admitted(0, placement.expected_tokens, 0, 0))
+    placer.first_token(placement)
+    placer.finish(placement)
+    return time.perf_counter() - started_s
+
+
+def bytes_per_entry(num_blocks: int) -> float:
+    index = Index()
+    tracemalloc.start()
+    index.replace("w", random_hashes(Random(0), num_blocks))
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return size / num_blocks
+
+
+def timed(function: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        started_s = time.thread_time()
+        result = function(*arguments)
+        times.append(time.thread_time() - started_s)
+        return result
+
+    return call
+
+
+def scale(options: argparse.Namespace) -> None:
+    """Grow the traffic with the fleet. Events and memory are converted to live blocks."""
+    conversation, duration_s = TRACES["conversation"](), 240
+    live_blocks = conversation.block_size / LIVE_BLOCK_SIZE
+    entry_bytes = bytes_per_entry(Setup.cache_tokens // LIVE_BLOCK_SIZE)
+    print(f"{entry_bytes:.0f} bytes for each entry of a mirror")
+    row("workers", "routers", "requests", "of pooled", "TTFT s", "decision ms", "kB/s", "mirror MB")
+    for workers, routers in ((8, 1), (64, 2), (256, 8)):
+        trace = overlaid(conversation, workers // 8, duration_s)
+        setup = Setup(workers, routers, scheduler=LRU)
+        simulator, times = Simulator(trace, setup), list[float]()
+        for placer in simulator.placers:
+            placer.place = timed(placer.place, times)  # type: ignore[method-assign]
+        result = simulator.run()
+        entries = sum(map(simulator.placers[0].index.num_blocks, simulator.nodes))
+        row(
+            *(workers, routers, result["requests"]),
+            f"{result['hit_rate'] / pooled_rate(trace, setup):.1%}",
+            f"{result['ttft_mean_s']:.2f}",
+            f"{1000 * mean(times):.2f}",
+            f"{8 * result['index_event_hashes'] * live_blocks / duration_s / 1e3:.0f}",
+            f"{entries * live_blocks * entry_bytes / 1e6:.0f}",
+        )
+
+
+def main() -> None:
+    parts = {"rules": compare_rules, "decision": time_decisions, "scale": scale}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; the default is all")
+    parser.add_argument("--traces", nargs="+", choices=TRACES, default=list(TRACES))
+    parser.add_argument("--cache-tokens", nargs="+", type=int, default=[512_000, 2_048_000])
+    parser.add_argument("--rules", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--routers", type=int, default=1)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"there is no part named {unknown.pop()!r}")
+    for name in options.parts or parts:
+        parts[name](options)
+
+
+if __name__ == "__main__":
+    main()
