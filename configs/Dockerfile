@@ -1,0 +1,12 @@
+# From the repository's root: docker build -f configs/Dockerfile -t warmfleet .
+FROM python:3.12-slim
+# Triton needs a C compiler, and KubeRay's probes need wget.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget \
+    && rm -rf /var/lib/apt/lists/*
+COPY pyproject.toml constraints.txt /src/
+COPY cluster /src/cluster
+COPY kernels /src/kernels
+COPY router /src/router
+COPY worker /src/worker
+RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
+ENV RAY_USAGE_STATS_ENABLED=0

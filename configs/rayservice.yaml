@@ -1,0 +1,91 @@
+# For KubeRay 1.5.1 or later. Push the image of configs/Dockerfile, put its name in below, and:
+#   kubectl create secret generic warmfleet --from-env-file ~/.warmfleet.env
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: warmfleet
+spec:
+  serveConfigV2: |
+    http_options: {host: 0.0.0.0, port: 8000}
+    applications:
+      - name: warmfleet
+        import_path: warmfleet.cluster.application:build
+        args:
+          model: Qwen/Qwen3-4B-Instruct-2507
+          device: cuda
+          workers: 2
+          max_workers: 8
+          routers: 2
+          redis: redis://warmfleet-redis:6379
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    authOptions: {mode: token}
+    headGroupSpec:
+      rayStartParams: {}
+      template:
+        spec:
+          containers:
+            - name: head
+              image: warmfleet:latest
+              envFrom: &secrets [{secretRef: {name: warmfleet}}]
+              env: &fast-path
+                - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+                - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: warmfleet:latest
+                envFrom: *secrets
+                env: *fast-path
+                resources:
+                  limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: warmfleet-redis
+spec:
+  serviceName: warmfleet-redis
+  selector:
+    matchLabels: {app: warmfleet-redis}
+  template:
+    metadata:
+      labels: {app: warmfleet-redis}
+    spec:
+      containers:
+        - name: redis
+          image: redis:7
+          args: [--appendonly, "yes", --requirepass, $(PASSWORD)]
+          env:
+            - name: PASSWORD
+              valueFrom:
+                secretKeyRef: {name: warmfleet, key: WARMFLEET_REDIS_PASSWORD}
+          volumeMounts: [{name: data, mountPath: /data}]
+  volumeClaimTemplates:
+    - metadata: {name: data}
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 4Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: warmfleet-redis
+spec:
+  selector: {app: warmfleet-redis}
+  ports: [{port: 6379}]

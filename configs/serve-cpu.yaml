@@ -1,0 +1,21 @@
+http_options:
+  host: 0.0.0.0
+  port: 8000
+
+# Serve's fast path. These take effect only when Serve first starts on a cluster.
+controller_options:
+  runtime_env:
+    env_vars:
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+
+applications:
+  - name: warmfleet
+    import_path: warmfleet.cluster.application:build
+    # Any flag of `warmfleet serve`. Secrets stay in each node's environment.
+    args:
+      model: HuggingFaceTB/SmolLM2-135M-Instruct
+      device: cpu
+      workers: 2
+      routers: 2
+      redis: redis://{head}:6380
