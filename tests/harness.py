@@ -10,7 +10,10 @@ from pathlib import Path
 
 import httpx
 import psutil
+import redis
 from prometheus_client.parser import text_string_to_metric_families
+
+from warmfleet.cluster.private_redis import find_server
 
 ROOT = Path(__file__).parents[1]
 
@@ -104,3 +107,37 @@ class Server:
                     except httpx.TransportError:  # One of Ray's gRPC ports.
                         continue
         return urls
+
+
+class RedisServer:
+    """A real Redis on loopback, which a test may kill, freeze and empty."""
+
+    def __init__(self):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self.client = redis.Redis("127.0.0.1", self.port, retry=None)
+        self._folder = tempfile.TemporaryDirectory()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._folder.cleanup()
+
+    def start(self):
+        options = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", self._folder.name]
+        command = [find_server(), *options, "--appendonly", "yes", "--save", ""]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        wait_until(self._answers)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        try:
+            return self.client.ping()
+        except redis.RedisError:
+            return False

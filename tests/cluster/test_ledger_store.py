@@ -1,0 +1,93 @@
+import asyncio
+import signal
+import time
+
+import pytest
+
+from tests.cluster.rig import prompt, until
+from warmfleet.cluster import ledger_store
+
+
+@pytest.fixture
+def patient(monkeypatch):
+    """On a busy test machine, Redis may need longer than a response would wait."""
+    monkeypatch.setattr(ledger_store, "BOOKING_WAIT_S", 5)
+
+
+async def test_finished_response_outlives_its_router(rig, patient):
+    doomed = await rig.start(routers=2)
+    await rig.ask(prompt(0, 50), doomed)
+    rig.kill_router(doomed)
+    totals = await rig.totals()
+    assert (totals["prompt_tokens"], totals["output_tokens"]) == (50, 4)
+
+
+async def test_routers_write_back_what_redis_has_lost(rig, redis_server, patient):
+    doomed = await rig.start(routers=2)
+    await rig.ask(prompt(0, 50), doomed)
+    rig.kill_router(doomed)
+    await rig.ask(prompt(1, 30))
+    await rig.totals()
+    redis_server.client.flushall()
+    await until(lambda: redis_server.client.hlen("warmfleet:v1:test:ledger:bodies") == 2)
+    rig.kill_router(rig.routers[0])
+    rig.kill_worker("w0")
+    redis_server.kill()
+    redis_server.start()
+    await rig.add_router()
+    assert (await rig.totals())["prompt_tokens"] == 80
+
+
+async def test_totals_never_fall_from_router_to_router_across_an_outage(rig, redis_server):
+    await rig.start(workers=2, routers=2)
+    seen, stale = [], []
+    for i in range(12):
+        if i == 4:
+            redis_server.kill()
+        await rig.ask(prompt(i, 20), rig.routers[i % 2])
+        for fleet in (rig.routers[i % 2], rig.routers[1 - i % 2]):
+            stats = await fleet.stats(None)
+            seen.append(stats["totals"]["requests"])
+            stale.append(stats["ledger_stale"])
+    assert seen == [count for count in range(1, 13) for _ in range(2)]
+    assert all(stale[8:])
+    redis_server.start()
+
+    async def is_fresh():
+        return not (await rig.routers[0].stats(None))["ledger_stale"]
+
+    await until(is_fresh)
+    assert (await rig.totals())["requests"] == 12
+
+
+async def test_frozen_redis_holds_up_no_response(rig, redis_server):
+    await rig.start()
+    redis_server.process.send_signal(signal.SIGSTOP)
+    started_s = time.monotonic()
+    await asyncio.gather(*(rig.ask(prompt(seed, 20)) for seed in range(5)))
+    assert time.monotonic() - started_s < 1.9  # Redis's own timeout has not even passed.
+    redis_server.process.send_signal(signal.SIGCONT)
+    assert (await rig.totals())["requests"] == 5
+
+
+async def test_tenants_have_their_own_caches_and_totals(rig):
+    fleet = await rig.start()
+    visits = [("a", ""), ("a", ""), ("b", ""), ("a", "salt"), ("", "a")]
+    streams = [
+        await rig.ask(prompt(0, 33), tenant=name or "c", namespace=name, cache_salt=salt)
+        for name, salt in visits
+    ]
+    assert [stream.sources.cached for stream in streams] == [0, 32, 0, 0, 0]
+    own = await fleet.stats("b")
+    assert (list(own["tenants"]), own["totals"]["prompt_tokens"]) == (["b"], 33)
+    assert (await fleet.stats(None))["tenants"]["a"]["cached_tokens"] == 32
+
+
+async def test_ledger_in_format_1_opens_whole(rig, redis_server):
+    counts = b'{"requests":2,"device":30,"new":8,"required":2,"output_tokens":7}'
+    body = b'{"tenants":{"acme":' + counts + b'},"histograms":{}}'
+    redis_server.client.hset("warmfleet:v1:test:ledger:numbers", "r-old", 9)
+    redis_server.client.hset("warmfleet:v1:test:ledger:bodies", "r-old", body)
+    await rig.start()
+    totals = await rig.totals()
+    assert (totals["prompt_tokens"], totals["hit_rate"], totals["output_tokens"]) == (40, 0.75, 7)
