@@ -53,6 +53,7 @@ def attend(
             DIMS=dims,
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
+            enable_fp_fusion=True,
         )
     if tables.merges.numel():
         _merge[tables.merges.numel() // COLUMNS.merges, num_heads](
@@ -62,6 +63,7 @@ def attend(
             DIMS=dims,
             PARTS=16,
             num_warps=2,
+            enable_fp_fusion=True,
         )
     return output
 
@@ -128,7 +130,7 @@ def _attend(
         start = clear
     weighted, total, peak = _absorb(
         weighted, total, peak, query, positions, keys, values, block_ids, start, stop,
-        SCALE, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, DIMS, MASKED=True,
+        SCALE, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, min(KEYS, 64), DIMS, MASKED=True,
     )  # fmt: skip
 
     result = weighted * (1.0 / total)[:, None]
@@ -165,13 +167,13 @@ def _absorb(
     lane = tl.arange(0, KEYS)
     dim = tl.arange(0, DIMS)[None, :]
     in_head = (dim < HEAD_DIM) | (DIMS == HEAD_DIM)
-    blocks = _find_blocks(block_ids, start, stop, BLOCK_SIZE, KEYS)
+    blocks = _find_blocks(block_ids, start, BLOCK_SIZE, KEYS)
     for first in range(start, stop, KEYS):
         # Items start on a block, so a turn of whole blocks has the same offsets every time.
         within = (lane if KEYS % BLOCK_SIZE == 0 else first + lane) % BLOCK_SIZE
         place = blocks.to(tl.int64)[:, None] * BLOCK_STRIDE + (within[:, None] * HEAD_DIM + dim)
         # Reading the ids a turn ahead leaves all of the pipeline's stages to the keys and values.
-        blocks = _find_blocks(block_ids, first + KEYS, stop, BLOCK_SIZE, KEYS)
+        blocks = _find_blocks(block_ids, first + KEYS, BLOCK_SIZE, KEYS)
         # Unwritten slots may hold NaN, which a weight of zero would not hide.
         written = (first + lane < stop)[:, None] & in_head if MASKED else in_head
         key = tl.load(keys + place, mask=written, other=0.0)
@@ -193,19 +195,15 @@ def _absorb(
 
 @triton.jit
 def _find_blocks(
-    block_ids: tl.tensor,
-    first: tl.tensor,
-    stop: tl.tensor,
-    BLOCK_SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
+    block_ids: tl.tensor, first: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
 ) -> tl.tensor:
-    """Return the block of each of the KEYS keys from `first`."""
+    """Return the block of each of the KEYS keys from `first`; past a request, anything."""
     lane = tl.arange(0, KEYS)
     if KEYS % BLOCK_SIZE == 0:
-        index = first // BLOCK_SIZE + lane // BLOCK_SIZE
+        places = block_ids + first // BLOCK_SIZE + lane // BLOCK_SIZE
     else:
-        index = (first + lane) // BLOCK_SIZE
-    return tl.load(block_ids + index, mask=index * BLOCK_SIZE < stop, other=0)
+        places = block_ids + (first + lane) // BLOCK_SIZE
+    return tl.load(places)
 
 
 @triton.jit

@@ -10,6 +10,8 @@ from warmfleet.kernels.gpu.tuning import Tuning
 from warmfleet.kernels.gpu.work import COLUMNS, Ints, Tables, decode_bounds, divide
 from warmfleet.kernels.interface import Batch, Heads
 
+OVERREAD = 512  # Attention reads block ids up to two turns past the table's end, and drops them.
+
 
 class Plan(NamedTuple):
     heads: Heads
@@ -23,7 +25,7 @@ def make_plan(
 ) -> Plan:
     tables, num_partials = divide(batch, heads, block_size, tuning)
     lines = Tables(*map(len, tables))
-    buffer = torch.empty(_starts(lines)[-1], dtype=torch.int32, device=device)
+    buffer = torch.empty(_starts(lines)[-1] + OVERREAD, dtype=torch.int32, device=device)
     _upload(tables, lines, buffer)
     return Plan(heads, tuning, _views(buffer, lines), num_partials)
 
@@ -45,7 +47,7 @@ class PaddedPlans:
     ) -> None:
         self._heads, self._block_size, self._tuning = heads, block_size, tuning
         self._max_blocks = -(-max_model_len // block_size)
-        length = _starts(self._bounds(max_size)[0])[-1]
+        length = _starts(self._bounds(max_size)[0])[-1] + OVERREAD
         self._buffer = torch.full((length,), -1, dtype=torch.int32, device=device)
 
     def variants(self, size: int) -> dict[bool, Plan]:

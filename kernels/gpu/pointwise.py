@@ -17,6 +17,7 @@ def add_norm(update: Tensor | None, residual: Tensor, weight: Tensor, eps: float
         WIDTH=width,
         LANES=lanes,
         num_warps=min(max(lanes // 512, 1), 16),
+        enable_fp_fusion=True,
     )
     return output
 
@@ -70,6 +71,7 @@ def rotate_and_store(
         ROWS=16,
         LANES=1 << (half - 1).bit_length(),
         num_warps=4 if half > 32 else 2,
+        enable_fp_fusion=True,
     )
     return queries
 
@@ -138,7 +140,9 @@ def gate(gate_up: Tensor) -> Tensor:
     assert gate_up.is_contiguous()
     num_tokens, width = len(gate_up), gate_up.shape[1] // 2
     output = gate_up.new_empty(num_tokens, width)
-    _gate[num_tokens, -(-width // 1024)](gate_up, output, WIDTH=width, LANES=1024, num_warps=4)
+    _gate[num_tokens, -(-width // 1024)](
+        gate_up, output, WIDTH=width, LANES=1024, num_warps=4, enable_fp_fusion=True
+    )
     return output
 
 

@@ -6,6 +6,7 @@ before, which makes it safe to prepare a step while another runs. On a CPU, the 
 the model directly.
 """
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
@@ -30,7 +31,6 @@ def bucket_sizes(max_running: int) -> list[int]:
 
 
 class DecodeGraphs:
-    @torch.inference_mode()
     def __init__(
         self, model: Transformer, kv: Tensor, block_size: int, max_running: int, max_model_len: int
     ) -> None:
@@ -49,6 +49,7 @@ class DecodeGraphs:
             for shared, plan in reversed(self._plans.variants(size).items())
         }
         if kv.is_cuda:
+            gc.collect()  # Freeing an old graph or pinned pool during a capture would break it.
             stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
             for key, forward in self._forwards.items():
                 self._forwards[key] = _Graph(forward, stream, pool)
@@ -61,7 +62,6 @@ class DecodeGraphs:
             and int(stops.max()) <= self._max_model_len
         )
 
-    @torch.inference_mode()
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Return the final hidden states, [requests, hidden], of a batch that it `takes`."""
         num_requests = len(batch.spans)

@@ -1,0 +1,117 @@
+"""The device, the models' shapes and the made-up batches that the checks share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmfleet.kernels.gpu.tuning import Tuning, tuning_for
+from warmfleet.kernels.interface import Batch, Heads
+from warmfleet.worker.model.config import ModelConfig, RotaryConfig
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+# The interpreter's bfloat16 products are wrong.
+HALF = torch.bfloat16 if ON_GPU else torch.float16
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
+# Of a row's norm. Rounding the output alone costs up to a quarter of the 16-bit ones.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+LLAMA_8B = ModelConfig(
+    num_layers=32,
+    hidden_size=4096,
+    intermediate_size=14336,
+    num_heads=32,
+    num_kv_heads=8,
+    head_dim=128,
+    vocab_size=128256,
+    max_model_len=131072,
+    rotary=RotaryConfig("llama3", 500_000.0, 8.0, 8192),
+)
+QWEN3_06B = ModelConfig(
+    num_layers=28,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_heads=16,
+    num_kv_heads=8,
+    head_dim=128,
+    vocab_size=151936,
+    max_model_len=40960,
+    rotary=RotaryConfig(rope_theta=1e6),
+    tied_embeddings=True,
+    head_norms=True,
+)
+TOY = replace(
+    QWEN3_06B,
+    num_layers=2,
+    hidden_size=48,
+    intermediate_size=80,
+    num_heads=3,
+    num_kv_heads=1,
+    head_dim=16,
+    vocab_size=200,
+    max_model_len=256,
+)
+MODELS = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-0.6B": QWEN3_06B} if ON_GPU else {"toy": TOY}
+
+
+class Figure(NamedTuple):
+    name: str
+    value: float | None
+    unit: str
+    at_least: float | None = None
+    under: float | None = None
+
+
+class Share(NamedTuple):
+    """These requests hold the first one's blocks for so many tokens."""
+
+    requests: Sequence[int]
+    num_tokens: int
+
+
+def heads_of(config: ModelConfig) -> Heads:
+    return Heads(config.num_heads, config.num_kv_heads, config.head_dim)
+
+
+def eager_tuning(num_processors: int = 132 if ON_GPU else 1) -> Tuning:
+    """This device's tiles, with thresholds so low that toy batches split and share."""
+    tuning = tuning_for(torch.cuda.get_device_capability() if ON_GPU else (9, 0), num_processors)
+    return tuning._replace(
+        wide=tuning.wide._replace(min_part_keys=1), min_shared_keys=1, min_saved_bytes=0
+    )
+
+
+def make_batch(
+    spans: Sequence[tuple[int, int]], block_size: int, shares: Sequence[Share] = ()
+) -> Batch:
+    """Give each request shuffled blocks. Block 0 is nobody's."""
+    counts = [-(-stop // block_size) for _, stop in spans]
+    free = np.random.default_rng(0).permutation(sum(counts)) + 1
+    block_ids = np.zeros((len(spans), max(counts)), np.int32)
+    for row, ids in zip(block_ids, np.split(free, np.cumsum(counts)), strict=False):
+        row[: len(ids)] = ids
+    for requests, num_tokens in shares:
+        width = num_tokens // block_size
+        block_ids[list(requests), :width] = block_ids[requests[0], :width]
+    return Batch(np.array(spans, np.int32), block_ids)
+
+
+def noise(*shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=DEVICE)
+
+
+def require_close(found: Tensor, expected: Tensor) -> float:
+    """Return the worst relative error of any row, or raise if the type does not explain it."""
+    difference = (found.double() - expected.double()).norm(dim=-1)
+    error = (difference / expected.double().norm(dim=-1)).max().item()
+    return require_within(error, TOLERANCES[found.dtype])
+
+
+def require_within(error: float, tolerance: float) -> float:
+    if not error <= tolerance:  # NaN fails too.
+        raise AssertionError(f"the error is {error:.3g}, and {tolerance:g} is allowed")
+    return error

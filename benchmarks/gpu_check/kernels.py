@@ -1,0 +1,139 @@
+"""Each kernel against the reference, on awkward shapes. A check returns its error, or raises."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.gpu_check.common import (
+    DEVICE,
+    Share,
+    eager_tuning,
+    make_batch,
+    noise,
+    require_close,
+    require_within,
+)
+from warmfleet.kernels import sampling
+from warmfleet.kernels.gpu.backend import TritonKernels
+from warmfleet.kernels.gpu.sampling import pick
+from warmfleet.kernels.interface import Batch, Heads
+from warmfleet.kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels()
+NUM_LAYERS, LAYER = 3, 1
+
+
+class Scene(NamedTuple):
+    spans: Sequence[tuple[int, int]]
+    shares: Sequence[Share] = ()
+    block_size: int = 16
+    far: bool = False  # The blocks lie more than 2**31 elements into the pool.
+
+
+SCENES = {
+    "decode": Scene([(0, 1), (15, 16), (16, 17), (63, 64), (64, 65)]),
+    "prefill": Scene([(0, 2), (0, 17), (0, 45), (120, 170)]),
+    "split": Scene([(1100, 1101), (260, 265)]),
+    "mixed": Scene([(70, 71), (125, 135), (0, 1), (5, 8), (127, 129), (33, 34)]),
+    "shared": Scene(
+        [(stop - 1, stop) for stop in (81, 49, 90, 7, 100, 49, 85, 60, 50, 55, 49, 33)]
+        + [(48, 53)],
+        [Share([0, 2, 4, 5, 6, 11, 12], 32), Share([0, 2, 4, 6], 80), Share([1, 7, 8, 9, 10], 48)],
+    ),
+    "blocks of 24": Scene([(400, 401), (390, 397), (0, 25)], block_size=24),
+    "64-bit offsets": Scene([(20, 21), (3, 19)], far=True),
+}
+
+
+def check_attend(scene: Scene, heads: Heads, dtype: torch.dtype) -> float:
+    batch, kv = _stage(scene, heads, dtype)
+    for request in REFERENCE.plan(batch, heads, scene.block_size).requests:
+        stored = noise(len(request.offsets), 2, heads.num_kv_heads, heads.head_dim, dtype=dtype)
+        kv[request.block_ids, LAYER, :, :, request.offsets] = stored
+    # Sharp scores make a single missed key show.
+    queries = 2 * noise(_num_tokens(batch), heads.num_heads, heads.head_dim, dtype=dtype)
+    kernels = TritonKernels(eager_tuning(132))
+    with _poisoned_outputs():
+        found = kernels.attend(queries, kv, LAYER, kernels.plan(batch, heads, scene.block_size))
+    expected = REFERENCE.attend(queries, kv, LAYER, REFERENCE.plan(batch, heads, scene.block_size))
+    return require_close(found.view_as(queries), expected.view_as(queries))
+
+
+def check_rotate_and_store(scene: Scene, heads: Heads, dtype: torch.dtype, normed: bool) -> float:
+    batch, kv = _stage(scene, heads, dtype)
+    num_heads, num_kv_heads, head_dim = heads
+    qkv = noise(_num_tokens(batch), (num_heads + 2 * num_kv_heads) * head_dim, dtype=dtype)
+    angles = 3 * noise(int(batch.spans.max()), head_dim // 2, dtype=torch.float32)
+    rotary = torch.stack([angles.cos(), angles.sin()], dim=1)
+    norms = (noise(head_dim, dtype=dtype), noise(head_dim, dtype=dtype), 0.1) if normed else None
+    watched = np.union1d(batch.block_ids, [0]).tolist()
+
+    results = []
+    for kernels in (TritonKernels(), REFERENCE):
+        kv[watched] = 1
+        plan = kernels.plan(batch, heads, scene.block_size)
+        with _poisoned_outputs():
+            queries = kernels.rotate_and_store(qkv, rotary, norms, kv, LAYER, plan)
+        results.append(torch.cat([queries.view(-1, head_dim), kv[watched].view(-1, head_dim)]))
+    return require_close(*results)
+
+
+def check_add_norm(width: int, dtype: torch.dtype, adds: bool) -> float:
+    update = noise(3, width, dtype=dtype) if adds else None
+    residual, weight = noise(3, width, dtype=dtype), noise(width, dtype=dtype)
+    residual[0] *= 300  # Its squares overflow float16.
+    results = []
+    for kernels in (TritonKernels(), REFERENCE):
+        state = residual.clone()
+        with _poisoned_outputs():
+            results.append(torch.cat([kernels.add_norm(update, state, weight, 0.1), state]))
+    return require_close(*results)
+
+
+def check_gate(width: int, dtype: torch.dtype) -> float:
+    gate_up = 3 * noise(3, 2 * width, dtype=dtype)
+    with _poisoned_outputs():
+        found = TritonKernels().gate(gate_up)
+    return require_close(found, REFERENCE.gate(gate_up))
+
+
+def check_pick(vocab_size: int, repeats: int) -> float:
+    """The share of draws that differ. Rounding may flip a rare near tie."""
+    kinds = [(0, 0, 1, 0), (1, 0, 1, 0), (0.7, 40, 1, 0), (1, 0, 0.5, 0), (1.3, 50, 0.8, 0.02)]
+    settings = torch.tensor(kinds * repeats, dtype=torch.float32, device=DEVICE)
+    logits = 3 * noise(len(settings), vocab_size, dtype=torch.float32)
+    logits[:, ::3] = -torch.inf
+    keys = torch.from_numpy(sampling.noise_keys((1, 0, row) for row in range(len(settings))))
+    arguments = (logits, settings, keys.to(DEVICE))
+    differs = pick(*arguments) != sampling.pick(*arguments)
+    return require_within(differs.float().mean().item(), 0.01)
+
+
+def _stage(scene: Scene, heads: Heads, dtype: torch.dtype) -> tuple[Batch, Tensor]:
+    """Return the batch, and a pool whose blocks hold NaN."""
+    batch = make_batch(scene.spans, scene.block_size, scene.shares)
+    shape = (NUM_LAYERS, 2, heads.num_kv_heads, scene.block_size, heads.head_dim)
+    first = 2**31 // int(np.prod(shape)) + 1 if scene.far else 0
+    batch.block_ids[batch.block_ids > 0] += first
+    kv = torch.empty(batch.block_ids.max() + 1, *shape, dtype=dtype, device=DEVICE)
+    kv[0] = kv[first:] = torch.nan
+    return batch, kv
+
+
+def _num_tokens(batch: Batch) -> int:
+    return int(np.diff(batch.spans).sum())
+
+
+@contextmanager
+def _poisoned_outputs() -> Iterator[None]:
+    """In this mode PyTorch fills every `empty` tensor with NaN, so an unwritten element shows."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(True)  # The public call also imports the compiler.
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before)
