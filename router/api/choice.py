@@ -1,8 +1,10 @@
 """Turns one choice's tokens into events: bytes, then text, then stop strings, then markup."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from warmfleet.router.api.events import Event, Finish, Logprobs, ScoredToken
+from warmfleet.router.api.prompts import Prompt
 from warmfleet.router.api.query import Options
 from warmfleet.router.text.decoder import StopMatcher, Utf8Stream, Vocabulary
 from warmfleet.router.text.markup import ReplyParser
@@ -30,19 +32,24 @@ class Choice:
         self._num_chars = 0
         self._scored: list[ScoredToken] = []  # They wait for their text.
 
-    def echo(self, tokens: Sequence[int], scores: Sequence[Score] | None) -> list[Event]:
-        """Repeat the prompt. `scores` begin at its second token."""
-        utf8, parts, scored = Utf8Stream(), [], []
-        for position, token in enumerate(tokens):
-            data = b"" if token in self._hidden else self._data[token]
-            if scores is not None:
-                score = scores[position - 1] if position else None
-                scored.append(ScoredToken(token, data, self._num_chars, score))
-            parts.append(utf8.feed(data))
-            self._num_chars += len(parts[-1])
-        self._utf8 = utf8  # The output may complete the prompt's last character.
-        text = "".join(parts)
-        return [*([Text(text)] if text else []), *([Logprobs(scored)] if scored else [])]
+    def echo(self, prompt: Prompt, scores: Sequence[Score] | None) -> list[Event]:
+        """Repeat the prompt, as it was sent if it was text. `scores` begin at its second token."""
+        parts = [self._utf8.feed(self._data[token]) for token in prompt.tokens]
+        decoded = "".join(parts)
+        text = decoded if prompt.text is None else prompt.text
+        added = max(decoded.find(text), 0)  # The tokenizer's BOS and leading space.
+        self._num_chars = len(text)
+        events: list[Event] = [Text(text)] if text else []
+        if scores is not None:
+            offsets = accumulate(map(len, parts), initial=-added)
+            scored = [
+                ScoredToken(token, self._data[token], max(offset, 0), score)
+                for token, offset, score in zip(
+                    prompt.tokens, offsets, [None, *scores], strict=False
+                )
+            ]
+            events.append(Logprobs(scored))
+        return events
 
     def feed(self, output: Output) -> list[Event]:
         _, _, token, finish, score = output

@@ -133,7 +133,7 @@ class _Part:
             if choice.finished:
                 continue
             echoed = self._echo and not choice.num_tokens
-            events = choice.echo(self._prompt.tokens, self._scores) if echoed else []
+            events = choice.echo(self._prompt, self._scores) if echoed else []
             events += choice.feed(item)
             num_tokens += item.token is not None
             if events:

@@ -138,7 +138,7 @@ class Call:
                 if query.options.stream:
                     last = await self._stream(generation, writer)
                 else:
-                    last = await self._collect(generation, writer)
+                    last = await self._collect(generation, writer, query.echo)
         except TimeoutError:
             if not presence.expired():
                 raise
@@ -228,7 +228,7 @@ class Call:
                 await self._send({"type": "http.response.body", "body": data, "more_body": True})
             news = await generation.read()
 
-    async def _collect(self, generation: Generation, writer: Writer) -> bytes:
+    async def _collect(self, generation: Generation, writer: Writer, echo: bool) -> bytes:
         by_choice: dict[int, list[Event]] = defaultdict(list)
         usage = generation.usage
         while not generation.finished:
@@ -240,7 +240,7 @@ class Call:
             answers = [join_events(by_choice[choice]) for choice in sorted(by_choice)]
             return orjson.dumps(writer.whole(answers, usage))
 
-        if usage.prompt_tokens + usage.completion_tokens <= INLINE_EVENTS:
+        if not echo and usage.completion_tokens <= INLINE_EVENTS:
             return word()
         return await asyncio.to_thread(word)
 

@@ -21,6 +21,7 @@ class Prompt:
     tokens: list[int]
     tail: str | None = None  # How a conversation's text ends, which may open a think block.
     message_ends: Sequence[int] = ()  # In tokens.
+    text: str | None = None  # A plain prompt, if it came as text.
 
     def first_uncached_message(self, num_cached: int) -> int | None:
         index = bisect_right(self.message_ends, num_cached)
@@ -46,7 +47,7 @@ def encode_plain(
     if not isinstance(prompt, str):
         return Prompt(prompt)
     try:
-        return Prompt(model.encoder.encode(prompt, limit, add_special_tokens))
+        return Prompt(model.encoder.encode(prompt, limit, add_special_tokens), text=prompt)
     except TooLong:
         raise too_long(limit, f"the prompt has over {2 * limit}", "prompt") from None
 

@@ -91,7 +91,9 @@ class ServedModel:
                 param="messages",
             )
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
+            text.encode()  # JSON within a call's arguments can spell a lone surrogate.
+            return text
         except Exception as error:  # A template is a program, and can fail in any way.
             message = f"The chat template cannot render this request: {str(error)[:300]}"
             raise Refusal(400, message, param="messages") from None

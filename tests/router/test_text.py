@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 
 from warmfleet.router.api.choice import Choice
 from warmfleet.router.api.events import join_events
-from warmfleet.router.api.prompts import encode_chat
+from warmfleet.router.api.prompts import Prompt, encode_chat
 from warmfleet.router.api.query import Chat, Options
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.decoder import StopMatcher, Vocabulary
@@ -152,6 +152,15 @@ def test_a_continuation_keeps_its_leading_space():
     assert generate(Vocabulary(tokenizer, 300), tokens, starts_text=False).text == " ab"
 
 
+def test_an_echo_is_the_text_as_sent_with_offsets_into_it():
+    tokenizer, text = sentencepiece("new"), "ab é</s>"
+    prompt = Prompt([tokenizer.token_to_id("<s>"), *tokenizer.encode(text).ids], text=text)
+    choice = Choice(Vocabulary(tokenizer, 300), Options(), ReplyParser(), starts_text=False)
+    answer = join_events(choice.echo(prompt, [Score(-1.0)] * 5))
+    assert answer.text == text
+    assert [scored.offset for scored in answer.tokens] == [0, 0, 2, 3, 3, 4]
+
+
 def test_a_row_of_the_model_that_has_no_token_is_no_text():
     assert generate(Vocabulary(sentencepiece("new"), 300), [299, 97]).text == "a"
 
@@ -219,6 +228,7 @@ def test_a_bad_template_is_named_at_the_start(tiny_folder, template, words):
         (None, "no chat template"),
         ("{{ raise_exception('Start with a system message') }}", "Start with a system message"),
         ("{{ 1 / (0 if add_generation_prompt else 1) }}", "division by zero"),
+        ("{{ '\\ud83d' }}", "surrogates not allowed"),
     ],
 )
 def test_a_template_that_fails_refuses_the_request(tiny_folder, template, words):
