@@ -1,10 +1,9 @@
 """What each way of sampling costs a decode step: `python -m benchmarks.sampling`.
 
-It drives one engine directly. The ways take turns, and each is given its median round.
+It drives one engine directly. The ways take turns, and each is given its best round.
 """
 
 from itertools import count
-from statistics import median
 from time import perf_counter
 
 import typer
@@ -59,7 +58,7 @@ def seconds_per_step(engine: Engine, prompts: list[list[int]], sampling: Samplin
     return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
-def main(model: str = MODEL, rounds: int = 3, gpu: bool = False) -> None:
+def main(model: str = MODEL, rounds: int = 5, gpu: bool = False) -> None:
     folder = download(model)
     engine = build_engine(EngineConfig(folder, "cuda" if gpu else "cpu", cache_tokens=16_384))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -70,9 +69,9 @@ def main(model: str = MODEL, rounds: int = 3, gpu: bool = False) -> None:
             {way: seconds_per_step(engine, prompts, sampling) for way, sampling in WAYS.items()}
             for _ in range(rounds)
         ]
-        for way in WAYS:
-            step_ms = 1000 * median(each[way] for each in times)
-            speed = median(each["greedy"] / each[way] for each in times)
+        best = {way: min(each[way] for each in times) for way in WAYS}
+        for way, seconds in best.items():
+            step_ms, speed = 1000 * seconds, best["greedy"] / seconds
             print(
                 f"{num_requests:3} x {way:28}{step_ms:7.2f} ms a step{speed:7.0%} of greedy's speed"
             )

@@ -33,22 +33,17 @@ def pick(logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
 
 
 def forbid(logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-    assert masks.shape == (len(rows), 4 * math.ceil(logits.shape[1] / 32))
-    _forbid_rows(logits.numpy(), rows.numpy(), masks.numpy().view(uint32))
+    allowed = np.unpackbits(masks.numpy(), axis=1, bitorder="little")
+    assert len(allowed) == len(rows) and allowed.shape[1] >= logits.shape[1]
+    _forbid_rows(logits.numpy(), rows.numpy(), allowed)
 
 
 @_compile
-def _forbid_rows(logits: Floats, rows: NDArray, masks: NDArray) -> None:
+def _forbid_rows(logits: Floats, rows: NDArray, allowed: NDArray) -> None:
     for index in range(len(rows)):
-        row, mask = logits[rows[index]], masks[index]
-        num_whole = len(row) // 32
-        for word in range(num_whole):
-            part, bits = row[32 * word :], mask[word]
-            for i in range(32):  # With a fixed count, this is a few vector instructions.
-                part[i] = part[i] if bits & uint32(1 << i) else float32(-np.inf)
-        for token in range(32 * num_whole, len(row)):
-            if not mask[num_whole] >> (token % 32) & 1:
-                row[token] = -np.inf
+        row, flags = logits[rows[index]], allowed[index]
+        for token in range(len(row)):
+            row[token] = row[token] if flags[token] else float32(-np.inf)
 
 
 @_compile
@@ -84,7 +79,9 @@ def _draw(logits: Floats, peaks: Floats, best: int, settings: Floats, key: NDArr
     floor = float32(max(LOWEST, top + temperature * np.log(min_p)))
     if top_k > 0:
         floor = max(floor, _kth_best(logits, peaks, top, top_k))
-    token = _race(logits, peaks, best, floor, scale, key)
+    # All tokens below this, however many, weigh less than what top_p leaves out.
+    hopeless = float32(top + temperature * np.log((1 - top_p) / len(logits)))
+    token = _race(logits, peaks, best, max(floor, hopeless), scale, key)
     if top_p < 1 and logits[token] < top:
         nucleus = top_p * _mass(logits, peaks, top, floor, scale)
         while logits[token] < top:

@@ -1,10 +1,10 @@
 """The repetition, presence and frequency penalties."""
 
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from warmfleet.worker.protocol import Sampling
@@ -14,40 +14,41 @@ MAX_REPETITION = 1e15  # Beyond this factor, either way, a logit could leave flo
 
 
 def penalizes(sampling: Sampling) -> bool:
-    return sampling._replace(grammar=None).needs_history
+    penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
+    return penalties != (0, 0, 1)
 
 
 class Penalties:
-    """One sequence's distinct tokens, and how often each occurs in its output."""
+    """One sequence's distinct tokens. Their logits shrink by `factor`, then fall by their costs."""
 
     def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
         self._sampling = sampling
         self.position = len(prompt)
-        self._factor = min(max(sampling.repetition_penalty, 1 / MAX_REPETITION), MAX_REPETITION)
-        self.tokens = np.unique(np.array(prompt if self._factor != 1 else (), np.int64))
-        self._counts = np.zeros(len(self.tokens), np.float32)
+        self.factor = min(max(sampling.repetition_penalty, 1 / MAX_REPETITION), MAX_REPETITION)
+        self.tokens = array("q", set(prompt) if self.factor != 1 else ())
+        self.costs = array("f", [0]) * len(self.tokens)
+        self._slots = {token: slot for slot, token in enumerate(self.tokens)}
+        self._counts: dict[int, int] = {}  # In the output alone.
 
     def extend(self, output: Sequence[int]) -> None:
+        presence, frequency = self._sampling.presence_penalty, self._sampling.frequency_penalty
         for token in output:
-            index = self.tokens.searchsorted(token)
-            if index == len(self.tokens) or self.tokens[index] != token:
-                self.tokens = np.insert(self.tokens, index, token)
-                self._counts = np.insert(self._counts, index, 0)
-            self._counts[index] += 1
+            if token not in self._slots:
+                self._slots[token] = len(self.tokens)
+                self.tokens.append(token)
+                self.costs.append(0)
+            count = self._counts[token] = self._counts.get(token, 0) + 1
+            self.costs[self._slots[token]] = presence + frequency * count
         self.position += len(output)
-
-    def terms(self) -> NDArray[np.float32]:
-        """[2, tokens]: what each token's logit is divided by, and then lowered by."""
-        terms = np.full((2, len(self.tokens)), self._factor, np.float32)
-        terms[1] = self._sampling.frequency_penalty * self._counts
-        terms[1] += self._sampling.presence_penalty * (self._counts > 0)
-        return terms
 
 
 def apply_penalties(logits: Tensor, rows: dict[int, Penalties]) -> None:
-    places = np.concatenate([row * logits.shape[1] + state.tokens for row, state in rows.items()])
-    terms = np.concatenate([state.terms() for state in rows.values()], axis=1)
-    index, (factors, costs) = upload(places, logits.device), upload(terms, logits.device)
-    values = logits.view(-1).index_select(0, index)
+    states, device = rows.values(), logits.device
+    sizes = [len(state.tokens) for state in states]
+    tokens = np.frombuffer(b"".join(state.tokens for state in states), np.int64)
+    places = upload(np.repeat(list(rows), sizes) * logits.shape[1] + tokens, device)
+    factors = upload(np.array([state.factor for state in states], "f4").repeat(sizes), device)
+    costs = upload(np.frombuffer(bytearray().join(state.costs for state in states), "f4"), device)
+    values = logits.view(-1).index_select(0, places)
     values = torch.where(values > 0, values / factors, values * factors) - costs
-    logits.view(-1).index_copy_(0, index, values)
+    logits.view(-1).index_copy_(0, places, values)

@@ -93,7 +93,7 @@ class Sampler:
         states = {}
         for index, row in enumerate(rows):
             draw = row.draw
-            if draw.sampling.needs_history and penalizes(draw.sampling):
+            if penalizes(draw.sampling):
                 if draw.sequence_id not in self._penalties:
                     prompt = row.tokens[: draw.num_prompt_tokens]
                     self._penalties[draw.sequence_id] = Penalties(draw.sampling, prompt)
