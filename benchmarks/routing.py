@@ -84,19 +84,24 @@ def time_decisions(options: argparse.Namespace) -> None:
         placer.add_worker(f"w{number}", Capacity(LIVE_BLOCK_SIZE, 20_000, 0, 131_072, 256))
         placer.index.replace(f"w{number}", set(everywhere).union(*own))
         placer.report(f"w{number}", Load(8, 1, random.randrange(20_000), 100_000, 0, 0, 0, 0, 6e3))
-    cases: dict[str, Callable[[], list[int]]] = {
-        "every worker holds it": lambda: head + everywhere,
-        "one worker holds most of it": lambda: chats.pop() + random_hashes(random, 100),
-        "only its head is known": lambda: head + random_hashes(random, num_blocks - 60),
-    }
+
+    def unknown() -> list[int]:
+        return head + random_hashes(random, num_blocks - 60)
+
+    cases: list[tuple[str, Callable[[], list[int]], bool]] = [
+        ("every worker holds it", lambda: head + everywhere, True),
+        ("one worker holds most of it", lambda: chats.pop() + random_hashes(random, 100), True),
+        ("only its head is known", unknown, True),
+        ("the same, while no events arrive", unknown, False),
+    ]
     print(f"{sum(placer.index.num_blocks(f'w{n}') for n in range(64)):,} entries")
     row("prompt", "median ms", "p99 ms")
-    for name, make_hashes in cases.items():
-        times = [_time_decision(placer, make_hashes()) for _ in range(500)]
+    for name, make_hashes, has_events in cases:
+        times = [_time_decision(placer, make_hashes(), has_events) for _ in range(500)]
         row(name, f"{1000 * median(times):.2f}", f"{1000 * quantiles(times, n=100)[-1]:.2f}")
 
 
-def _time_decision(placer: Placer, hashes: list[int]) -> float:
+def _time_decision(placer: Placer, hashes: list[int], has_events: bool) -> float:
     started_s = time.perf_counter()
     placement = placer.place(hashes, 32_000, 0.0)
     assert placement is not None
@@ -104,7 +109,12 @@ def _time_decision(placer: Placer, hashes: list[int]) -> float:
     placer.admit(placement, Admitted(0, placement.expected_tokens, 0, 0))
     placer.first_token(placement)
     placer.finish(placement)
-    return time.perf_counter() - started_s
+    elapsed_s = time.perf_counter() - started_s
+    if has_events:  # The new blocks come and go, so the index keeps its size.
+        new_blocks = hashes[placement.announced_blocks :]
+        placer.index.apply(placement.worker_id, new_blocks, [])
+        placer.index.apply(placement.worker_id, [], new_blocks)
+    return elapsed_s
 
 
 def bytes_per_entry(num_blocks: int) -> float:

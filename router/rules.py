@@ -15,11 +15,11 @@ RECOMPUTE_WEIGHT = 8.0  # Computing a token also delays those behind, and evicts
 MOVE_TOKENS = 1024  # Leaving a holder also loses the partial block and the unannounced answer.
 REQUEST_TOKENS = 64  # What each open request adds to a worker's load.
 CONTEXT_WEIGHT = 0.01  # And each token that its decode steps must read.
-STALL_WEIGHT = 0.05  # A prefill stalls every answer that is streaming beside it.
+STALL_WEIGHT = 0.1  # A prefill stalls every answer that is streaming beside it.
 HOME_SLACK = 0.1  # The extra load at which a prompt leaves its home, as a share of its length.
 BLIND_HOME_SLACK = 2.0  # The same without an index, when the home may well hold the prompt.
 CROWD_FACTOR, CROWD_MARGIN = 1.5, 8  # Open requests are bounded at factor × mean + margin.
-UNSEEN_WEIGHT = 4.0
+UNSEEN_WEIGHT = 8.0  # Scales the guess at what other routers have just sent to a worker.
 BURST_PROMPTS = 20  # A router judges over this many prompts how bursty the traffic is.
 MIN_PULL_TOKENS = 256  # Fewer are not worth a round trip.
 UNMEASURED_PULL_COST = 0.25
@@ -159,19 +159,20 @@ class Affinity:
     def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
         longest = prompt.longest_held(workers)
         head = self._heads.observe(prompt.hashes, longest, len(workers))
-        is_held = longest > head
         costs = _costs(prompt, _uncrowded(workers), head, longest)
-        if prompt.seat.num_routers > 1:
+        is_held = longest > head
+        is_blind = not all(worker.holdings.followed for worker in workers)
+        if prompt.seat.num_routers > 1 and not is_blind:  # Blind routers agree by the hash.
             unseen = self._unseen_tokens(prompt, workers)
             for worker in _dealt_to_others(prompt, list(costs)):
                 if not is_held or not worker.holdings.holds(prompt.hashes[longest - 1]):
                     costs[worker] += unseen
-        bound = min(costs.values()) + (0 if is_held else _home_slack(prompt, head, workers))
+        bound = min(costs.values()) + (0 if is_held else _home_slack(prompt, head, is_blind))
         key = prompt.hashes[head] if prompt.hashes else prompt.num_tokens
         chosen = _rendezvous(key, [worker for worker, cost in costs.items() if cost <= bound])
         if is_held:
             return chosen, "prefix" if prompt.held_blocks(chosen, head) == longest else "load"
-        return chosen, "hash" if len(costs) == 1 or chosen is _rendezvous(key, workers) else "load"
+        return chosen, "hash" if chosen is _rendezvous(key, workers) else "load"
 
     def _unseen_tokens(self, prompt: Prompt, workers: list[Worker]) -> float:
         """Guess what other routers have sent to each of their workers since the last reports.
@@ -220,13 +221,11 @@ def _uncrowded(workers: list[Worker]) -> list[Worker]:
     return [worker for worker, size in zip(workers, counts, strict=True) if size < bound]
 
 
-def _home_slack(prompt: Prompt, head: int, workers: list[Worker]) -> float:
+def _home_slack(prompt: Prompt, head: int, is_blind: bool) -> float:
     if not prompt.hashes:
         return 0
     own_tokens = prompt.num_tokens - head * prompt.block_size
-    if all(worker.holdings.followed for worker in workers):
-        return HOME_SLACK * own_tokens
-    return BLIND_HOME_SLACK * own_tokens + MOVE_TOKENS
+    return BLIND_HOME_SLACK * own_tokens + MOVE_TOKENS if is_blind else HOME_SLACK * own_tokens
 
 
 def _rendezvous(key: int, workers: list[Worker]) -> Worker:

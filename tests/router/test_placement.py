@@ -80,6 +80,27 @@ def test_routers_that_cannot_see_each_other_do_not_herd():
     assert max(counts.values()) <= 8
 
 
+def test_routers_that_know_of_each_other_share_out_the_emptiest_workers():
+    routers = [fleet(8) for _ in range(4)]
+    for seat, placer in enumerate(routers):
+        placer.set_routers(f"r{seat}", ["r0", "r1", "r2", "r3"])
+        for placement in [place(placer, text(f"burst {n}", 2000)) for n in range(8)]:
+            complete(placer, placement)
+        for number in range(8):
+            placer.report(f"w{number}", Load(queued_tokens=1000 * number))
+    chosen = [place(placer, text(seat, 2000)).worker_id for seat, placer in enumerate(routers)]
+    assert chosen == ["w0", "w1", "w2", "w3"]
+
+
+def test_a_document_that_is_asked_about_now_and_then_stays_on_one_worker():
+    placer, document, homes = fleet(4), text("document", 320), set()
+    for n in range(600):
+        placement = serve(placer, (document if n % 50 == 0 else []) + text(n, 40))
+        if n % 50 == 0:
+            homes.add(placement.worker_id)
+    assert len(homes) == 1
+
+
 def homes_by_hash(num_workers, warm_up):
     placer, system = fleet(num_workers, indexed=False), text("system", 500)
     for n in range(num_workers + 1):
