@@ -182,6 +182,7 @@ class Fleet:
                 worker.link.silent_beats += 1
                 if worker.link.silent_beats > _WORKER_SILENT_BEATS:
                     worker.link.close()
+            self._placer.set_routers(self._process.id, [router.id for router in self._routers()])
             self._dispatcher.retry_parked()
 
     # Figures.

@@ -166,6 +166,9 @@ def _set_switches(folder: Path) -> None:
         "RAY_SERVE_HAPROXY_METRICS_PORT": _free_port(),
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": first_port,
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": min(first_port + 1000, 65535),
+        # A busy machine starts slowly, and Serve would give up on its proxy.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": 60,
+        "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": 60,
         # Only our own log lines, and no idle processes.
         "RAY_SERVE_LOG_TO_STDERR": 0,
         "RAY_DISABLE_WORKER_LOG_PREFIX": 1,

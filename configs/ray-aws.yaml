@@ -41,5 +41,6 @@ rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 
 setup_commands: [bash ~/warmfleet/configs/node.sh install]
+head_setup_commands: [~/warmfleet-venv/bin/pip install boto3]
 head_start_ray_commands: [bash ~/warmfleet/configs/node.sh head]
 worker_start_ray_commands: [bash ~/warmfleet/configs/node.sh worker]

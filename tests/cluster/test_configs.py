@@ -1,0 +1,76 @@
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.serve.schema import ServeDeploySchema
+
+from scripts.check_layers import breaches
+from tests.harness import ROOT
+from warmfleet.cluster.settings import parse_settings
+
+CONFIGS = ROOT / "configs"
+needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
+
+
+def load(name):
+    return next(yaml.safe_load_all((CONFIGS / name).read_text()))
+
+
+def panel_queries():
+    panels = json.loads((CONFIGS / "grafana.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    return [query.replace("$__rate_interval", "1m") for query in queries]
+
+
+@pytest.mark.parametrize("name", ["ray-ssh.yaml", "ray-aws.yaml"])
+def test_cluster_file_fits_rays_schema(name):
+    config = prepare_config(load(name))
+    validate_config(config)
+    with pytest.raises(Exception, match="cluster_nmae"):
+        validate_config({**config, "cluster_nmae": ""})
+
+
+@pytest.mark.parametrize("name", ["serve-cpu.yaml", "serve-gpu.yaml", "rayservice.yaml"])
+def test_serve_config_fits_serves_schema_and_ours(name):
+    config = load(name)
+    if "spec" in config:
+        config = yaml.safe_load(config["spec"]["serveConfigV2"])
+    (application,) = ServeDeploySchema.model_validate(config).applications
+    assert parse_settings(application.args).routers == 2
+
+
+@needs_promtool
+def test_prometheus_accepts_its_config_and_the_dashboards_queries(tmp_path):
+    subprocess.run(["promtool", "check", "config", CONFIGS / "prometheus.yml"], check=True)
+    rules = [{"record": f"q{i}", "expr": query} for i, query in enumerate(panel_queries())]
+    (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "g", "rules": rules}]}))
+    subprocess.run(["promtool", "check", "rules", tmp_path / "rules.yml"], check=True)
+
+
+async def test_alerts_and_panels_name_only_metrics_that_exist(rig):
+    text = (await (await rig.start()).metrics()).decode()
+    queries = " ".join([*panel_queries(), (CONFIGS / "alerts.yml").read_text()])
+    names = set(re.findall(r"(?:vllm|warmfleet):\w+", queries))
+    assert names and {name for name in names if f"\n{name}{{" not in text} == set()
+
+
+@needs_promtool
+async def test_promtool_faults_nothing_but_the_colons_of_vllms_names(rig):
+    fleet = await rig.start()
+    await rig.ask([1, 2, 3], tenant='odd "name"\n')
+    check = ["promtool", "check", "metrics"]
+    renamed = re.sub(rb"\b(vllm|warmfleet):", rb"\1_", await fleet.metrics())
+    result = subprocess.run(check, input=renamed, capture_output=True)
+    assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_layer_check_finds_a_breach(tmp_path):
+    (tmp_path / "router").mkdir()
+    code = "from warmfleet.worker import protocol\ndef f():\n  from warmfleet.worker import engine"
+    (tmp_path / "router/a.py").write_text(code)
+    (breach,) = breaches(tmp_path)
+    assert breach == "router/a.py:3: router/ may not import warmfleet.worker.engine"

@@ -1,0 +1,110 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.tiny import save_tiny_model
+from warmfleet.cluster import environment, model_files
+from warmfleet.cluster.application import build, resolve
+from warmfleet.cluster.settings import SetupError, parse_settings, read_config_file
+
+CLEAN = "model: some/model\nworkers: 2\nmax_running: 7\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n\r\n").encode(),
+        b"# mine\n---\nmodel: ' some/model '\nworkers: '2'\nmax-num-seqs: 7\nport:",
+        b'{"model": "some/model", "workers": 2, "max_running": 7}',
+    ],
+)
+def test_config_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
+    (tmp_path / "c.yaml").write_bytes(data)
+    clean = parse_settings({"model": "some/model", "workers": 2, "max_running": 7})
+    assert parse_settings(read_config_file(tmp_path / "c.yaml")) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("wrokers: 2", "no setting 'wrokers'. Did you mean workers"),
+        ("workers: two", "workers: Input should be a valid integer"),
+        ("workers: yes", "workers: it is not a yes or no"),
+        ("admission: hopeful", "'reserve' or 'optimistic'"),
+        ("workers: 1\nworkers: 2", "sets workers twice"),
+        ("max_running: 1\nmax-num-seqs: 2", "max_running is given twice"),
+        ("workers: 3\nmax_workers: 2", "below workers"),
+        ("redis: localhost", "redis://HOST:PORT"),
+        ("a: 1\n\tb: 2", "line 2"),
+        ("workers = 2", "one `setting: value` a line"),
+        ("applications: []", "serve deploy"),
+        ("[" * 5000, "nested too deeply"),
+        ("#" * (2 << 20), "limit of 1 MiB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_config_names_its_cause(tmp_path, text, cause):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(SetupError, match=cause):
+        parse_settings(read_config_file(tmp_path / "c.yaml"))
+
+
+@pytest.mark.parametrize("args", [{"api_key": "hunter2"}, {"redis": "redis://:hunter2@here"}])
+def test_serve_config_takes_no_secret(args):
+    with pytest.raises(SetupError, match="takes no secret") as error:
+        build(args)
+    assert "hunter2" not in str(error.value)
+
+
+@pytest.mark.parametrize("text", ["", "# none yet\n"])
+def test_key_file_without_keys_never_leaves_the_server_open(tmp_path, text):
+    (tmp_path / "keys").write_text(text)
+    with pytest.raises(SetupError):
+        environment.load_keyring(parse_settings({"api_key_file": tmp_path / "keys"}))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "values", "expected"),
+    [
+        ([{"CPU": 8}], {}, ("cpu", 1, 8)),
+        ([{"CPU": 8}], {"workers": 3}, ("cpu", 3, 2)),
+        ([{"CPU": 2}], {"workers": 4}, ("cpu", 4, 1)),
+        ([{"CPU": 8}] * 3, {"workers": 2}, ("cpu", 2, 8)),
+        ([{"CPU": 8, "GPU": 4}] * 2, {}, ("cuda", 8, 2)),
+    ],
+)
+def test_defaults_follow_the_hardware(model_folder, nodes, values, expected):
+    settings = resolve(parse_settings({"model": str(model_folder), **values}), nodes)
+    assert (settings.device, settings.workers, settings.threads) == expected
+
+
+def test_identity_follows_weights_and_dtype_but_not_the_name(tmp_path):
+    def identity(name, **values):
+        settings = parse_settings({"model": str(tmp_path / name), "dtype": "float32", **values})
+        return model_files.identify(settings, tmp_path / name)
+
+    save_tiny_model(tmp_path / "a")
+    before = identity("a")
+    (tmp_path / "a").rename(tmp_path / "b")
+    assert identity("b") == before != identity("b", dtype="bfloat16")
+    weights = tmp_path / "b/model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-5000] + b"\1" * 5000)
+    assert identity("b") != before
+
+
+def test_busy_port_and_missing_model_each_give_one_line(tmp_path):
+    def complaint(*arguments):
+        command = [sys.executable, "-m", "warmfleet.cluster", "serve", *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert result.returncode == 1
+        (line,) = result.stderr.splitlines()
+        return line
+
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"127.0.0.1:{port}: Address already in use" in complaint("--port", port)
+    assert "neither a folder nor on the hub" in complaint(tmp_path / "no/model", "--port", port)
