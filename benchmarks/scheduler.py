@@ -61,22 +61,26 @@ def full_engine(random: Random, num_blocks: int) -> tuple[Engine, list[Request]]
     return engine, sample[2:]
 
 
-def time_steps(random: Random, num_steps: int = 2000) -> None:
-    engine, _ = full_engine(random, 20_000)
-    times_ms, running = [], []
-    for _ in range(num_steps + 500):
+def time_steps(random: Random, num_outputs: int, num_steps: int = 1000) -> None:
+    """Time steps with a full cache, prompts of about 560 tokens and a queue that never shrinks."""
+    engine, _ = full_engine(random, 256 * (700 + num_outputs) // BLOCK_SIZE)
+    times_ms, running, admitted = [], [], []
+    for _ in range(num_outputs + num_steps):
         for _ in range(1000 - engine.load().num_waiting):
-            engine.submit(new_request(random, random.randint(100, 900), random.randint(50, 450)))
+            max_tokens = random.randint(num_outputs // 5, 9 * num_outputs // 5)
+            engine.submit(new_request(random, random.randint(100, 900), max_tokens))
         start = perf_counter()
-        engine.step(start)
+        admitted.append(len(engine.step(start).admitted))
+        times_ms.append(1e3 * (perf_counter() - start))
         engine.take_events()
         running.append(engine.load().num_running)
-        times_ms.append(1e3 * (perf_counter() - start))
-    times_ms = times_ms[-num_steps:]
+    del times_ms[:-num_steps], running[:-num_steps], admitted[:-num_steps]
+    decoding_ms = [ms for ms, number in zip(times_ms, admitted, strict=True) if not number]
     print(
-        f"step, {mean(running[-num_steps:]):.0f} running and 1,000 waiting, cache full: "
-        f"median {median(times_ms):.2f} ms, mean {mean(times_ms):.2f} ms, "
-        f"p99 {quantiles(times_ms, n=100)[-1]:.2f} ms"
+        f"answers of {num_outputs:,} tokens, {mean(running):.0f} running, 1,000 waiting, "
+        f"{mean(admitted):.2f} admissions a step: median {median(times_ms):.2f} ms, "
+        f"mean {mean(times_ms):.2f} ms, p99 {quantiles(times_ms, n=100)[-1]:.2f} ms, "
+        f"median without an admission {median(decoding_ms):.2f} ms"
     )
 
 
@@ -104,6 +108,7 @@ def time_cache(random: Random, num_blocks: int) -> None:
 
 
 if __name__ == "__main__":
-    time_steps(Random(0))
+    time_steps(Random(0), 250)
+    time_steps(Random(0), 1000)
     time_cache(Random(0), 10_000)
     time_cache(Random(0), 1_000_000)

@@ -74,9 +74,7 @@ class Engine:
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),
             queued_tokens=scheduler.waiting.num_tokens + prefilling,
-            context_tokens=sum(
-                [seq.tokens.num_prompt + len(seq.tokens.generated) for seq in scheduler.running]
-            ),
+            context_tokens=sum([seq.num_computed for seq in scheduler.running]) + prefilling,
             held_blocks=pool.num_blocks - pool.num_available,
             cached_blocks=len(pool.tree) - host_blocks,
             host_blocks=host_blocks,
@@ -259,19 +257,28 @@ class Engine:
         result = self.runner.collect()
         for (seq, scoring), scores in zip(plan.scorings, result.scores, strict=True):
             if any(other.state != "done" for other in seq.job.seqs.values()):
-                news = PromptScores(seq.job.request.id, scoring.start, scores)
+                news = PromptScores(seq.job.id, scoring.start, scores)
                 self._progress.prompt_scores.append(news)
-        drawn, size = iter(result.drawn), self.capacity.block_size
-        for seq, draw in zip(plan.decodes, drawn, strict=False):
-            seq.num_computed += 1
+        drawn = iter(result.drawn)
+        self._land_decodes(plan.decodes, drawn)
+        for seq, span in zip(plan.prefills, plan.spans[len(plan.decodes) :], strict=True):
+            self._land_prefill(seq, span, drawn)
+
+    def _land_decodes(self, seqs: list[Seq], drawn: Iterator[Drawn]) -> None:
+        size, outputs = self.capacity.block_size, self._progress.outputs
+        for seq, draw in zip(seqs, drawn, strict=False):
+            seq.num_computed = stop = seq.num_computed + 1
             if seq.state == "done":
                 self._retire(seq)
                 continue
-            if seq.num_computed % size == 0:
+            if stop % size == 0:
                 self.scheduler.publish(seq)
-            self._accept(seq, draw)
-        for seq, span in zip(plan.prefills, plan.spans[len(plan.decodes) :], strict=True):
-            self._land_prefill(seq, span, drawn)
+            job, token = seq.job, draw.token
+            if stop < seq.max_computed and token not in job.stop_tokens and draw.error is None:
+                seq.tokens.generated.append(token)  # `_accept`, cut short for the usual case.
+                outputs.append(tuple.__new__(Output, (job.id, seq.choice, token, None, draw.score)))
+            else:
+                self._accept(seq, draw)
 
     def _land_prefill(self, seq: Seq, span: Span, drawn: Iterator[Drawn]) -> None:
         seq.num_computed = span.stop
@@ -284,7 +291,7 @@ class Engine:
                 if other.state != "done" and other.choice in tokens:
                     self._accept(other, tokens[other.choice])
                 elif other.state != "done" and not other.draws:
-                    request_id = seq.job.request.id
+                    request_id = seq.job.id
                     self._progress.outputs.append(Output(request_id, other.choice, None, "length"))
                     self._end(other)
                 if other.state == "attached":  # It finds the prompt in the cache.
@@ -297,8 +304,8 @@ class Engine:
         token, score, error = drawn
         job, tokens = seq.job, seq.tokens
         if error is not None:
-            self._progress.failures.append(Failure(job.request.id, "invalid", error))
-            self.abort(job.request.id)
+            self._progress.failures.append(Failure(job.id, "invalid", error))
+            self.abort(job.id)
             return
         tokens.generated.append(token)
         finish: FinishReason | None = None
@@ -306,7 +313,7 @@ class Engine:
             finish = "stop"
         elif tokens.num_prompt + len(tokens.generated) >= seq.max_length:
             finish = "length"
-        self._progress.outputs.append(Output(job.request.id, seq.choice, token, finish, score))
+        self._progress.outputs.append(Output(job.id, seq.choice, token, finish, score))
         if finish:
             self._end(seq)
 
@@ -327,6 +334,6 @@ class Engine:
             heir.num_seen = min(seq.num_seen, seq.tokens.num_prompt)
             self.scheduler.enqueue(heir)
         if not job.seqs:
-            del self.jobs[job.request.id]
+            del self.jobs[job.id]
             if not job.request.cache_prompt:
                 self.cache.discard(job.root)

@@ -44,6 +44,9 @@ class Scheduler:
         self.num_preemptions = 0
         self._policy = policy
         self._runner = runner
+        self._growth_tokens = config.growth_tokens
+        if config.admission == "reserve":
+            self._growth_tokens = cache.pool.num_blocks * config.block_size
         self._unready: list[Seq] = []  # Their grammars are being compiled.
         self._stalled: Seq | None = None  # Found no room, and nothing has freed or shared any.
 
@@ -106,8 +109,11 @@ class Scheduler:
 
     def publish(self, seq: Seq) -> None:
         assert seq.lease is not None
-        known = len(seq.tokens) if self.config.cache_outputs else seq.tokens.num_prompt
-        self.cache.publish(seq.lease, seq.tokens, min(seq.num_computed, known))
+        tokens, stop = seq.tokens, seq.num_computed
+        if stop <= tokens.num_prompt or not self.config.cache_outputs:
+            self.cache.publish(seq.lease, tokens.prompt, min(stop, tokens.num_prompt))
+        else:
+            self.cache.publish(seq.lease, tokens, min(stop, len(tokens)))
 
     def prefilled(self, seq: Seq) -> None:
         """Share the chunk of a running sequence's prompt that a step has just computed."""
@@ -166,21 +172,17 @@ class Scheduler:
                 seq.block_ids.append(pool.allocate())
 
     def _plan_decodes(self, plan: Plan) -> None:
-        decodes, spans = plan.decodes, plan.spans
-        for seq in self.running:
+        plan.decodes = [
+            seq for seq in self.running if seq.prefill_stop <= seq.num_launched < seq.max_computed
+        ]
+        for seq in plan.decodes:
             start = seq.num_launched
-            if seq.prefill_stop <= start < seq.max_computed:
-                assert seq.lease is not None
-                seq.num_launched = stop = start + 1
-                decodes.append(seq)
-                hidden = seq.lease.scored
-                spans.append(
-                    Span(seq.id, seq.tokens, start, stop, seq.block_ids, seq.draws, hidden)
-                )
-        plan.budget -= len(decodes)
+            seq.num_launched = stop = start + 1
+            fields = seq.id, seq.tokens, start, stop, seq.block_ids, seq.draws, seq.keeps_hidden
+            plan.spans.append(tuple.__new__(Span, fields))  # Twice as fast as Span(*fields).
+        plan.budget -= len(plan.decodes)
 
     def _plan_prefill(self, plan: Plan, seq: Seq) -> None:
-        assert seq.lease is not None
         start = seq.num_launched
         stop = min(seq.prefill_stop, start + plan.budget)
         if seq.job.lacks_scores:
@@ -193,11 +195,11 @@ class Scheduler:
         if draws and not seq.tokens.generated:
             fresh = (other for other in seq.attached if not other.tokens.generated)
             draws += [other.draws[0] for other in fresh if other.state != "done"]
-        hidden = seq.lease.scored
+        hidden = seq.keeps_hidden
         plan.prefills.append(seq)
         plan.spans.append(Span(seq.id, seq.tokens, start, stop, seq.block_ids, draws, hidden))
         if start < seq.num_seen:
-            plan.recomputed.append(Recomputed(seq.job.request.id, min(stop, seq.num_seen) - start))
+            plan.recomputed.append(Recomputed(seq.job.id, min(stop, seq.num_seen) - start))
         plan.budget -= stop - start
         seq.num_launched = stop
 
@@ -256,21 +258,21 @@ class Scheduler:
                 return True
         return False
 
-    def _num_blocks(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.config.block_size)
-
-    def _blocks_ahead(self, seq: Seq) -> int:
-        """Count the blocks that admission makes sure a sequence can have."""
-        if self.config.admission == "reserve":
-            return self._num_blocks(seq.max_computed)
-        length = len(seq.tokens) + self.config.growth_tokens
-        return max(self._num_blocks(min(length, seq.max_computed)), len(seq.block_ids))
+    def _blocks_ahead(self, seq: Seq, length: int) -> int:
+        """Count the blocks that admission makes sure a sequence of this length can have."""
+        return -(-min(length + self._growth_tokens, seq.max_computed) // self.config.block_size)
 
     def _has_room(self, plan: Plan, seq: Seq, match: Match) -> bool:
-        cost = self.cache.memory_cost(match, self._blocks_ahead(seq))
+        cost = self.cache.memory_cost(match, self._blocks_ahead(seq, len(seq.tokens)))
+        spare = self.cache.pool.num_available - cost
+        if spare >= len(self.running) * (self._growth_tokens // self.config.block_size + 1):
+            return True  # However much they are owed.
         if plan.promised is None:
-            plan.promised = sum(self._blocks_ahead(s) - len(s.block_ids) for s in self.running)
-        return cost + plan.promised <= self.cache.pool.num_available
+            plan.promised = sum(map(self._owed, self.running))
+        return spare >= plan.promised
+
+    def _owed(self, seq: Seq) -> int:
+        return self._blocks_ahead(seq, max(seq.prefill_stop, seq.num_launched)) - len(seq.block_ids)
 
     def _claim(self, plan: Plan, seq: Seq, match: Match) -> None:
         job, request = seq.job, seq.job.request
@@ -279,12 +281,12 @@ class Scheduler:
             sources = self.cache.sources(match, len(request.tokens) - 1, request.id)
             plan.admitted.append(Admitted(request.id, *sources))
             job.kind = self._policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
-        num_blocks = self._num_blocks(len(seq.tokens))
+        num_blocks = -(-len(seq.tokens) // self.config.block_size)
         lease = self.cache.claim(match, num_blocks, job.root, hashes, job.lacks_scores)
         self.waiting.admit(seq)
         seq.state, seq.lease, seq.block_ids = "running", lease, lease.block_ids
-        seq.prefill_stop = len(seq.tokens)
+        seq.prefill_stop, seq.keeps_hidden = len(seq.tokens), lease.scored
         seq.num_launched = seq.num_computed = match.num_tokens
         self.running[seq] = self.prefilling[seq] = None
-        assert plan.promised is not None
-        plan.promised += self._blocks_ahead(seq) - num_blocks
+        if plan.promised is not None:
+            plan.promised += self._owed(seq)

@@ -48,6 +48,7 @@ class History(Sequence[int]):
 
 class Job:
     def __init__(self, request: Request) -> None:
+        self.id = request.id
         self.request = request
         # A request that opts out of the cache has a namespace of its own, which ends with it. Its
         # choices thus share the prompt, and it survives a preemption, like any other.
@@ -84,6 +85,7 @@ class Seq:
         self.attached: list[Seq] = []
         self.lease: Lease | None = None
         self.block_ids: list[int] = []  # The lease's own list.
+        self.keeps_hidden = False  # Likewise the lease's, at hand for every step.
         self.prefill_stop = 0  # Its length when it was last admitted.
         self.num_launched = 0  # Positions that are cached, computed or being computed.
         self.num_computed = 0  # Those of them that are not in flight.

@@ -65,8 +65,9 @@ def score_from_blocks_that_have_no_logits(original, self, root, tokens, scored):
 
 def trust_a_recycled_nodes_logits(original, self, block, parent, key, block_hash, scored):
     stale = self.scored[:]
-    original(self, block, parent, key, block_hash, scored)
-    self.scored[self.node_at[block]] |= stale[self.node_at[block]]
+    node = original(self, block, parent, key, block_hash, scored)
+    self.scored[node] |= stale[node]
+    return node
 
 
 @pytest.mark.parametrize(

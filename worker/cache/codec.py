@@ -27,7 +27,7 @@ class Codec:
 
     def hash(self, parent: bytes | int, key: bytes) -> int:
         """Hash a whole block that holds generated tokens. A prompt's hashes come with it."""
-        return hash_blocks(parent, self.unpack(key), self.count(key))[0]
+        return hash_blocks(parent, array("I", key), len(key) // 4)[0]
 
 
 class RunCodec(Codec):

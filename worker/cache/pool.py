@@ -69,7 +69,6 @@ class BlockPool:
 
     def allocate(self) -> int:
         """Return a device block with one holder and no content."""
-        assert self.num_available, "the caller checks for room"
         block = self.free.pop() if self.free else self._evict()
         self.ref_counts[block] = 1
         return block
@@ -91,17 +90,19 @@ class BlockPool:
             blocks.append(self._duplicate(source, hidden))
         return blocks
 
-    def release(self, block: int, kind: int) -> None:
-        self.ref_counts[block] -= 1
-        count = self.ref_counts[block]
-        assert count >= 0, "a block was released twice"
-        if count == 0:
+    def release(self, blocks: Sequence[int], kind: int) -> None:
+        ref_counts, retained = self.ref_counts, self.retention.until_s
+        for block in reversed(blocks):  # So that a tail is evicted before its head.
+            ref_counts[block] = count = ref_counts[block] - 1
+            assert count >= 0, "a block was released twice"
+            if count:
+                continue
             node = self.node_at[block]
             if node == NONE:
                 self.free.append(block)
             else:
                 self._kinds[node] = kind
-                self._enqueue(node, self.now_s)
+                self.unheld.push(node, RETAINED if node in retained else kind, self.now_s)
 
     def touch(self, node: int) -> None:
         """Count a block as just used."""
@@ -111,11 +112,12 @@ class BlockPool:
 
     def insert(
         self, block: int, parent: Parent, key: bytes, block_hash: int | None, scored: bool
-    ) -> None:
-        """Make a held block's content known."""
+    ) -> int:
+        """Make a held block's content known, and return its node."""
         node = self.tree.add(parent, key, block_hash)
         self.scored[node] = scored
         self._bind(node, block)
+        return node
 
     def merge(self, block: int, node: int, scored: bool) -> int:
         """Trade a private block for the node that has the same content, and return its block."""
@@ -134,27 +136,30 @@ class BlockPool:
 
     def remove(self, node: int) -> None:
         """Forget a leaf. Its block is free, or else private to its holder."""
-        block, parent = self.block_of[node], self.tree.parents[node]
         if not self.is_held(node):
             self._order(node).remove(node)
-            (self.free_host if self.on_host[node] else self.free).append(block)
+            (self.free_host if self.on_host[node] else self.free).append(self.block_of[node])
         if not self.on_host[node]:
             self._unbind(node)
+        self._forget(node)
+        self.unheld_host.lost_child(self.tree.parents[node])
+
+    def _forget(self, node: int) -> None:
         self.tree.remove(node)
         self.retention.until_s.pop(node, None)
         self.pulled_for.pop(node, None)
-        self.unheld_host.lost_child(parent)
 
     def _evict(self) -> int:
+        assert self.unheld.size, "the caller checks for room"
         if not self.free_host and self.unheld_host.size:
             self.remove(self.unheld_host.victim(self.now_s))
         node = self.unheld.victim(self.now_s)
-        if not self.free_host:
-            self.remove(node)
-            return self.free.pop()
-        source = self.place(node)
         self.unheld.remove(node)
         self._unbind(node)
+        if not self.free_host:
+            self._forget(node)
+            return self.block_of[node]
+        source = self.place(node)
         self.block_of[node], self.on_host[node] = self.free_host.pop(), True
         self.copies.append(Copy(source, self.place(node), bool(self.scored[node])))
         self._enqueue(node, self.unheld.used_s(node))

@@ -108,18 +108,21 @@ class PrefixCache:
         """Offer the first `stop` tokens, which are computed, to later lookups."""
         if lease.epoch != self.epoch:
             return
-        size = self.block_size
-        for start in range(lease.num_shared * size, stop, size):
-            key = self.codec.pack(tokens, start, min(start + size, stop))
-            own = self.pool.node_at[lease.block_ids[lease.num_shared]]
+        pool, size, index = self.pool, self.block_size, lease.num_shared
+        parent: Parent = pool.node_at[lease.block_ids[index - 1]] if index else lease.root
+        for start in range(index * size, stop, size):
+            whole = start + size <= stop
+            key = self.codec.pack(tokens, start, start + size if whole else stop)
+            own = pool.node_at[lease.block_ids[lease.num_shared]]
             if own != NONE:
-                if self.pool.tree.keys[own] == key:
+                if pool.tree.keys[own] == key:
                     return
-                self.pool.remove(own)  # It has grown since it was published.
-            if start + size <= stop:
-                self._publish_whole(lease, key)
+                pool.remove(own)  # It has grown since it was published.
+            if whole:
+                parent = self._publish_whole(lease, parent, key)
+                lease.num_shared += 1
             else:
-                self._publish_partial(lease, key)
+                self._publish_partial(lease, parent, key)
 
     def retain(self, root: bytes, tokens: Sequence[int], stop: int, duration_s: float) -> None:
         """Keep what is cached of the first `stop` tokens ahead of other blocks."""
@@ -136,8 +139,7 @@ class PrefixCache:
             self.pool.touch(node)
 
     def release(self, lease: Lease, kind: int = AWAITED) -> None:
-        for block in reversed(lease.block_ids):  # So that a tail is evicted before its head.
-            self.pool.release(block, kind)
+        self.pool.release(lease.block_ids, kind)
 
     def discard(self, root: bytes) -> None:
         """Remove everything under a root, none of which may be held."""
@@ -156,21 +158,17 @@ class PrefixCache:
                 best, most = node, num_common
         return best, most
 
-    def _parent(self, lease: Lease) -> Parent:
-        index = lease.num_shared
-        return self.pool.node_at[lease.block_ids[index - 1]] if index else lease.root
+    def _publish_whole(self, lease: Lease, parent: Parent, key: bytes) -> int:
+        pool, index = self.pool, lease.num_shared
+        block = lease.block_ids[index]
+        if pool.tree.children(parent):
+            if (twin := pool.tree.find(parent, key)) is not None:
+                lease.block_ids[index] = pool.merge(block, twin, lease.scored)
+                return twin
+            self._remove_covered(parent, key, lease.scored)
+        return pool.insert(block, parent, key, self._hash(lease, parent, key), lease.scored)
 
-    def _publish_whole(self, lease: Lease, key: bytes) -> None:
-        index, parent = lease.num_shared, self._parent(lease)
-        twin = self.pool.tree.find(parent, key)
-        if twin is None:
-            self._insert(lease, parent, key, self._hash(lease, parent, key))
-        else:
-            lease.block_ids[index] = self.pool.merge(lease.block_ids[index], twin, lease.scored)
-        lease.num_shared += 1
-
-    def _publish_partial(self, lease: Lease, key: bytes) -> None:
-        parent = self._parent(lease)
+    def _publish_partial(self, lease: Lease, parent: Parent, key: bytes) -> None:
         cover, num_common = self._closest(parent, key, lease.scored)
         if cover is not None and num_common == self.codec.count(key):
             self.pool.touch(cover)
@@ -180,18 +178,18 @@ class PrefixCache:
             if self.pool.is_held(twin):
                 return
             self.pool.remove(twin)
-        self._insert(lease, parent, key, None)
+        self._remove_covered(parent, key, lease.scored)
+        self.pool.insert(lease.block_ids[lease.num_shared], parent, key, None, lease.scored)
 
-    def _insert(self, lease: Lease, parent: Parent, key: bytes, block_hash: int | None) -> None:
-        """Add a lease's next block, in place of a partial one that it makes useless."""
+    def _remove_covered(self, parent: Parent, key: bytes, scored: bool) -> None:
+        """Remove a partial block that one with this key makes useless."""
         pool = self.pool
         for node in pool.tree.around(parent, key, 1):
             other = pool.tree.keys[node]
             covered = self.codec.common(key, other) == self.codec.count(other)
             wanted = pool.is_held(node) or node in pool.retention.until_s
-            if covered and not wanted and pool.scored[node] <= lease.scored:
+            if covered and not wanted and pool.scored[node] <= scored:
                 pool.remove(node)
-        pool.insert(lease.block_ids[lease.num_shared], parent, key, block_hash, lease.scored)
 
     def _hash(self, lease: Lease, parent: Parent, key: bytes) -> int | None:
         if lease.hashes is None:

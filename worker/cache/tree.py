@@ -98,35 +98,39 @@ class PrefixTree:
             self._journal.add(block_hash)
         if isinstance(parent, bytes):
             self.parents[node], self._roots[node] = NONE, parent
+            self._add_sibling(parent, node)
         else:
             self.parents[node] = parent
-        self._link(parent, node)
+            if self._only_child[parent] == NONE and parent not in self._siblings:
+                self._only_child[parent] = node
+            else:
+                self._add_sibling(parent, node)
         return node
 
     def remove(self, node: int) -> None:
-        assert not self.children(node), "only a leaf can leave the tree"
-        parent = self.parent(node)
-        if siblings := self._siblings.get(parent):
-            del siblings[self._position(siblings, self.keys[node])]
-            if not siblings:
-                del self._siblings[parent]
-        elif isinstance(parent, int):
+        assert self._only_child[node] == NONE and node not in self._siblings, "it is not a leaf"
+        parent = self.parents[node]
+        if parent != NONE and self._only_child[parent] == node:
             self._only_child[parent] = NONE
+        else:
+            self._remove_sibling(self._roots.pop(node, parent), node)
         if self.announced[node]:
             self._journal.remove(self.hashes[node])
-        self._roots.pop(node, None)
         self.keys[node] = b""
         self._unused.append(node)
 
-    def _link(self, parent: Parent, node: int) -> None:
+    def _add_sibling(self, parent: Parent, node: int) -> None:
         if parent not in self._siblings:
-            others = self.children(parent)
+            self._siblings[parent] = array("i", self.children(parent))
             if isinstance(parent, int):
-                self._only_child[parent] = NONE if others else node
-                if not others:
-                    return
-            self._siblings[parent] = array("i", others)
+                self._only_child[parent] = NONE
         insort(self._siblings[parent], node, key=self.keys.__getitem__)
+
+    def _remove_sibling(self, parent: Parent, node: int) -> None:
+        siblings = self._siblings[parent]
+        del siblings[self._position(siblings, self.keys[node])]
+        if not siblings:
+            del self._siblings[parent]
 
     def _position(self, siblings: Sequence[int], key: bytes) -> int:
         return bisect_left(siblings, key, key=self.keys.__getitem__)
