@@ -37,7 +37,9 @@ class Engine:
         self, config: SchedulerConfig, runner: Runner, layout: str = "", codec: Codec | None = None
     ) -> None:
         num_blocks, num_host_blocks = runner.num_blocks, runner.num_host_blocks
-        policy = Policy() if config.eviction == "lru" else ConversationPolicy(config.block_size)
+        policy = Policy()
+        if config.eviction == "conversation":
+            policy = ConversationPolicy(config.block_size, num_blocks + num_host_blocks)
         max_retained = int(config.retained_share * num_blocks)
         self.pool = BlockPool(num_blocks, num_host_blocks, policy, max_retained)
         self.cache = PrefixCache(self.pool, config.block_size, codec or Codec())

@@ -42,7 +42,7 @@ class Scheduler:
         self.running: dict[Seq, None] = {}
         self.prefilling: dict[Seq, None] = {}  # The running ones whose prompt is not yet computed.
         self.num_preemptions = 0
-        self._policy = policy
+        self.policy = policy
         self._runner = runner
         self._growth_tokens = config.growth_tokens
         if config.admission == "reserve":
@@ -280,7 +280,7 @@ class Scheduler:
         if job.kind is None:
             sources = self.cache.sources(match, len(request.tokens) - 1, request.id)
             plan.admitted.append(Admitted(request.id, *sources))
-            job.kind = self._policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
+            job.kind = self.policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
         num_blocks = -(-len(seq.tokens) // self.config.block_size)
         lease = self.cache.claim(match, num_blocks, job.root, hashes, job.lacks_scores)
         self.waiting.admit(seq)

@@ -37,6 +37,11 @@ class Simulation(Client):
             eviction=random.choice(["conversation", "lru"]),
             growth_tokens=random.choice([0, 0, 4]),
         )
+        if self.config.eviction == "conversation" and random.random() < 0.7:
+            # A seed is too short for the policy to learn much. Any opinion at all must be safe.
+            policy = self.engine.scheduler.policy
+            policy.classify = lambda *args: random.randint(1, 4)
+            policy.worth = lambda *args: random.random()
         self.runner.on_launch = self._check_step
         self.seen = Counter()  # What has happened, to show that the seeds reach it all.
         self._texts = [[]]

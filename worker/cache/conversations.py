@@ -7,7 +7,7 @@ block is worth the best rate of hits for time spent that keeping it can still ea
 
 A kind with little evidence borrows the table of all kinds together. Equal worth evicts the oldest,
 and that is the way back to LRU: everything is worth the same until there is evidence, and whenever
-returning turns find most of their blocks, since there is then little to win and much to lose.
+LRU would keep most of what turns come back for, since there is then little to win and much to lose.
 """
 
 from bisect import bisect_right
@@ -39,6 +39,7 @@ class Visit:
     """One prompt, from its admission until it is forgotten."""
 
     time_s: float
+    num_stored: int  # Blocks that the cache had taken in before it.
     turn: int = 0
     pace_s: float = 0.0  # The usual time between its conversation's turns.
     kind: int = AWAITED
@@ -89,26 +90,25 @@ def best_rates(chances: Sequence[float]) -> list[float]:
 
 
 class ConversationPolicy(Policy):
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, block_size: int, num_blocks: int) -> None:
         num_histories = 1 + (len(TURN_EDGES) + 1) * (len(PACE_EDGES_S) + 1)
         self.num_kinds = AWAITED + num_histories * (len(NEW_TOKEN_EDGES) + 1)
         self._block_size = block_size
+        self._num_blocks = num_blocks
         self._marked: dict[int, Visit] = {}  # A collision of hashes only misjudges a kind.
         self._by_age: list[deque[Visit]] = [deque() for _ in AGE_EDGES_S]
         self._pooled = LifeTable()
         self._tables = [LifeTable() for _ in range(self.num_kinds + 1)]
         self._rates: dict[int, list[float]] = {}  # By kind, worked out when first needed.
-        self._num_visits = 0
+        self._num_visits = self._num_stored = 0
         self._wanted = self._missed = 0.0  # Blocks that recent turns came back for.
 
     def classify(self, hashes: Sequence[int], num_cached: int, now_s: float) -> int:
         self._grow_older(now_s)
-        visit = Visit(now_s)
-        num_known = self._recognise(visit, hashes)
+        visit = Visit(now_s, self._num_stored)
+        self._num_stored += len(hashes) + 1 - num_cached
+        num_known = self._recognise(visit, hashes, num_cached)
         visit.kind = self._kind(visit, (len(hashes) - num_known) * self._block_size)
-        if visit.turn:
-            self._wanted = FADING * self._wanted + num_known
-            self._missed = FADING * self._missed + max(num_known - num_cached, 0)
         if hashes:
             index = max(len(hashes) - 1 - MARGIN_TOKENS // self._block_size, num_known)
             self._remember(visit, hashes[min(index, len(hashes) - 1)])
@@ -125,7 +125,7 @@ class ConversationPolicy(Policy):
             self._rates[kind] = [*best_rates(self._tables[kind].chances(self._pooled)), 0.0]
         return self._rates[kind][bisect_right(AGE_EDGES_S, age_s)]
 
-    def _recognise(self, visit: Visit, hashes: Sequence[int]) -> int:
+    def _recognise(self, visit: Visit, hashes: Sequence[int], num_cached: int) -> int:
         """Link a visit to the turn before it, and return how many blocks that one had."""
         for index in reversed(range(len(hashes))):
             if earlier := self._marked.get(hashes[index]):
@@ -136,8 +136,17 @@ class ConversationPolicy(Policy):
                 if earlier.num_returns <= MAX_RETURNS:
                     visit.turn = earlier.turn + 1
                     visit.pace_s = sqrt(gap_s * earlier.pace_s) if earlier.turn else gap_s
+                    self._judge_lru(earlier, visit, index + 1, num_cached)
                 return index + 1
         return 0
+
+    def _judge_lru(self, earlier: Visit, visit: Visit, num_wanted: int, num_cached: int) -> None:
+        """Count as missed what was, and what LRU would surely have lost in the meantime."""
+        num_kept = min(num_cached, num_wanted)
+        if visit.num_stored - earlier.num_stored >= self._num_blocks:
+            num_kept = 0
+        self._wanted = FADING * self._wanted + num_wanted
+        self._missed = FADING * self._missed + num_wanted - num_kept
 
     def _kind(self, visit: Visit, num_new_tokens: int) -> int:
         turn, pace = bisect_right(TURN_EDGES, visit.turn), bisect_right(PACE_EDGES_S, visit.pace_s)
@@ -159,8 +168,10 @@ class ConversationPolicy(Policy):
 
     def _grow_older(self, now_s: float) -> None:
         """Record each visit's outcome when an age is over, so that early returns weigh no more."""
+        work = 1000  # A long silence is caught up with over several calls.
         for age, visits in enumerate(self._by_age):
-            while visits and now_s - visits[0].time_s >= AGE_EDGES_S[age]:
+            while work and visits and now_s - visits[0].time_s >= AGE_EDGES_S[age]:
+                work -= 1
                 visit = visits.popleft()
                 if visit.return_age is None or visit.return_age >= age:
                     self._pooled.record(age, visit.return_age == age)
