@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -42,16 +43,23 @@ def status(
         if as_json:
             print(json.dumps(stats, indent=2))
             return
-        with Live(auto_refresh=False, console=Console()) as live:
-            while True:
-                time.sleep(INTERVAL_S)  # A rate takes two readings.
-                earlier, stats = stats, _fetch(remote)
-                live.update(render(stats, earlier), refresh=True)
-                if not watch:
-                    break
+        views = _views(remote, stats)
+        if not watch:
+            Console(highlight=False).print(next(views))
+            return
+        with Live(auto_refresh=False, console=Console(highlight=False)) as live:
+            for view in views:
+                live.update(view, refresh=True)
     except RemoteError as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from None
+
+
+def _views(remote: Remote, stats: Stats) -> Iterator[RenderableType]:
+    while True:
+        time.sleep(INTERVAL_S)  # A rate takes two readings.
+        earlier, stats = stats, _fetch(remote)
+        yield render(stats, earlier)
 
 
 def _fetch(remote: Remote) -> Stats:
