@@ -137,10 +137,8 @@ class Heads:
         return head
 
     def _branch(self, block: int) -> None:
-        fork = self._forks[block] = self._forks.pop(block, None) or Fork(
-            last_prompt=self._num_prompts
-        )
-        fork.branches += 1
+        self._forks.setdefault(block, Fork(last_prompt=self._num_prompts)).branches += 1
+        self._forks.move_to_end(block)
         if len(self._forks) > MAX_FORKS:
             self._forks.popitem(last=False)
 

@@ -123,7 +123,10 @@ def replay(
     else:
         sweep.show(results)
     if plot:
-        sweep.draw(results, plot)
+        try:
+            sweep.draw(results, plot)
+        except OSError as error:
+            raise _bad("--plot", f"cannot write {plot}: {error.strerror}") from None
 
 
 def _bad(flag: str, message: str) -> typer.BadParameter:

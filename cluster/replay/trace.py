@@ -23,7 +23,8 @@ class TraceRequest(NamedTuple):
     num_prompt_tokens: int
     num_output_tokens: int
     ids: list[int]  # One for each block of the prompt, a partial last block included.
-    output_ids: Sequence[int] = ()  # The whole blocks after those, where they were recorded.
+    output_ids: Sequence[int] = ()  # The whole blocks after those.
+    has_answer: bool = False  # Whether ids cover the answer too, as in a recording.
 
 
 class Trace(NamedTuple):
@@ -103,14 +104,14 @@ def _request(
             f"{num_prompt_tokens} tokens in blocks of {block_size} need {num_blocks} hash_ids, "
             f"not {len(ids)}; if the blocks have another size, give --block-size"
         )
-    output_ids = _ids(record, "output_hash_ids") if record.get("output_hash_ids") else []
+    has_answer = record.get("output_hash_ids") is not None
+    output_ids = _ids(record, "output_hash_ids") if has_answer else []
     parent, numbered = -1, []
     for block in ids + output_ids:
         parent = prefixes.setdefault((parent, block), len(prefixes))
         numbered.append(parent)
-    return TraceRequest(
-        time_s, num_prompt_tokens, num_output_tokens, numbered[:num_blocks], numbered[num_blocks:]
-    )
+    ids, output_ids = numbered[:num_blocks], numbered[num_blocks:]
+    return TraceRequest(time_s, num_prompt_tokens, num_output_tokens, ids, output_ids, has_answer)
 
 
 def _field(record: dict[str, Any], name: str) -> Any:

@@ -96,6 +96,6 @@ def cache_answer(engine: Engine, traced: TraceRequest) -> None:
     ids = [*traced.ids, *traced.output_ids]
     del ids[(traced.num_prompt_tokens + traced.num_output_tokens) // size :]
     first = traced.num_prompt_tokens // size
-    if traced.output_ids and len(ids) > first:
+    if traced.has_answer and len(ids) > first:
         tokens = IdTokens(ids, len(ids) * size, size)
         engine.import_blocks(ROOT, tokens, ids, first, len(ids) - first, b"", None)

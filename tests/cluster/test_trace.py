@@ -110,8 +110,8 @@ def test_routers_record_into_one_file_that_reads_back(tmp_path):
     assert read_trace(path) == Trace(
         16,
         [
-            TraceRequest(0, 20, 50, [0, 1], [2, 3]),
-            TraceRequest(2, 100, 0, [0, 1, 2, 3, 4, 5, 6], []),
-            TraceRequest(3, 20, 1, [7, 8], []),
+            TraceRequest(0, 20, 50, [0, 1], [2, 3], True),
+            TraceRequest(2, 100, 0, [0, 1, 2, 3, 4, 5, 6], [], True),
+            TraceRequest(3, 20, 1, [7, 8], [], True),
         ],
     )
