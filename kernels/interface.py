@@ -1,7 +1,7 @@
 """What a model needs from a back end. `reference` is the specification of each operation.
 
 The KV pool is [blocks, layers, 2, kv_heads, block_size, head_dim], so that a block travels as one
-piece. A back end may order the last two axes as it likes, and names its order in `layout`.
+piece. A back end may order one layer's part of a block as it likes, and names that in `layout`.
 """
 
 from collections.abc import Callable, Iterable

@@ -177,7 +177,9 @@ def test_index_out_of_range_never_reaches_compiled_code(token, span, block_id, n
 def test_shared_prefix_is_read_once():
     block_ids = np.int32([[*range(125), 200 + request] for request in range(16)])
     plan = make_plan(Batch(np.int32([(2005, 2006)] * 16), block_ids), Heads(9, 3, 64), 16, 2)
-    assert sum(stop - start for *_, start, stop in plan.pieces) == 2000 + 16 * 6
+    assert (
+        sum(stop - start for *_, start, stop in np.reshape(plan.pieces, (-1, 5))) == 2000 + 16 * 6
+    )
 
 
 @settings(deadline=None, max_examples=60)
@@ -193,10 +195,10 @@ def test_plan_shows_every_token_each_of_its_positions_once(seed, block_size, num
     spans = np.int32([starts, starts + rng.choice([1, 1, 1, 5, 99], num_requests)]).T
     plan = make_plan(Batch(spans, block_ids), Heads(8, 2, 64), block_size, num_threads)
     seen = np.zeros((len(plan.positions), 900), int)
-    for first, count, request, start, stop in plan.pieces:
+    for first, count, request, start, stop in np.reshape(plan.pieces, (-1, 5)):
         blocks = np.arange(start, stop) // block_size
         assert start % 16 == 0 and start < stop
         for row in plan.entry_rows[first : first + count]:
             assert (block_ids[plan.requests[row], blocks] == block_ids[request, blocks]).all()
             seen[row, start:stop] += 1
-    assert (seen[np.arange(900) <= plan.positions[:, None]] == 1).all()
+    assert (seen[np.arange(900) <= np.array(plan.positions)[:, None]] == 1).all()
