@@ -25,6 +25,7 @@ def main() -> int:
     parser.add_argument("--only", default="", metavar="TEXT", help="run the checks named like this")
     arguments = parser.parse_args()
     os.environ["TRITON_INTERPRET"] = "0" if ON_GPU else "1"
+    os.environ["PYTHONWARNINGS"] = "ignore:::triton.runtime.interpreter"  # Of NaN in padding.
     from benchmarks.gpu_check import checks  # Triton reads that variable as it is imported.
 
     correctness, speed = (

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from time import perf_counter
+from timeit import repeat
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -99,6 +101,20 @@ def prefill(heads: Heads, wide: Tile | None = None) -> list[Figure]:
         )
         for start, stop in PREFILLS
     ]
+
+
+def planning(heads: Heads) -> list[Figure]:
+    """The host's work on a full batch, which a step in flight must outlast."""
+    spans, groups = [(CONTEXT - 1, CONTEXT)] * 256, np.arange(256).reshape(16, 16).tolist()
+    figures = []
+    for name, shares in ("apart", []), ("in 16 groups", [Share(g, CONTEXT // 2) for g in groups]):
+        batch = make_batch(spans, BLOCK_SIZE, shares)
+        work = partial(make_plan, batch, heads, BLOCK_SIZE, _tuning(), DEVICE)
+        fastest = min(repeat(work, number=1, repeat=20))
+        figures.append(
+            Figure(f"planning 256 x {CONTEXT:,}, {name}", fastest * 1e6, "us of host time")
+        )
+    return figures
 
 
 def other_tiles() -> tuple[list[Tile], list[Tile]]:

@@ -46,6 +46,7 @@ def speed() -> Iterator[Check]:
             yield Check(model, partial(measure, heads_of(shape)))
         yield Check(model, partial(engine.engine_speed, shape, shape is LLAMA_8B or not ON_GPU))
     model, shape = next(iter(MODELS.items()))
+    yield Check(model, partial(attention_speed.planning, heads_of(shape)))
     measures = (attention_speed.decode, attention_speed.prefill)
     for attempt, tiles in zip(measures, attention_speed.other_tiles(), strict=True):
         for tile in tiles:

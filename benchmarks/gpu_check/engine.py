@@ -35,7 +35,7 @@ from warmfleet.worker.model.weights import random_weights
 from warmfleet.worker.protocol import Output, Progress, Request, Sampling, hash_blocks, root_hash
 
 BLOCK_SIZE = 16 if ON_GPU else 4
-LOGPROB_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
+LOGPROB_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.15}
 NUM_RUNNING, PROMPT, LONG_PROMPT, NUM_STEPS = (64, 512, 2048, 64) if ON_GPU else (2, 2, 3, 2)
 
 

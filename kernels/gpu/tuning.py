@@ -37,7 +37,7 @@ NARROW = Tile(16, 64, num_warps=4, num_stages=3, num_resident=3, max_waves=3, mi
 WIDE = Tile(128, 64, num_warps=8, num_stages=3, num_resident=1, max_waves=4, min_part_keys=256)
 WIDE_HOPPER = WIDE._replace(keys=128)
 # Exact float32 products do not use the tensor cores, and hold far more in registers.
-FLOAT32 = NARROW._replace(keys=32, num_stages=2)
+FLOAT32 = NARROW._replace(keys=32, num_warps=8, num_stages=2)
 
 
 def tuning_for(capability: tuple[int, int], num_processors: int) -> Tuning:

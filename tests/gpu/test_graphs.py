@@ -1,0 +1,67 @@
+"""Padding and bucketing, alone and under the real engine. On a GPU, real graphs are replayed."""
+
+import pytest
+import torch
+
+from benchmarks.gpu_check.common import DEVICE, TOY, Share, eager_tuning, make_batch
+from benchmarks.gpu_check.engine import check_engine
+from warmfleet.kernels.gpu.backend import TritonKernels
+from warmfleet.kernels.gpu.plan import PaddedPlans
+from warmfleet.kernels.reference import ReferenceKernels
+from warmfleet.worker.model.transformer import Transformer
+from warmfleet.worker.model.weights import random_weights
+from warmfleet.worker.runner.graphs import DecodeGraphs, bucket_sizes
+
+# Nothing writes a padding row's attention, and the interpreter's numpy warns of what lies there.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def toy(kernels):
+    return Transformer(TOY, random_weights(TOY, torch.float32, DEVICE), kernels)
+
+
+@pytest.mark.parametrize("max_running", [1, 3, 16, 100, 256, 512])
+def test_the_sizes_end_at_the_largest_batch(max_running):
+    sizes = bucket_sizes(max_running)
+    assert sizes == sorted(set(sizes))
+    assert (sizes[0], sizes[-1]) == (1, max_running)
+
+
+def test_graphs_take_only_one_token_spans_that_fit():
+    model = toy(TritonKernels())
+    graphs = DecodeGraphs(model, model.new_kv(2, 16), 16, 2, 64)
+    assert graphs.takes(make_batch([(0, 1), (63, 64)], 16))
+    for spans in [(0, 1), (5, 7)], [(0, 1)] * 3, [(64, 65)]:
+        assert not graphs.takes(make_batch(spans, 16))
+
+
+def test_padded_steps_match_the_reference_and_write_only_their_own_slots():
+    model, reference = toy(TritonKernels(eager_tuning())), toy(ReferenceKernels())
+    kv = model.new_kv(24, 16).normal_()
+    expected_kv = kv.clone()
+    graphs = DecodeGraphs(model, kv, 16, 8, 256)
+    # A smaller batch follows a larger one, both within a size and across sizes.
+    for lengths, shares in [
+        ([35, 33, 40, 47, 2, 36], [Share([0, 1, 2, 3, 5], 32)]),
+        ([1, 17, 16, 3, 9], []),
+        ([200, 5, 30], []),
+    ]:
+        batch = make_batch([(length - 1, length) for length in lengths], 16, shares)
+        tokens = torch.randint(TOY.vocab_size, (len(lengths),), device=DEVICE)
+        plan = reference.kernels.plan(batch, reference.heads, 16)
+        expected = reference.forward(tokens, expected_kv, plan)
+        torch.testing.assert_close(graphs.forward(tokens, batch), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(kv, expected_kv, atol=1e-4, rtol=0)
+
+
+def test_the_engine_answers_as_the_reference_does_with_padding_sharing_and_overlap(monkeypatch):
+    seen, load = set(), PaddedPlans.load
+
+    def spy(self, batch, size):
+        shared = load(self, batch, size)
+        seen.add((size > len(batch.spans), shared))
+        return shared
+
+    monkeypatch.setattr(PaddedPlans, "load", spy)
+    assert check_engine(TOY, torch.float32) < 1e-3
+    assert {(True, True), (False, False)} <= seen
