@@ -21,7 +21,7 @@ from warmfleet.kernels.cpu.native import (
     itemsize,
     local,
 )
-from warmfleet.kernels.cpu.rowwise import key_strip
+from warmfleet.kernels.cpu.rowwise import find_strip
 from warmfleet.kernels.cpu.stage import Precision
 from warmfleet.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
 from warmfleet.kernels.cpu.vectors import (
@@ -38,7 +38,7 @@ from warmfleet.kernels.cpu.vectors import (
 )
 
 CHUNK = 256  # Positions
-STRIPS = CHUNK // LANES  # A chunk's table lists this many strips of keys, then as many of values.
+STRIPS = CHUNK // LANES
 NO_SCORE = -1e30
 
 
@@ -57,26 +57,29 @@ def attend(stage: Record, step: Record, task: int, precision: Precision) -> None
         clear(partials + row * (pitch + LANES), pitch + LANES)
         partials[row * (pitch + LANES) + pitch] = NO_SCORE
 
-    table, upcoming = local(2 * STRIPS, INT64), local(2 * STRIPS, INT64)
+    # The addresses of this chunk's keys, then its values, strip by strip; and of the next chunk.
+    table, upcoming = local(2 * STRIPS, INT64), local(STRIPS, INT64)
     copies = local(2 * CHUNK * step.head_dim + TILE_COLUMNS * 2, precision.stored)
     # Blocks lie at strides that collide in the caches, so a chunk that is read often is copied.
     in_place = num_rows <= 2 * TILE_ROWS and step.strip_size == LANES and step.head_dim == pitch
     size = ceil_div(stop - start, ceil_div(stop - start, CHUNK) * TILE_COLUMNS) * TILE_COLUMNS
     _locate(upcoming, stage, step, task, start, precision)
     for position in range(start, stop, size):
-        copy(table, upcoming, 2 * STRIPS)
+        count = min(size, stop - position)
+        for strip in range(ceil_div(count, TILE_COLUMNS) * 2):
+            keys = at(upcoming[strip], precision.stored)
+            values = keys + LANES * step.head_dim
+            if not in_place or 0 < count - strip * LANES < LANES:
+                keys = copies + strip * LANES * step.head_dim
+                values = keys + CHUNK * step.head_dim
+                _copy_strip((keys, values), stage, step, task, position + strip * LANES, precision)
+            table[strip], table[STRIPS + strip] = address_of(keys), address_of(values)
         if position + size < stop:
             _locate(upcoming, stage, step, task, position + size, precision)
         elif task + 1 < step.num_pieces * step.num_kv_heads:
             _locate(upcoming, stage, step, task + 1, _piece(step, task + 1)[3], precision)
-        count = min(size, stop - position)
-        for strip in range(count // LANES if in_place else 0, ceil_div(count, LANES)):
-            keys = copies + 2 * strip * LANES * step.head_dim
-            _copy_strip(keys, stage, step, task, position + strip * LANES, precision)
-            table[strip] = address_of(keys)
-            table[STRIPS + strip] = address_of(keys + LANES * step.head_dim)
         rows = (queries, limits, partials, num_rows)
-        _attend_chunk(rows, (table, upcoming, position, count), step, precision)
+        _attend_chunk(rows, (table, upcoming, position, count, in_place), step, precision)
 
 
 @compiled
@@ -97,34 +100,34 @@ def _locate(
 ) -> None:
     """List a chunk's strips where they lie in the pool. Past the piece's end, repeat the last."""
     _, _, request, _, stop = _piece(step, task)
-    plane = stage.layer * 2 * step.num_kv_heads + task % step.num_kv_heads
+    plane = stage.layer * step.num_kv_heads + task % step.num_kv_heads
     for strip in range(STRIPS):
         start = min(position + strip * LANES, (stop - 1) // LANES * LANES)
-        keys = key_strip(step, request, start, plane, precision)
-        table[strip] = address_of(keys)
-        table[STRIPS + strip] = address_of(
-            keys + step.num_kv_heads * step.block_size * step.head_dim
-        )
+        table[strip] = address_of(find_strip(step, request, start, plane, precision))
 
 
 @compiled
 def _copy_strip(
-    keys: Pointer, stage: Record, step: Record, task: int, position: int, precision: Precision
+    targets: tuple[Pointer, Pointer],
+    stage: Record,
+    step: Record,
+    task: int,
+    position: int,
+    precision: Precision,
 ) -> None:
-    """Assemble 16 positions' keys, and their values behind them, with zeros past the end."""
+    """Assemble 16 positions' keys and values. Values past the end become 0: they may be NaN."""
     _, _, request, _, stop = _piece(step, task)
-    plane = stage.layer * 2 * step.num_kv_heads + task % step.num_kv_heads
+    plane = stage.layer * step.num_kv_heads + task % step.num_kv_heads
     head_dim, size, pair = step.head_dim, step.strip_size, 4 // itemsize(precision.operand)
-    values, count = keys + LANES * head_dim, min(LANES, stop - position)
+    (keys, values), count = targets, max(0, min(LANES, stop - position))
     for slot in range(0, count, size):
-        source = key_strip(step, request, position + slot, plane, precision)
+        source = find_strip(step, request, position + slot, plane, precision)
         if size == LANES:
             copy(keys, source, LANES * head_dim)
         else:
             for depth in range(0, head_dim, pair):
                 copy(keys + depth * LANES + slot * pair, source + depth * size, size * pair)
-        source = source + step.num_kv_heads * step.block_size * head_dim
-        copy(values + slot * head_dim, source, size * head_dim)
+        copy(values + slot * head_dim, source + size * head_dim, size * head_dim)
     whole = ceil_div(count, pair) * pair
     clear(values + whole * head_dim, (LANES - whole) * head_dim)
     if whole > count:
@@ -135,46 +138,65 @@ def _copy_strip(
 @compiled
 def _attend_chunk(
     rows: tuple[Pointer, Pointer, Pointer, int],
-    chunk: tuple[Pointer, Pointer, int, int],
+    chunk: tuple[Pointer, Pointer, int, int, bool],
     step: Record,
     precision: Precision,
 ) -> None:
     queries, limits, partials, num_rows = rows
-    table, upcoming, position, count = chunk
-    pitch, pair = step.head_pitch, 4 // itemsize(precision.operand)
-    element, half_bytes = at(0, precision.stored), LANES * pair * itemsize(precision.stored)
+    table, upcoming, position, count, in_place = chunk
+    pitch, pair, stored = step.head_pitch, 4 // itemsize(precision.operand), precision.stored
+    half_bytes, value_bytes = (
+        LANES * pair * itemsize(stored),
+        step.head_dim * pair * itemsize(stored),
+    )
     scores = local(TILE_ROWS * CHUNK, FLOAT32)
     weights = local(TILE_ROWS * CHUNK, precision.operand)
-    num_tiles = ceil_div(num_rows, TILE_ROWS)
-    share = ceil_div(half_bytes, num_tiles)  # Each tile prefetches its part of the next chunk.
-    key_steps, value_steps = step.head_dim // pair, LANES // pair
-    for tile in range(num_tiles):
-        top = tile * TILE_ROWS
-        height = min(TILE_ROWS, num_rows - top)
-        num_strips = 0
+    # The next chunk is prefetched in order, at the pace at which this one is used.
+    pace, strip_bytes = half_bytes // (1 if in_place else 4), 2 * LANES // pair * value_bytes
+    cursor = (0, 0)
+    for top in range(0, num_rows, TILE_ROWS):
+        height, num_strips = min(TILE_ROWS, num_rows - top), 0
         for row in range(top, top + height):
             num_strips = max(
                 num_strips, ceil_div(max(min(limits[row] - position, count), 0), LANES)
             )
-        left = Rows(queries + top * pitch, pitch)
+        if num_strips == 0:
+            continue
+        left, num_steps = Rows(queries + top * pitch, pitch), step.head_dim // pair
         for strip in range(0, num_strips, 2):
-            keys = Walk(table + strip, 0, table[strip + 1] - table[strip], half_bytes)
-            gap = upcoming[strip + 1] - upcoming[strip]
-            ahead = Walk(upcoming + strip, tile * share * key_steps, gap, share)
+            keys = Walk(at(table[strip], stored), table[strip + 1] - table[strip], half_bytes)
+            ahead, cursor = _look_ahead(upcoming, cursor, pace, num_steps, strip_bytes)
             output = Rows(scores + strip * LANES, CHUNK)
-            multiply(output, False, left, height, keys, element, ahead, (1, key_steps))
+            multiply(output, False, left, height, keys, ahead, num_steps)
         sums = partials + top * (pitch + LANES)
         for row in range(height):
             visible = min(limits[top + row] - position, count)
             line = (scores + row * CHUNK, weights + row * CHUNK, visible, num_strips * LANES)
             _soften(line, sums + row * (pitch + LANES), pitch, precision)
-        left, stride = Rows(weights, CHUNK), step.head_dim * pair * itemsize(precision.stored)
-        for part in range(pitch // TILE_COLUMNS):
-            values = Walk(table + STRIPS, part * 2 * half_bytes, half_bytes, stride)
-            offset = (tile * (pitch // TILE_COLUMNS) + part) * 2 * share * value_steps
-            ahead = Walk(upcoming + STRIPS, offset, share, 2 * share)
-            output = Rows(sums + part * TILE_COLUMNS, pitch + LANES)
-            multiply(output, True, left, height, values, element, ahead, (num_strips, value_steps))
+        run = 1 if in_place else num_strips  # Copied values lie end to end.
+        for strip in range(0, num_strips, run):
+            left, num_steps = Rows(weights + strip * LANES, CHUNK), run * LANES // pair
+            for column in range(0, pitch, TILE_COLUMNS):
+                start = at(table[STRIPS + strip], stored) + column * pair
+                ahead, cursor = _look_ahead(upcoming, cursor, pace, num_steps, strip_bytes)
+                output, values = (
+                    Rows(sums + column, pitch + LANES),
+                    Walk(start, half_bytes, value_bytes),
+                )
+                multiply(output, True, left, height, values, ahead, num_steps)
+
+
+@compiled
+def _look_ahead(
+    strips: Pointer, cursor: tuple[int, int], pace: int, num_steps: int, strip_bytes: int
+) -> tuple[Walk, tuple[int, int]]:
+    """Return what to prefetch during some steps, and the (strip, byte) at which that ends."""
+    strip, offset = cursor
+    if strip == STRIPS:
+        return Walk(at(address_of(strips), FLOAT32), 0, 0), cursor
+    ahead = Walk(at(strips[strip] + offset, FLOAT32), pace, 2 * pace)
+    offset += 2 * pace * num_steps
+    return ahead, (strip, offset) if offset < strip_bytes else (strip + 1, 0)
 
 
 @compiled

@@ -5,17 +5,17 @@ model is turned into a list of stages over fixed buffers, and a team of threads 
 """
 
 import math
+from array import array
 from typing import NamedTuple
 
 import numba
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from warmfleet.kernels.cpu.native import BFLOAT16, FLOAT16, FLOAT32, HAS_BFLOAT16_DOT
 from warmfleet.kernels.cpu.packing import Packed, Packer, allocate, pad
-from warmfleet.kernels.cpu.plan import Plan, make_plan
+from warmfleet.kernels.cpu.plan import Ints, Plan, make_plan
 from warmfleet.kernels.cpu.stage import STAGE, Op, Precision, Stage, Step
 from warmfleet.kernels.cpu.team import Team
 from warmfleet.kernels.cpu.tile import TILE_COLUMNS
@@ -37,7 +37,6 @@ class CpuKernels:
         self._team = Team(num_threads)
 
     def plan(self, batch: Batch, heads: Heads, block_size: int) -> Plan:
-        assert (batch.spans[:, 1] <= batch.block_ids.shape[1] * block_size).all(), "too few blocks"
         return make_plan(batch, heads, block_size, self._team.num_threads)
 
     def fuse(self, parameters: Parameters) -> "CpuModel":
@@ -83,20 +82,19 @@ class CpuModel:
         return allocate(shape, self._dtype)
 
     def forward(self, tokens: Tensor, kv: Tensor, plan: Plan, rows: Tensor | None) -> Tensor:
-        token_ids = tokens.numpy().astype(np.int64)
-        picks = np.arange(len(token_ids)) if rows is None else rows.numpy().astype(np.int64)
+        token_ids = array("q", tokens.tolist())
+        picks = array("q", range(len(token_ids)) if rows is None else rows.tolist())
         self._check(token_ids, picks, kv, plan)
-        if len(token_ids) > len(self._buffers.residual):
+        if len(token_ids) > self._max_rows:
             self._reserve(1 << (len(token_ids) - 1).bit_length())
         num_partials = len(plan.entry_rows) * self._heads.num_heads * (self._head_pitch + LANES)
-        if num_partials > len(self._partials):
+        if num_partials > self._partials.numel():
             self._partials = allocate((2 * num_partials,), torch.float32)
+        lists = {"tokens": token_ids, "picks": picks, **plan._asdict()}
         step = Step(
             num_threads=self._team.num_threads,
             num_rows=len(token_ids),
             num_picked=len(picks),
-            tokens=token_ids.ctypes.data,
-            picks=picks.ctypes.data,
             **self._heads._asdict(),
             head_pitch=self._head_pitch,
             rotary=self._rotary.data_ptr(),
@@ -105,40 +103,38 @@ class CpuModel:
             block_size=kv.shape[4],
             block_pitch=kv.stride(0),
             strip_size=math.gcd(kv.shape[4], LANES),
-            **{name: array.ctypes.data for name, array in plan._asdict().items()},
-            max_blocks=plan.block_ids.shape[1],
-            num_pieces=len(plan.pieces),
+            **{name: values.buffer_info()[0] for name, values in lists.items()},
+            max_blocks=len(plan.block_ids) // (plan.requests[-1] + 1),
+            num_pieces=len(plan.pieces) // 5,
             num_entries=len(plan.entry_rows),
             partials=self._partials.data_ptr(),
         )
         self._team.run(self._stages, step, self._precision)
-        return self._buffers.normed[: len(picks), : self._hidden_size].to(self._dtype, copy=True)
+        return self._output[: len(picks)].to(self._dtype, copy=True)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        assert hidden.shape[1:] == (self._hidden_size,)
+        num_rows, width = hidden.shape
+        assert width == self._hidden_size
         source = pad(hidden.to(self._operand), 2).contiguous()
-        logits = torch.empty(len(hidden), len(self._head.panels) * TILE_COLUMNS)
+        logits = torch.empty(num_rows, self._head.num_panels * TILE_COLUMNS)
         stages = np.array([_stage(Op.PROJECT, source, logits, self._head)], STAGE)
-        self._team.run(stages, Step(self._team.num_threads, len(hidden)), self._precision)
-        return logits[:, : self._vocab_size].contiguous()
+        self._team.run(stages, Step(self._team.num_threads, num_rows), self._precision)
+        padded = self._vocab_size % TILE_COLUMNS
+        return logits[:, : self._vocab_size].contiguous() if padded else logits
 
-    def _check(
-        self, tokens: NDArray[np.int64], picks: NDArray[np.int64], kv: Tensor, plan: Plan
-    ) -> None:
+    def _check(self, tokens: Ints, picks: Ints, kv: Tensor, plan: Plan) -> None:
         """Compiled code checks no bounds."""
         _, num_kv_heads, head_dim = self._heads
-        if self._paired and kv.shape[4] % 2:
+        num_blocks, *_, block_size, _ = kv.shape
+        if self._paired and block_size % 2:
             raise ValueError("bfloat16 on this processor needs an even block size")
-        assert kv.shape[1:] == (len(self._layers), 2, num_kv_heads, kv.shape[4], head_dim)
-        assert kv.dtype == self._dtype and kv[0].is_contiguous()
+        assert kv.shape == (num_blocks, len(self._layers), 2, num_kv_heads, block_size, head_dim)
+        assert kv.dtype == self._dtype and (kv.is_contiguous() or kv[0].is_contiguous())
         assert len(picks) <= len(tokens) == len(plan.positions)
-        for name, indices, size in [
-            ("token", tokens, self._vocab_size),
-            ("row", picks, len(tokens)),
-            ("block", plan.block_ids, len(kv)),
-            ("position", plan.positions, len(self._rotary)),
-        ]:
-            assert indices.view(np.uint64).max(initial=0) < max(size, 1), f"{name} out of range"
+        assert min(tokens) >= 0 and max(tokens) < self._vocab_size, "token out of range"
+        assert all(0 <= row < len(tokens) for row in picks), "row out of range"
+        assert max(plan.block_ids) < num_blocks, "block out of range"
+        assert max(plan.positions) < self._rotary.shape[0], "position out of range"
 
     def _reserve(self, num_rows: int) -> None:
         def buffer(width: int, dtype: torch.dtype) -> Tensor:
@@ -157,6 +153,7 @@ class CpuModel:
             picked_residual=buffer(self._hidden_size, torch.float32),
             picked_attended=buffer(num_heads * head_dim, self._operand),
         )
+        self._max_rows, self._output = num_rows, self._buffers.normed[:, : self._hidden_size]
         self._stages = np.array(self._list_stages(self._buffers), STAGE)
 
     def _list_stages(self, buffers: Buffers) -> list[Stage]:
@@ -216,7 +213,7 @@ def _stage(op: Op, source: Tensor, target: Tensor, matrix: Packed | None = None)
         width=matrix.width,
         weights=matrix.panels.data_ptr(),
         bias=0 if matrix.bias is None else matrix.bias.data_ptr(),
-        num_panels=len(matrix.panels),
+        num_panels=matrix.num_panels,
     )
 
 

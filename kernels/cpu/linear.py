@@ -37,10 +37,11 @@ def project(stage: Record, num_rows: int, task: int, upcoming: int, precision: P
     num_tiles = all_tiles * (band + 1) // num_bands - first_tile
     pair = 4 // itemsize(precision.operand)
     num_steps, half_bytes = stage.width // pair, LANES * pair * itemsize(precision.stored)
-    panels, gate_up = local(2, INT64), local(TILE_ROWS * TILE_COLUMNS, FLOAT32)
-    panels[0], panels[1] = panel_address(stage, task, precision), upcoming
-    weights = Walk(panels, 0, half_bytes, 2 * half_bytes)
-    share = ceil_div(2 * half_bytes, num_tiles)  # Each tile prefetches its part of the next panel.
+    gate_up = local(TILE_ROWS * TILE_COLUMNS, FLOAT32)
+    start = at(panel_address(stage, task, precision), precision.stored)
+    weights = Walk(start, half_bytes, 2 * half_bytes)
+    # Each tile prefetches its part of the next panel. A lone tile is faster left to the hardware.
+    share = ceil_div(2 * half_bytes, num_tiles) if num_tiles > 1 else 0
     for tile in range(num_tiles):
         row = (first_tile + tile) * TILE_ROWS
         count = min(TILE_ROWS, num_rows - row)
@@ -51,9 +52,8 @@ def project(stage: Record, num_rows: int, task: int, upcoming: int, precision: P
         if stage.op != Op.PROJECT_GATE:
             corner = row * stage.target_pitch + panel * TILE_COLUMNS
             output = Rows(at(stage.target, FLOAT32) + corner, stage.target_pitch)
-        ahead = Walk(panels + 1, tile * share * num_steps, share // 2, share)
-        adding, element = stage.op == Op.PROJECT_ADD, at(0, precision.stored)
-        multiply(output, adding, left, count, weights, element, ahead, (1, num_steps))
+        ahead = Walk(at(upcoming + tile * share * num_steps, FLOAT32), share // 2, share)
+        multiply(output, stage.op == Op.PROJECT_ADD, left, count, weights, ahead, num_steps)
         if stage.bias:
             _add_bias(output, count, at(stage.bias, FLOAT32) + panel * TILE_COLUMNS)
         if stage.op == Op.PROJECT_GATE:

@@ -24,7 +24,8 @@ Record = Any
 Element = Any  # A scalar whose type, not its value, says what a pointer points at.
 
 # Numba has no 16-bit floats, so two integer types stand for them.
-FLOAT32, BFLOAT16, FLOAT16, INT64 = np.float32(0), np.uint16(0), np.int16(0), np.int64(0)
+BFLOAT16, FLOAT16 = np.uint16(0), np.int16(0)
+FLOAT32, INT32, INT64 = np.float32(0), np.int32(0), np.int64(0)
 
 _chosen = numba.config.CPU_FEATURES
 FEATURES = frozenset((get_host_cpu_features() if _chosen is None else _chosen).split(","))

@@ -21,6 +21,10 @@ class Packed(NamedTuple):
     bias: Tensor | None  # float32
 
     @property
+    def num_panels(self) -> int:
+        return self.panels.shape[0]
+
+    @property
     def width(self) -> int:
         return self.panels.shape[1] * self.panels.shape[3]
 

@@ -4,22 +4,21 @@ Blocks that several requests share make one piece for all of their tokens, and a
 A long context is cut up when there would otherwise be too few pieces to keep the threads busy.
 """
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate, chain
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NamedTuple, TypeAlias
 
 from warmfleet.kernels.cpu.vectors import LANES
 from warmfleet.kernels.interface import Batch, Heads
 
 MAX_PIECE_ROWS = 96  # Tokens times the query heads of one KV head
 MIN_PIECE_POSITIONS = 128
-TASKS_PER_THREAD = 3
+TASKS_PER_THREAD = 2
 
-Ints = NDArray[np.int64]
+# Not NumPy's arrays: a step flushes the caches, and a cold NumPy call is slow.
+Ints: TypeAlias = "array[int]"
 
 
 class Piece(NamedTuple):
@@ -32,7 +31,7 @@ class Piece(NamedTuple):
 class Plan(NamedTuple):
     """An entry is one token in one piece, and gets one partial result for each head."""
 
-    block_ids: Ints  # [requests, max_blocks]
+    block_ids: Ints  # [requests, max_blocks], of 32 bits; the others have 64
     requests: Ints  # [tokens]
     positions: Ints  # [tokens]
     pieces: Ints  # [pieces, 5]: first entry, number of entries, request, start, stop
@@ -42,37 +41,41 @@ class Plan(NamedTuple):
 
 
 def make_plan(batch: Batch, heads: Heads, block_size: int, num_threads: int) -> Plan:
-    spans = batch.spans.tolist()
-    requests = [request for request, span in enumerate(spans) for _ in range(*span)]
+    spans, block_ids = batch.spans.tolist(), batch.block_ids.tolist()
+    assert all(0 <= start < stop <= len(block_ids[0]) * block_size for start, stop in spans)
     positions = [position for span in spans for position in range(*span)]
     max_tokens = max(1, MAX_PIECE_ROWS * heads.num_kv_heads // heads.num_heads)
     pieces = [
-        Piece(rows, request, start, min(stop, max(positions[row] for row in rows) + 1))
-        for all_rows, request, start, stop in _regions(batch, block_size, max_tokens)
-        for rows in (all_rows[i : i + max_tokens] for i in range(0, len(all_rows), max_tokens))
+        Piece(rows, request, start, min(stop, max([positions[row] for row in rows]) + 1))
+        for all_rows, request, start, stop in _regions(spans, block_ids, block_size, max_tokens)
+        for rows in [all_rows[i : i + max_tokens] for i in range(0, len(all_rows), max_tokens)]
     ]
     if num_threads > 1:
         pieces = list(_cut(pieces, -(-TASKS_PER_THREAD * num_threads // heads.num_kv_heads)))
     pieces.sort(key=_cost, reverse=True)
-    firsts = accumulate((len(piece.rows) for piece in pieces), initial=0)
-    table = [(first, len(p.rows), *p[1:]) for first, p in zip(firsts, pieces, strict=False)]
-    entry_rows = np.fromiter(chain.from_iterable(piece.rows for piece in pieces), np.int64)
-    order = entry_rows.argsort(kind="stable")
+    table, entry_rows = array("q"), array("q")
+    entries: list[list[int]] = [[] for _ in positions]
+    for rows, *place in pieces:
+        table.extend([len(entry_rows), len(rows), *place])
+        for row in rows:
+            entries[row].append(len(entry_rows))
+            entry_rows.append(row)
     return Plan(
-        block_ids=batch.block_ids.astype(np.int64, order="C"),
-        requests=np.array(requests, np.int64),
-        positions=np.array(positions, np.int64),
-        pieces=np.array(table, np.int64),
+        block_ids=array("I", batch.block_ids.astype("int32", copy=False).tobytes()),
+        requests=array("q", [request for request, span in enumerate(spans) for _ in range(*span)]),
+        positions=array("q", positions),
+        pieces=table,
         entry_rows=entry_rows,
-        entries_by_row=order,
-        entry_bounds=entry_rows[order].searchsorted(np.arange(len(positions) + 1)),
+        entries_by_row=array("q", chain.from_iterable(entries)),
+        entry_bounds=array("q", accumulate(map(len, entries), initial=0)),
     )
 
 
-def _regions(batch: Batch, block_size: int, max_tokens: int) -> Iterator[Piece]:
+def _regions(
+    spans: list[list[int]], block_ids: list[list[int]], block_size: int, max_tokens: int
+) -> Iterator[Piece]:
     """Walk down the tree of shared prefixes, and cover every request's positions once."""
-    spans = batch.spans.tolist()
-    firsts = list(accumulate((stop - start for start, stop in spans), initial=0))
+    firsts = list(accumulate([stop - start for start, stop in spans], initial=0))
     rows = [list(range(firsts[i], firsts[i + 1])) for i in range(len(spans))]
     # Each holds requests, the number of blocks they are known to share, and the positions covered.
     pending = [(list(range(len(spans))), 0, 0)]
@@ -81,22 +84,25 @@ def _regions(batch: Batch, block_size: int, max_tokens: int) -> Iterator[Piece]:
         branches = defaultdict(list)
         for request in members:
             may_share = len(rows[request]) < max_tokens and spans[request][0] // block_size > depth
-            branches[batch.block_ids[request, depth] if may_share else -1 - request].append(request)
+            branches[block_ids[request][depth] if may_share else -1 - request].append(request)
         for branch in branches.values():
             leader = branch[0]
             if len(branch) == 1:
                 yield Piece(rows[leader], leader, covered, spans[leader][1])
                 continue
             limit = min(spans[request][0] for request in branch) // block_size
-            block_ids = batch.block_ids[branch, depth:limit]
-            agree = (block_ids == block_ids[0]).all(axis=0)
-            shared = limit if agree.all() else depth + int(agree.argmin())
+            shared = depth + _common_length([block_ids[i][depth:limit] for i in branch])
             stop = shared * block_size // LANES * LANES
             if stop - covered < MIN_PIECE_POSITIONS:
                 stop = covered
             else:
                 yield Piece([row for i in branch for row in rows[i]], leader, covered, stop)
             pending.append((branch, shared, stop))
+
+
+def _common_length(lists: list[list[int]]) -> int:
+    low, high = min(lists), max(lists)  # Whatever these two share, all between them share.
+    return next((i for i in range(len(low)) if low[i] != high[i]), len(low))
 
 
 def _cost(piece: Piece) -> int:

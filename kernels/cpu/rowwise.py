@@ -1,14 +1,15 @@
 """What is done to each token by itself: norms, rotation and the write to the pool.
 
-Within a block, one head's keys and values lie in strips of `strip_size` positions, each as the
-right side of its product: keys as [head_dim / pair, positions, pair], and values as
-[positions / pair, head_dim, pair].
+In a block, a layer's part is [kv_heads, strips, 2, strip_size * head_dim]: a strip's keys and its
+values are one run of memory. Each is ordered as the right side of its product, keys as
+[head_dim / pair, positions, pair] and values as [positions / pair, head_dim, pair].
 """
 
 import math
 
 from warmfleet.kernels.cpu.native import (
     FLOAT32,
+    INT32,
     INT64,
     Pointer,
     Record,
@@ -48,13 +49,13 @@ def pick(stage: Record, step: Record, row: int) -> None:
 
 
 @compiled
-def key_strip(
+def find_strip(
     step: Record, request: int, position: int, plane: int, precision: Precision
 ) -> Pointer:
-    """Find the strip that starts at `position`. `plane` is layer * 2 * kv_heads + kv_head."""
+    """Find the strip that starts at `position`. `plane` is layer * kv_heads + kv_head."""
     block, offset = divmod(position, step.block_size)
-    block_id = at(step.block_ids, INT64)[request * step.max_blocks + block]
-    within = (plane * step.block_size + offset) * step.head_dim
+    block_id = at(step.block_ids, INT32)[request * step.max_blocks + block]
+    within = (plane * step.block_size + offset) * 2 * step.head_dim
     return at(step.kv, precision.stored) + block_id * step.block_pitch + within
 
 
@@ -78,16 +79,15 @@ def rotate_and_store(stage: Record, step: Record, row: int, precision: Precision
             scale = LOG2_E / math.sqrt(head_dim)
             _rotate(queries + index * step.head_pitch, source, angles, step, scale)
             continue
-        plane = stage.layer * 2 * step.num_kv_heads + kv_head
-        strip = key_strip(step, request, position - slot, plane, precision)
+        plane = stage.layer * step.num_kv_heads + kv_head
+        strip = find_strip(step, request, position - slot, plane, precision)
         _rotate(head, source, angles, step, 1.0)
         for depth in range(0, head_dim, pair):
             copy(strip + depth * step.strip_size + slot * pair, head + depth, pair)
         source = qkv + (index + step.num_kv_heads) * head_dim
         for column in range(0, head_dim, LANES):
             store(head + column, load(source + column))
-        strip = strip + step.num_kv_heads * step.block_size * head_dim
-        values = strip + (slot - slot % pair) * head_dim + slot % pair
+        values = strip + (step.strip_size + slot - slot % pair) * head_dim + slot % pair
         for column in range(head_dim):
             values[column * pair] = head[column]
 

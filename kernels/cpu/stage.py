@@ -42,8 +42,8 @@ class Step(NamedTuple):
     num_threads: int
     num_rows: int
     num_picked: int = 0
-    tokens: int = 0  # int64, like every list here
-    picks: int = 0
+    tokens: int = 0  # int64
+    picks: int = 0  # int64: the wanted rows
     # The model
     num_heads: int = 0
     num_kv_heads: int = 0

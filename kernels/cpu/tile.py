@@ -5,6 +5,8 @@ gives 16 columns. With a bfloat16 dot instruction each column holds a pair of de
 and the rows are bfloat16. Otherwise the rows are float32, and the columns are widened on loading.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -32,10 +34,9 @@ class Rows(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """A path through a matrix that lies in one or more segments. Distances are in bytes."""
+    """A path down 32 columns of a matrix. Distances are in bytes."""
 
-    segments: Any  # Points at the segments' addresses
-    offset: Any  # From a segment's address to its first 16 columns
+    start: Any  # A pointer to the first 16 columns
     gap: Any  # From those to the other 16
     stride: Any  # From one step to the next
 
@@ -48,9 +49,8 @@ def multiply(
     left: Any,  # Rows
     num_rows: Any,  # 1 to TILE_ROWS
     right: Any,  # A Walk
-    element: Any,  # A pointer of the right-hand matrix's type
     ahead: Any,  # A Walk that is only prefetched, so that memory is busy while we compute
-    extent: Any,  # (segments, steps in each); a step takes 4 bytes of each left row
+    num_steps: Any,  # At least 1. A step takes 4 bytes of each left row.
 ) -> None:
     done = code.append_basic_block("multiplied")
     switch = code.switch(num_rows, done)
@@ -64,45 +64,33 @@ def multiply(
                 for row in range(count)
                 for half in halves
             }
-            _emit_loops(code, sums, Rows(*left), Walk(*right), element, Walk(*ahead), extent)
+            _emit_loop(code, sums, Rows(*left), Walk(*right), Walk(*ahead), num_steps)
             _emit_output(code, sums, Rows(*output), adding)
         code.branch(done)
     code.position_at_end(done)
 
 
-def _emit_loops(
-    code: Any,
-    sums: dict[tuple[int, int], Any],
-    left: Rows,
-    right: Walk,
-    element: Address,
-    ahead: Walk,
-    extent: tuple[Any, Any],
+def _emit_loop(
+    code: Any, sums: dict[tuple[int, int], Any], left: Rows, right: Walk, ahead: Walk, steps: Any
 ) -> None:
-    num_segments, num_steps = extent
     paired = left.start.element == types.uint16
     rows, halves = (sorted(set(axis)) for axis in zip(*sums, strict=True))
-    with cgutils.for_range(code, num_segments) as segment:
-        start, upcoming = (_segment(code, walk, segment.index) for walk in (right, ahead))
-        with cgutils.for_range(code, num_steps) as step:
-            columns = {}
+    with _repeat(code, steps) as step:
+        columns = {}
+        for half in halves:
+            _prefetch(code, _place(code, ahead, step, half))
+            source = _place(code, right, step, half)
+            columns[half] = (
+                code.load(source.to(code, WORDS), align=2) if paired else emit_load(code, source)
+            )
+        top = left.start.plus_bytes(code, code.mul(step, I64(4)))
+        for row in rows:
+            source = top.plus(code, code.mul(left.pitch, I64(row)))
+            factor = spread(code, code.load(source.to(code, I32 if paired else F32)))
             for half in halves:
-                _prefetch(code, _place(code, ahead, upcoming, step.index, half))
-                source = Address(_place(code, right, start, step.index, half), element.element)
-                columns[half] = (
-                    code.load(source.to(code, WORDS), align=2)
-                    if paired
-                    else emit_load(code, source)
-                )
-            depth = code.add(code.mul(segment.index, num_steps), step.index)
-            top = left.start.plus_bytes(code, code.mul(depth, I64(4)))
-            for row in rows:
-                source = top.plus(code, code.mul(left.pitch, I64(row)))
-                factor = spread(code, code.load(source.to(code, I32 if paired else F32)))
-                for half in halves:
-                    slot = sums[row, half]
-                    product = _emit_dot if paired else emit_fma
-                    code.store(product(code, columns[half], factor, code.load(slot)), slot)
+                slot = sums[row, half]
+                product = _emit_dot if paired else emit_fma
+                code.store(product(code, columns[half], factor, code.load(slot)), slot)
 
 
 def _emit_output(code: Any, sums: dict[tuple[int, int], Any], output: Rows, adding: Any) -> None:
@@ -117,17 +105,33 @@ def _emit_output(code: Any, sums: dict[tuple[int, int], Any], output: Rows, addi
         code.store(code.load(slot), target.to(code, FLOATS), align=4)
 
 
-def _segment(code: Any, walk: Walk, index: Any) -> Any:
-    return code.add(code.load(walk.segments.plus(code, index).to(code, I64)), walk.offset)
+@contextmanager
+def _repeat(code: Any, count: Any) -> Iterator[Any]:
+    """Emit a loop of at least one turn. Unrolled, it would run out of registers."""
+    before, body = code.block, code.append_basic_block("turn")
+    code.branch(body)
+    code.position_at_end(body)
+    index = code.phi(I64)
+    index.add_incoming(I64(0), before)
+    yield index
+    following, after = code.add(index, I64(1)), code.append_basic_block("repeated")
+    index.add_incoming(following, code.block)
+    branch = code.cbranch(code.icmp_signed("<", following, count), body, after)
+    hint = code.module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(code.module, [], name=str(len(code.module.metadata)))
+    loop.operands = (loop, hint)  # LLVM knows a loop's hints by their naming themselves first.
+    branch.set_metadata("llvm.loop", loop)
+    code.position_at_end(after)
 
 
-def _place(code: Any, walk: Walk, start: Any, step: Any, half: int) -> Any:
-    return code.add(start, code.add(code.mul(step, walk.stride), code.mul(walk.gap, I64(half))))
+def _place(code: Any, walk: Walk, step: Any, half: int) -> Address:
+    distance = code.add(code.mul(step, walk.stride), code.mul(walk.gap, I64(half)))
+    return Address(code.add(walk.start.value, distance), walk.start.element)
 
 
-def _prefetch(code: Any, address: Any) -> None:
+def _prefetch(code: Any, address: Address) -> None:
     for_reading, second_level, data = I32(0), I32(2), I32(1)
-    target = code.inttoptr(address, I8.as_pointer())
+    target = address.to(code, I8)
     call(code, "llvm.prefetch.p0", ir.VoidType(), target, for_reading, second_level, data)
 
 
