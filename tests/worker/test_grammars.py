@@ -2,6 +2,7 @@
 
 import json
 import time
+from itertools import count
 
 import jsonschema
 import pytest
@@ -101,6 +102,13 @@ def test_failing_grammars_harm_no_other_request(engine, decode):
     for answer in (unparsable, heavy, strayed):
         assert answer.failure.kind == "invalid" and "grammar" in answer.failure.message
     assert decode(good.tokens) == "yes"
+
+
+def test_a_grammar_that_is_slow_at_every_token_is_dropped(engine, monkeypatch):
+    ticks = count(step=0.13)
+    monkeypatch.setattr(grammars, "thread_time", lambda: next(ticks))
+    [answer] = run(engine, [request([7], AS_JSON)])
+    assert len(answer.tokens) == 4 and "over 20 ms a token" in answer.failure.message
 
 
 def test_grammars_compile_in_the_background_once_and_few_are_kept(model_folder, monkeypatch):

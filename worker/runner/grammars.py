@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
+from time import thread_time
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -19,6 +20,9 @@ MAX_COMPILED = 64
 MAX_COMPILING = 8
 # llguidance's default budgets bound the work of each mask, and fail a grammar that passes them.
 LIMITS = LLParserLimits(verbose_errors=False)
+# An ambiguous grammar can stay within those and still hold up every step. So a sequence earns
+# processor time with each mask, hundreds of times what JSON takes, and can save up a little.
+MASK_S, MAX_SAVED_S = 0.02, 0.5
 
 
 class Constraint:
@@ -28,6 +32,7 @@ class Constraint:
         self._matcher = matcher
         self.position = start
         self._end_tokens = end_tokens
+        self._saved_s = MAX_SAVED_S
 
     def extend(self, output: Sequence[int]) -> None:
         for token in output:
@@ -37,10 +42,13 @@ class Constraint:
 
     def fill(self, mask: NDArray[np.uint8], stop_ids: Sequence[int]) -> None:
         """Set a bit for each token that may come next, or raise ValueError."""
-        matcher = self._matcher
+        matcher, start_s = self._matcher, thread_time()
         matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         if matcher.is_error():
             raise ValueError(matcher.get_error())
+        self._saved_s = min(self._saved_s + MASK_S - (thread_time() - start_s), MAX_SAVED_S)
+        if self._saved_s < 0:
+            raise ValueError(f"it is too complex, and takes over {1000 * MASK_S:.0f} ms a token")
         if stop_ids and matcher.is_accepting():
             for token in self._end_tokens:
                 mask[token >> 3] &= 0xFF ^ (1 << (token & 7))
