@@ -34,7 +34,7 @@ class IdleRunner:
         self._steps.append(step)
 
     def collect(self) -> StepResult:
-        return StepResult([Drawn(7)] * sum([len(s.draws) for s in self._steps.pop(0).spans]), [])
+        return StepResult([Drawn(7)] * len(self._steps.pop(0).spans), [])  # No span draws twice.
 
     def release(self, sequence_id: int) -> None:
         """There is no sampling state."""

@@ -63,10 +63,9 @@ class Engine:
 
     @property
     def busy(self) -> bool:
+        """Whether a step has something to do or to report. Paused requests do not count."""
         scheduler = self.scheduler
-        return bool(scheduler.running or scheduler.waiting or self._in_flight) or any(
-            self._progress
-        )
+        return any((scheduler.running, scheduler.waiting, self._in_flight, *self._progress))
 
     def load(self) -> Load:
         scheduler, pool = self.scheduler, self.pool

@@ -157,8 +157,7 @@ class Scheduler:
         return [
             seq
             for seq in self.running
-            if len(seq.block_ids) * size == seq.num_launched
-            if seq.num_launched < seq.max_computed
+            if len(seq.block_ids) * size == seq.num_launched < seq.max_computed
         ]
 
     def _grow(self) -> None:
