@@ -4,7 +4,6 @@ Copies run in order on a stream of their own. That stream and the one that compu
 other only when they touch the same device blocks, so a step's copies run beside the step before.
 """
 
-import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -21,11 +20,12 @@ class BlockStore:
     def __init__(self, kv: Tensor, num_host_blocks: int) -> None:
         self._device = torch.get_device_module(kv.device)
         self._stream = self._device.Stream()
-        self._pools: dict[Tier, Tensor] = {"device": kv, "host": _host_pool(kv, num_host_blocks)}
+        host = torch.empty(num_host_blocks, *kv.shape[1:], dtype=kv.dtype)
+        self._pools: dict[Tier, Tensor] = {"device": kv, "host": host}
         self._computing = np.empty(0, np.int32)  # The blocks of the last forward pass.
         self._moving: set[int] = set()  # Blocks in copies that no forward pass has waited for.
         if kv.is_cuda and num_host_blocks:
-            self._pin(self._pools["host"])
+            self._pin(host)
 
     def copy(self, copies: Sequence[Copy]) -> None:
         ends = (place for copy in copies for place in (copy.source, copy.target))
@@ -69,14 +69,6 @@ class BlockStore:
         runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(pool.data_ptr(), pool.nbytes, 0))
         weakref.finalize(self, lambda: runtime.cudaHostUnregister(pool.data_ptr()))
-
-
-def _host_pool(kv: Tensor, num_blocks: int) -> Tensor:
-    """NumPy asks Linux for huge pages, which are much quicker to touch first and to pin."""
-    block = kv[0]
-    memory = np.empty(num_blocks * block.nbytes + mmap.PAGESIZE, np.uint8)
-    aligned = torch.from_numpy(memory[-memory.ctypes.data % mmap.PAGESIZE :]).view(kv.dtype)
-    return aligned[: num_blocks * block.numel()].view(num_blocks, *block.shape)
 
 
 def merge_copies(copies: Sequence[Copy]) -> Iterator[tuple[Place, Place, int]]:
