@@ -7,6 +7,7 @@ import pytest
 
 from tests.conftest import MODEL
 from tests.harness import wait_until
+from tests.router.scripted import shared_length
 
 QUESTION = [{"role": "user", "content": "Name three colours, separated by commas."}]
 
@@ -44,14 +45,19 @@ def test_a_stop_string_ends_the_answer_and_the_totals_equal_the_usage(client, se
     assert after["prompt_tokens"] - before["prompt_tokens"] == reply.usage.prompt_tokens
 
 
-def test_the_next_turn_hits_and_names_its_new_message(client):
+def test_the_next_turn_hits_and_names_the_message_where_it_left_the_cache(client, server):
     salt = {"extra_body": {"cache_salt": "next turn"}}
-    first = chat(client, **salt)
-    turns = [*QUESTION, first.choices[0].message, {"role": "user", "content": "And a fourth?"}]
+    first = chat(client, logprobs=True, **salt)
+    reply = first.choices[0]
+    turns = [*QUESTION, reply.message.to_dict(), {"role": "user", "content": "And a fourth?"}]
     details = chat(client, turns, **salt).usage.prompt_tokens_details
+    # A reply's text may tokenize otherwise than it was generated, and its last token has no KV.
+    resent = server.post("/tokenize", messages=turns, return_token_strs=True).json()["token_strs"]
+    generated = [entry.token for entry in reply.logprobs.content][:-1]
+    num_reused = shared_length(generated, resent[first.usage.prompt_tokens :])
     assert first.usage.prompt_tokens_details.cached_tokens == 0
-    assert details.cached_tokens >= first.usage.total_tokens - 1
-    assert details.first_uncached_message in (1, 2)  # An answer's last token has no KV yet.
+    assert details.cached_tokens == first.usage.prompt_tokens + num_reused
+    assert num_reused and details.first_uncached_message == 1
 
 
 def test_the_headers_name_the_logged_request_and_its_worker(server):
