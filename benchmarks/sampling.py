@@ -1,9 +1,10 @@
 """What each way of sampling costs a decode step: `python -m benchmarks.sampling`.
 
-It drives one engine directly. The ways take turns, and each is given its best round.
+Each way has an engine of its own. They take turns step by step, so that all meet the same noise.
 """
 
 from itertools import count
+from statistics import median
 from time import perf_counter
 
 import typer
@@ -44,37 +45,37 @@ WAYS = {
 _request_ids = count()
 
 
-def seconds_per_step(engine: Engine, prompts: list[list[int]], sampling: Sampling) -> float:
-    """The mean over the steps in which every prompt has a token."""
-    for seed, tokens in enumerate(prompts):
-        hashes = hash_blocks(ROOT, tokens, engine.capacity.block_size)
-        engine.submit(
-            Request(next(_request_ids), ROOT, tokens, hashes, sampling._replace(seed=seed))
-        )
-    ends = []
-    while engine.busy:
-        if len(engine.step(perf_counter()).outputs) == len(prompts):
-            ends.append(perf_counter())
-    return (ends[-1] - ends[0]) / (len(ends) - 1)
+def time_steps(engines: dict[str, Engine], prompts: list[list[int]]) -> dict[str, float]:
+    """Each way's mean seconds for a step, once every prompt has its first token."""
+    for way, engine in engines.items():
+        for seed, tokens in enumerate(prompts):
+            hashes = hash_blocks(ROOT, tokens, engine.capacity.block_size)
+            sampling = WAYS[way]._replace(seed=seed)
+            engine.submit(Request(next(_request_ids), ROOT, tokens, hashes, sampling))
+        while len(engine.step(perf_counter()).outputs) < len(prompts):
+            assert engine.busy, f"{way} failed"
+    seconds = dict.fromkeys(engines, 0.0)
+    for _ in range(NUM_STEPS):
+        for way, engine in engines.items():
+            start = perf_counter()
+            outputs = engine.step(start).outputs
+            seconds[way] += (perf_counter() - start) / NUM_STEPS
+            assert len(outputs) == len(prompts), f"{way} ended early"
+    return seconds
 
 
-def main(model: str = MODEL, rounds: int = 5, gpu: bool = False) -> None:
+def main(model: str = MODEL, rounds: int = 3) -> None:
     folder = download(model)
-    engine = build_engine(EngineConfig(folder, "cuda" if gpu else "cpu", cache_tokens=16_384))
+    engines = {way: build_engine(EngineConfig(folder, cache_tokens=2048)) for way in WAYS}
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     for num_requests in (1, 16):
         texts = [f"Team {n} has these people, listed in JSON:\n" for n in range(num_requests)]
         prompts = [tokenizer.encode(text).ids for text in texts]
-        times = [
-            {way: seconds_per_step(engine, prompts, sampling) for way, sampling in WAYS.items()}
-            for _ in range(rounds)
-        ]
-        best = {way: min(each[way] for each in times) for way in WAYS}
-        for way, seconds in best.items():
-            step_ms, speed = 1000 * seconds, best["greedy"] / seconds
-            print(
-                f"{num_requests:3} x {way:28}{step_ms:7.2f} ms a step{speed:7.0%} of greedy's speed"
-            )
+        times = [time_steps(engines, prompts) for _ in range(rounds)]
+        for way in WAYS:
+            step_ms = 1000 * median(each[way] for each in times)
+            speed = median(each["greedy"] / each[way] for each in times)
+            print(f"{num_requests:3} x {way:28}{step_ms:7.2f} ms a step{speed:7.0%} of greedy's")
 
 
 if __name__ == "__main__":
