@@ -23,6 +23,7 @@ def run_seeds(num_seeds):
     return seen
 
 
+@pytest.mark.timeout(600 + NUM_SEEDS)
 def test_no_traffic_breaks_an_invariant():
     seen = run_seeds(NUM_SEEDS)
     assert set(seen) == {
