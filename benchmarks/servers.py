@@ -69,6 +69,7 @@ async def serving(
     command: Command, port: int, log: Path, env: Mapping[str, str] | None = None
 ) -> AsyncIterator[int]:
     """Run `command` until the block ends. Enter, with its process id, once /health is green."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind, as for Ctrl-C.
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("w") as output:
         process = subprocess.Popen(

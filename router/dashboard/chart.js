@@ -1,6 +1,7 @@
-// A line over the last minutes.
+// A line over the last minutes, or over as much of them as the page has seen.
 
-export const SPAN_S = 120;
+export const SPAN_S = 300;
+const LEAST_SPAN_S = 30;
 const MARGIN = { left: 42, right: 4, top: 8, bottom: 20 };
 
 function shape(tag, attributes, text = "") {
@@ -21,7 +22,8 @@ export function drawChart(svg, points, top, label) {
   const { width, height } = svg.getBoundingClientRect();
   const right = width - MARGIN.right;
   const floor = height - MARGIN.bottom;
-  const x = (age) => right - (age / SPAN_S) * (right - MARGIN.left);
+  const span = Math.max(LEAST_SPAN_S, points[0][0]);
+  const x = (age) => right - (age / span) * (right - MARGIN.left);
   const y = (value) => floor - (value / top) * (floor - MARGIN.top);
 
   const runs = [[]];
@@ -34,7 +36,7 @@ export function drawChart(svg, points, top, label) {
       shape("line", { x1: MARGIN.left, x2: right, y1: y(value), y2: y(value) }),
       shape("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, label(value)),
     ]),
-    shape("text", { x: MARGIN.left, y: height - 3 }, `${SPAN_S / 60} min ago`),
+    shape("text", { x: MARGIN.left, y: height - 3 }, `${Math.round(span)} s ago`),
     shape("text", { x: right, y: height - 3, "text-anchor": "end" }, "now"),
     ...runs.filter((run) => run.length).flatMap((run) => [
       shape("polygon", { points: [[run[0][0], floor], ...run, [run.at(-1)[0], floor]].join(" ") }),

@@ -3,6 +3,7 @@
 import { byId, count, element, percent, request, segments } from "./page.js";
 
 const MAX_TOKENS = 256;
+const TEMPERATURE = 0.2; // A small model rambles at the usual 1.
 
 let messages = [];
 let running = null; // Aborts the answer in flight.
@@ -35,6 +36,7 @@ async function answer(asked, turn, signal) {
   const body = JSON.stringify({
     messages: asked,
     max_tokens: MAX_TOKENS,
+    temperature: TEMPERATURE,
     stream: true,
     stream_options: { include_usage: true },
   });
