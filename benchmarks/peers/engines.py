@@ -5,7 +5,6 @@ import tarfile
 from collections.abc import Callable
 from ctypes.util import find_library
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -117,7 +116,7 @@ def warmfleet(setup: Setup) -> Launch:
         *(WARMFLEET, "serve", setup.folder, "--dtype", "bfloat16"),
         *("--cache-tokens", setup.cache_tokens, "--max-model-len", MAX_MODEL_LEN),
     ]
-    return Launch(version("warmfleet"), command, {"CUDA_VISIBLE_DEVICES": ""})
+    return Launch("this checkout", command, {"CUDA_VISIBLE_DEVICES": ""})
 
 
 ENGINES: dict[str, Callable[[Setup], Launch]] = {
