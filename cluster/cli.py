@@ -22,6 +22,7 @@ app = typer.Typer(
     help="Serves open language models from a fleet whose KV caches act as one.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
 

@@ -7,14 +7,16 @@ prompt when it first hears of an admission, and all later work as recomputed.
 import asyncio
 import logging
 import time
+from array import array
 from dataclasses import dataclass
 from typing import Protocol
 
 from warmfleet.cluster.worker_client import WorkerClient
 from warmfleet.router.backend import Job, Refusal, Sources
+from warmfleet.router.hashing import hash_prompt
 from warmfleet.router.ledger import Ledger
 from warmfleet.router.placement import Placement
-from warmfleet.worker.protocol import Choice, Output, PromptScores, Request, hash_blocks
+from warmfleet.worker.protocol import Choice, Output, PromptScores, Request
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +51,8 @@ class Flight:
     ) -> None:
         self.job = job
         self.root = root
-        self.hashes = hash_blocks(root, job.tokens, block_size)
+        self._tokens = array("I", job.tokens)
+        self.hashes = hash_prompt(root, self._tokens, block_size)
         self.worker_id = ""
         self.sources = Sources()
         self.leg: Leg | None = None
@@ -120,7 +123,7 @@ class Flight:
         return Request(
             id=request_id,
             root=self.root,
-            tokens=job.tokens,
+            tokens=self._tokens,
             hashes=self.hashes,
             sampling=job.sampling,
             choices=[

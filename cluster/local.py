@@ -169,6 +169,10 @@ def _set_switches(folder: Path) -> None:
         # A busy machine starts slowly, and Serve would give up on its proxy.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": 60,
         "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": 60,
+        # Nobody reads a private Ray's own metrics, and its chatter takes the workers' cores.
+        "RAY_enable_metrics_collection": 0,
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": 60_000,
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": 0.3,
         # Only our own log lines, and no idle processes.
         "RAY_SERVE_LOG_TO_STDERR": 0,
         "RAY_DISABLE_WORKER_LOG_PREFIX": 1,

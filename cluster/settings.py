@@ -59,7 +59,7 @@ class Settings(BaseModel):
     )
     block_size: Annotated[Literal[16, 32, 64], Field(description="Tokens in a block.")] = 16
     max_model_len: int | None = _count(None, "The most tokens in a prompt and its output.", least=2)
-    max_batch_tokens: int = _count(_SCHEDULER.max_batch_tokens, "Tokens in one step.")
+    max_batch_tokens: int | None = _count(None, "Tokens in a step: 2048 on a GPU, 512 on a CPU.")
     max_running: int = _count(_SCHEDULER.max_running, "Requests that a worker runs at once.")
     max_waiting: int = _count(_SCHEDULER.max_waiting, "Requests that may wait for each worker.")
     admission: Admission = Field(_SCHEDULER.admission, description="reserve never preempts.")
@@ -87,7 +87,10 @@ class Settings(BaseModel):
     @property
     def scheduler(self) -> SchedulerConfig:
         shared = type(self).model_fields.keys() & SchedulerConfig.__dataclass_fields__.keys()
-        return SchedulerConfig(**{name: getattr(self, name) for name in shared})
+        values = self.model_dump(include=shared, exclude_none=True)
+        if self.device == "cpu":  # Running streams wait for a whole step, and a CPU's are slow.
+            values.setdefault("max_batch_tokens", 512)
+        return SchedulerConfig(**values)
 
     @field_validator("*", mode="before")
     @classmethod
@@ -156,7 +159,8 @@ def read_config_file(path: Path) -> dict[Any, Any]:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise SetupError(f"{path}, line {line}: {error.problem}.") from None
+        hint = " The file has a no-break space." if "\xa0".encode() in data else ""
+        raise SetupError(f"{path}, line {line}: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise SetupError(f"{path} is not UTF-8 or UTF-16 text.") from None
     except RecursionError:

@@ -5,11 +5,12 @@ that grows with them, so copies can be exchanged in any order and any number of 
 with the highest number wins, and the cluster's totals are the sum of the winners.
 """
 
-import json
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+import orjson
 
 from warmfleet.router.backend import Sources
 
@@ -48,10 +49,12 @@ class Totals:
 
     def __init__(self) -> None:
         self.tenants: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.histograms = {name: [0.0] * (len(edges) + 2) for name, edges in HISTOGRAMS.items()}
+        self.histograms: dict[str, list[float]] = {
+            name: [0] * (len(edges) + 2) for name, edges in HISTOGRAMS.items()
+        }
 
     def add(self, record: Record) -> None:
-        body = json.loads(record.body)
+        body = orjson.loads(record.body)
         for tenant, counts in body["tenants"].items():
             self.tenants[tenant].update(counts)
         for name, cells in self.histograms.items():
@@ -128,6 +131,5 @@ class Ledger:
         sealed = self._records.get(self.router_id)
         if self.number > (sealed.number if sealed else 0):
             body = {"tenants": self._own.tenants, "histograms": self._own.histograms}
-            text = json.dumps(body, separators=(",", ":"))
-            self._records[self.router_id] = Record(self.number, text.encode())
+            self._records[self.router_id] = Record(self.number, orjson.dumps(body))
         return dict(self._records)
