@@ -1,0 +1,73 @@
+"""What needs Ray but no real model: GPUs, autoscaling, keys, and a clean end."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import psutil
+import pytest
+
+from tests.conftest import MODEL
+from tests.harness import Server, wait_until
+from tests.live.traffic import cached, token_ids
+from tests.worker.toy import ToyRunner
+from warmfleet.worker.engine import Engine
+
+KEYS = ["alice-secret tenant=alice", "bob-secret tenant=bob", "boss-secret role=operator"]
+ALICE, BOB, BOSS = ({"Authorization": f"Bearer {key.split()[0]}"} for key in KEYS)
+
+
+def build_toy_engine(config):
+    runner = ToyRunner(config.scheduler.block_size, 1024)
+    runner.on_launch = lambda step: time.sleep(0.02)
+    return Engine(config.scheduler, runner)
+
+
+@pytest.fixture(scope="module")
+def toy():
+    settings = {"workers": 1, "max_workers": 2, "max_running": 2, "scale_down_delay_s": 1}
+    factory = "tests.live.test_operations:build_toy_engine"
+    with Server(engine_factory=factory, num_gpus=2, model=MODEL, api_key=KEYS, **settings) as up:
+        yield up
+
+
+def post(server, key, prompt, max_tokens=1):
+    fields = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True}
+    return server.post("/v1/completions", key, **fields).raise_for_status().json()
+
+
+def test_each_key_has_its_own_cache_and_totals(toy):
+    hits = [cached(post(toy, key, token_ids(0, 40))) for key in (ALICE, ALICE, BOB)]
+    assert hits == [0, 39, 0]
+    assert list(toy.stats(BOB)["tenants"]) == ["bob"]
+    assert toy.stats(BOSS)["tenants"]["alice"]["prompt_tokens"] == 80
+    statuses = [httpx.get(toy.url + path).status_code for path in ("/health", "/stats", "/metrics")]
+    assert statuses == [200, 401, 401]
+    assert "secret" not in toy.log + httpx.get(f"{toy.url}/metrics", headers=BOSS).text
+
+
+def test_fleet_grows_onto_a_gpu_of_its_own_under_load_and_shrinks_after(toy):
+    def devices():
+        return sorted(worker["device"] for worker in toy.stats(BOSS)["workers"])
+
+    def keep_busy(seed):
+        while len(devices()) < 2 and time.monotonic() < deadline_s:
+            post(toy, ALICE, token_ids(seed, 20), max_tokens=20)
+
+    deadline_s = time.monotonic() + 120
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(keep_busy, range(8)))
+    assert devices() == ["cuda:0", "cuda:1"]
+    wait_until(lambda: len(devices()) == 1, 90)
+
+
+def test_ctrl_c_leaves_no_process_behind(toy):
+    def is_alive(process):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    children = psutil.Process(toy.process.pid).children(recursive=True)
+    assert {"redis-server", "valkey-server"} & {child.name() for child in children}
+    toy.process.send_signal(signal.SIGINT)
+    assert toy.process.wait(60) == 0
+    assert list(filter(is_alive, children)) == []
