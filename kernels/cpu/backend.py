@@ -68,7 +68,7 @@ class CpuModel:
         self._precision = Precision(ELEMENTS[self._dtype], ELEMENTS[self._operand])
         self._head_pitch = math.ceil(self._heads.head_dim / TILE_COLUMNS) * TILE_COLUMNS
 
-        packer = Packer(self._dtype, pair=2 if self._paired else 1)
+        packer = Packer(pair=2 if self._paired else 1)
         self._embedding = self._head = packer.pack(Projection(parameters.embedding, None))
         self._layers = [_pack_layer(layer, packer) for layer in parameters.layers]
         if parameters.head is not parameters.embedding:
@@ -116,7 +116,7 @@ class CpuModel:
         num_rows, width = hidden.shape
         assert width == self._hidden_size
         source = pad(hidden.to(self._operand), 2).contiguous()
-        logits = torch.empty(num_rows, self._head.num_panels * TILE_COLUMNS)
+        logits = torch.empty(num_rows, self._head.panels.shape[0] * TILE_COLUMNS)
         stages = np.array([_stage(Op.PROJECT, source, logits, self._head)], STAGE)
         self._team.run(stages, Step(self._team.num_threads, num_rows), self._precision)
         padded = self._vocab_size % TILE_COLUMNS
@@ -213,7 +213,9 @@ def _stage(op: Op, source: Tensor, target: Tensor, matrix: Packed | None = None)
         width=matrix.width,
         weights=matrix.panels.data_ptr(),
         bias=0 if matrix.bias is None else matrix.bias.data_ptr(),
-        num_panels=matrix.num_panels,
+        num_panels=matrix.panels.shape[0],
+        panel_bytes=matrix.panels.shape[1],
+        squeezed=matrix.squeezed,
     )
 
 

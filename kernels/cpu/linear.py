@@ -6,6 +6,7 @@ the next one is prefetched, so the same code serves one row and thousands.
 
 from warmfleet.kernels.cpu.native import (
     FLOAT32,
+    INT32,
     INT64,
     Pointer,
     Record,
@@ -16,44 +17,54 @@ from warmfleet.kernels.cpu.native import (
     itemsize,
     local,
 )
+from warmfleet.kernels.cpu.squeeze import add_strays, restore
 from warmfleet.kernels.cpu.stage import Op, Precision
 from warmfleet.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
 from warmfleet.kernels.cpu.vectors import LANES, LOG2_E, exp2, load, minimum, store
 
-BAND_ROWS = 16 * TILE_ROWS  # A band's inputs stay in the second-level cache.
+BAND_ROWS = 32 * TILE_ROWS  # A band's inputs stay in the second-level cache.
+MAX_SQUEEZED_ROWS = 6 * TILE_ROWS  # For more, it is cheaper to restore the panel once.
+LEAD_BYTES = 8192  # How far a lone tile prefetches ahead of itself
 
 
 @compiled
-def panel_address(stage: Record, task: int, precision: Precision) -> int:
-    panel_bytes = stage.width * TILE_COLUMNS * itemsize(precision.stored)
-    return stage.weights + task % stage.num_panels * panel_bytes
+def panel_address(stage: Record, task: int) -> int:
+    return stage.weights + task % stage.num_panels * stage.panel_bytes
 
 
 @compiled
 def project(stage: Record, num_rows: int, task: int, upcoming: int, precision: Precision) -> None:
+    """`upcoming` is the address of the panel that this thread is likely to need next."""
     band, panel = divmod(task, stage.num_panels)
-    all_tiles, num_bands = ceil_div(num_rows, TILE_ROWS), ceil_div(num_rows, BAND_ROWS)
-    first_tile = all_tiles * band // num_bands
-    num_tiles = all_tiles * (band + 1) // num_bands - first_tile
-    pair = 4 // itemsize(precision.operand)
+    height = ceil_div(num_rows, ceil_div(num_rows, BAND_ROWS) * TILE_ROWS) * TILE_ROWS
+    top, bottom = band * height, min((band + 1) * height, num_rows)
+    pair, address = 4 // itemsize(precision.operand), panel_address(stage, task)
     num_steps, half_bytes = stage.width // pair, LANES * pair * itemsize(precision.stored)
     gate_up = local(TILE_ROWS * TILE_COLUMNS, FLOAT32)
-    start = at(panel_address(stage, task, precision), precision.stored)
-    weights = Walk(start, half_bytes, 2 * half_bytes)
-    # Each tile prefetches its part of the next panel. A lone tile is faster left to the hardware.
-    share = ceil_div(2 * half_bytes, num_tiles) if num_tiles > 1 else 0
-    for tile in range(num_tiles):
-        row = (first_tile + tile) * TILE_ROWS
-        count = min(TILE_ROWS, num_rows - row)
-        left = Rows(
-            at(stage.source, precision.operand) + row * stage.source_pitch, stage.source_pitch
-        )
-        output = Rows(gate_up, TILE_COLUMNS)
+    restored = local(stage.squeezed * stage.width * TILE_COLUMNS, precision.stored)
+    weights = Walk(at(address, precision.stored), half_bytes, 2 * half_bytes)
+    squeezed = stage.squeezed != 0 and height <= MAX_SQUEEZED_ROWS
+    if stage.squeezed and not squeezed:
+        restore(restored, at(address, INT32), stage.width)
+        weights = Walk(restored, half_bytes, 2 * half_bytes)
+    if height == TILE_ROWS:
+        upcoming = address + LEAD_BYTES
+    num_turns, touches = (num_steps // 2, 3) if squeezed else (num_steps, 2)
+    pace = ceil_div(stage.panel_bytes, height // TILE_ROWS * num_turns)
+    for row in range(top, bottom, TILE_ROWS):
+        count, adding = min(TILE_ROWS, bottom - row), stage.op == Op.PROJECT_ADD
+        source = at(stage.source, precision.operand) + row * stage.source_pitch
+        left, output = Rows(source, stage.source_pitch), Rows(gate_up, TILE_COLUMNS)
         if stage.op != Op.PROJECT_GATE:
             corner = row * stage.target_pitch + panel * TILE_COLUMNS
             output = Rows(at(stage.target, FLOAT32) + corner, stage.target_pitch)
-        ahead = Walk(at(upcoming + tile * share * num_steps, FLOAT32), share // 2, share)
-        multiply(output, stage.op == Op.PROJECT_ADD, left, count, weights, ahead, num_steps)
+        ahead = Walk(at(upcoming, FLOAT32), pace // touches, pace)
+        upcoming += pace * num_turns
+        if squeezed:
+            multiply(output, adding, left, count, at(address, INT32), ahead, num_steps)
+            add_strays(output, left, count, at(address, INT32), stage.width)
+        else:
+            multiply(output, adding, left, count, weights, ahead, num_steps)
         if stage.bias:
             _add_bias(output, count, at(stage.bias, FLOAT32) + panel * TILE_COLUMNS)
         if stage.op == Op.PROJECT_GATE:
@@ -83,11 +94,15 @@ def embed(stage: Record, step: Record, row: int, precision: Precision) -> None:
     """Read a token's column out of a packed table, which the output head may share."""
     panel, column = divmod(at(step.tokens, INT64)[row], TILE_COLUMNS)
     pair = 4 // itemsize(precision.operand)
-    source = at(panel_address(stage, panel, precision), precision.stored) + column * pair
+    source = at(panel_address(stage, panel), precision.stored)
+    restored = local(stage.squeezed * stage.width * TILE_COLUMNS, precision.stored)
+    if stage.squeezed:
+        restore(restored, at(panel_address(stage, panel), INT32), stage.width)
+        source = restored
     gathered = local(stage.target_pitch, precision.stored)
     clear(gathered, stage.target_pitch)
     for index in range(stage.width):
-        gathered[index] = source[index // pair * TILE_COLUMNS * pair + index % pair]
+        gathered[index] = source[(index // pair * TILE_COLUMNS + column) * pair + index % pair]
     target = at(stage.target, FLOAT32) + row * stage.target_pitch
     for index in range(0, stage.target_pitch, LANES):
         store(target + index, load(gathered + index))

@@ -15,6 +15,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.codegen import get_host_cpu_features
+from numba.core.types.containers import BaseTuple
+from numba.core.types.misc import unliteral
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
 
@@ -95,7 +97,7 @@ def instruction(result: Any, spelled: Any = None) -> Callable[[Callable[..., Any
             key = name
 
             def generic(self, kinds: tuple[Any, ...], _: object) -> Any:
-                kinds = tuple(types.unliteral(kind) for kind in kinds)
+                kinds = tuple(unliteral(kind) for kind in kinds)
                 kind = result if isinstance(result, types.Type) else result(*kinds)
                 if kind is None:
                     return None
@@ -119,7 +121,7 @@ def instruction(result: Any, spelled: Any = None) -> Callable[[Callable[..., Any
 def _unwrap(context: Any, code: Any, value: Any, kind: Any) -> Any:
     if isinstance(kind, PointerType):
         return Address(value, kind.element)
-    if isinstance(kind, types.BaseTuple):
+    if isinstance(kind, BaseTuple):
         pairs = zip(cgutils.unpack_tuple(code, value), kind, strict=True)
         return tuple(_unwrap(context, code, *pair) for pair in pairs)
     if isinstance(kind, types.Float):

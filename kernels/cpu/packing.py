@@ -8,25 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from warmfleet.kernels.cpu.squeeze import MAX_WIDTH, squeeze, squeezed_words
 from warmfleet.kernels.cpu.tile import TILE_COLUMNS
 from warmfleet.kernels.cpu.vectors import LANES
 from warmfleet.kernels.interface import Projection
 
 SLAB_BYTES = 256 << 20
 PAGE_BYTES = 4096
+BATCH_PANELS = 16
 
 
 class Packed(NamedTuple):
-    panels: Tensor  # [outputs / 32, inputs / pair, 32, pair]
+    panels: Tensor  # [outputs / 32, bytes]; a plain panel is [inputs / pair, 32, pair]
+    width: int  # Inputs, padded to whole pairs
+    squeezed: bool
     bias: Tensor | None  # float32
-
-    @property
-    def num_panels(self) -> int:
-        return self.panels.shape[0]
-
-    @property
-    def width(self) -> int:
-        return self.panels.shape[1] * self.panels.shape[3]
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -46,22 +42,23 @@ def pad(tensor: Tensor, multiple: int, axis: int = -1) -> Tensor:
 class Packer:
     """Lays matrices end to end, since most are too small for a huge page of their own."""
 
-    def __init__(self, dtype: torch.dtype, pair: int) -> None:
+    def __init__(self, pair: int) -> None:
         self._pair = pair
-        self._free = torch.empty(0, dtype=dtype)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, projection: Projection) -> Packed:
-        weight, bias = projection
-        weight = pad(pad(weight, self._pair), TILE_COLUMNS, axis=-2).contiguous()
-        size, dtype = weight.numel(), self._free.dtype
-        if size > len(self._free):
-            self._free = allocate((max(size, SLAB_BYTES // dtype.itemsize),), dtype)
-        panels = self._free[:size].view(len(weight) // TILE_COLUMNS, -1, TILE_COLUMNS, self._pair)
-        self._free = self._free[size:]
-        unit = torch.int32 if self._pair == 2 else dtype  # A pair moves faster as one word.
-        source = weight.view(unit).view(len(panels), TILE_COLUMNS, -1)
-        panels.view(unit)[..., 0].copy_(source.transpose(1, 2))
-        return Packed(panels, None if bias is None else pad(bias.float(), TILE_COLUMNS))
+        weight = pad(pad(projection.weight, self._pair), TILE_COLUMNS, axis=-2).contiguous()
+        bias = None if projection.bias is None else pad(projection.bias.float(), TILE_COLUMNS)
+        num_panels, width = len(weight) // TILE_COLUMNS, weight.shape[1]
+        units = weight.view(torch.int32) if self._pair == 2 else weight  # A pair moves as one.
+        ordered = units.view(num_panels, TILE_COLUMNS, -1).transpose(1, 2)
+        if self._pair == 2 and width % 4 == 0 and width <= MAX_WIDTH:
+            panels = self._room(num_panels, 4 * squeezed_words(width))
+            if all(map(_squeeze, panels.split(BATCH_PANELS), ordered.split(BATCH_PANELS))):
+                return Packed(self._claim(panels), width, True, bias)
+        panels = self._room(num_panels, weight.nbytes // num_panels)
+        panels.view(ordered.dtype).view(ordered.shape).copy_(ordered)
+        return Packed(self._claim(panels), width, False, bias)
 
     def pack_gated(self, gate_up: Projection) -> Packed:
         """Give each panel 16 columns of the gate and the 16 that they multiply."""
@@ -73,3 +70,21 @@ class Packer:
         weight, bias = gate_up
         bias = None if bias is None else interleave(bias[:, None])[:, 0]
         return self.pack(Projection(interleave(weight), bias))
+
+    def _room(self, num_panels: int, panel_bytes: int) -> Tensor:
+        size = num_panels * panel_bytes
+        if size > len(self._free):
+            self._free = allocate((max(size, SLAB_BYTES),), torch.uint8)
+        return self._free[:size].view(num_panels, panel_bytes)
+
+    def _claim(self, room: Tensor) -> Tensor:
+        self._free = self._free[room.numel() :]
+        return room
+
+
+def _squeeze(panels: Tensor, ordered: Tensor) -> bool:
+    plain = ordered.clone(memory_format=torch.contiguous_format)
+    num_panels, num_pairs, _ = plain.shape
+    return squeeze(
+        panels.data_ptr(), plain.data_ptr(), num_panels, 2 * num_pairs, panels.shape[1] // 4
+    )

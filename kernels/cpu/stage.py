@@ -32,6 +32,8 @@ class Stage(NamedTuple):
     weights: int = 0
     bias: int = 0  # 0 when there is none
     num_panels: int = 0
+    panel_bytes: int = 0
+    squeezed: int = 0
     layer: int = 0
     picked: int = 0  # Whether it works on the wanted rows alone
 

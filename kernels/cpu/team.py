@@ -32,7 +32,7 @@ from warmfleet.kernels.cpu.rowwise import norm, pick, rotate_and_store
 from warmfleet.kernels.cpu.stage import STEP, Op, Precision, Step
 
 MAX_TASK_ROWS = 16
-NUM_SPINS, NUM_YIELDS = 10_000, 300
+NUM_SPINS, NUM_YIELDS = 10_000, 300  # A few microseconds, then about a hundred
 
 
 class Team:
@@ -85,7 +85,7 @@ def _work(thread: int, stages: Any, steps: Any, counters: Any, stored: Any, oper
                     if its_task == stop and stages[next_product].op >= Op.PROJECT:
                         after = stages[next_product]
                         its_task = _count_tasks(after, step) * thread // num_threads
-                    upcoming = panel_address(after, its_task, precision)
+                    upcoming = panel_address(after, its_task)
                     project(stage, _count_rows(stage, step), task, upcoming, precision)
                 elif stage.op == Op.ATTEND:
                     attend(stage, step, task, precision)

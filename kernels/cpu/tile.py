@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from warmfleet.kernels.cpu.native import F32, HAS_AVX512, I8, I32, I64, Address, call, instruction
+from warmfleet.kernels.cpu.squeeze import GROUP_WORDS, NUM_BASES, emit_decode, emit_vectors
 from warmfleet.kernels.cpu.vectors import (
     BRAIN_FLOAT,
     FLOATS,
@@ -48,10 +49,13 @@ def multiply(
     adding: Any,  # Whether to add to `output` or to overwrite it
     left: Any,  # Rows
     num_rows: Any,  # 1 to TILE_ROWS
-    right: Any,  # A Walk
+    right: Any,  # A Walk, or a pointer to a squeezed panel
     ahead: Any,  # A Walk that is only prefetched, so that memory is busy while we compute
     num_steps: Any,  # At least 1. A step takes 4 bytes of each left row.
 ) -> None:
+    squeezed = isinstance(right, Address)
+    if squeezed and Rows(*left).start.element != types.uint16:
+        return  # Only pairs are ever squeezed.
     done = code.append_basic_block("multiplied")
     switch = code.switch(num_rows, done)
     for count in range(1, TILE_ROWS + 1):
@@ -64,7 +68,10 @@ def multiply(
                 for row in range(count)
                 for half in halves
             }
-            _emit_loop(code, sums, Rows(*left), Walk(*right), Walk(*ahead), num_steps)
+            if squeezed:
+                _emit_squeezed_loop(code, sums, Rows(*left), right, Walk(*ahead), num_steps)
+            else:
+                _emit_loop(code, sums, Rows(*left), Walk(*right), Walk(*ahead), num_steps)
             _emit_output(code, sums, Rows(*output), adding)
         code.branch(done)
     code.position_at_end(done)
@@ -73,24 +80,44 @@ def multiply(
 def _emit_loop(
     code: Any, sums: dict[tuple[int, int], Any], left: Rows, right: Walk, ahead: Walk, steps: Any
 ) -> None:
-    paired = left.start.element == types.uint16
-    rows, halves = (sorted(set(axis)) for axis in zip(*sums, strict=True))
+    halves = sorted({half for _, half in sums})
     with _repeat(code, steps) as step:
         columns = {}
         for half in halves:
-            _prefetch(code, _place(code, ahead, step, half))
+            if _prefetches(sums):
+                _prefetch(code, _place(code, ahead, step, half))
             source = _place(code, right, step, half)
+            paired = left.start.element == types.uint16
             columns[half] = (
                 code.load(source.to(code, WORDS), align=2) if paired else emit_load(code, source)
             )
-        top = left.start.plus_bytes(code, code.mul(step, I64(4)))
-        for row in rows:
-            source = top.plus(code, code.mul(left.pitch, I64(row)))
-            factor = spread(code, code.load(source.to(code, I32 if paired else F32)))
-            for half in halves:
-                slot = sums[row, half]
-                product = _emit_dot if paired else emit_fma
-                code.store(product(code, columns[half], factor, code.load(slot)), slot)
+        _emit_step(code, sums, left, step, columns)
+
+
+def _emit_squeezed_loop(
+    code: Any, sums: dict[tuple[int, int], Any], left: Rows, panel: Address, ahead: Walk, steps: Any
+) -> None:
+    bases = emit_vectors(code, panel, 2)
+    with _repeat(code, code.lshr(steps, I64(1))) as group:
+        for third in range(3 if _prefetches(sums) else 0):
+            _prefetch(code, _place(code, ahead, group, third))
+        codes = panel.plus(code, code.add(I64(NUM_BASES), code.mul(group, I64(GROUP_WORDS))))
+        vectors = emit_decode(code, codes, bases)
+        for i in range(2):
+            step = code.add(code.mul(group, I64(2)), I64(i))
+            _emit_step(code, sums, left, step, dict(enumerate(vectors[2 * i : 2 * i + 2])))
+
+
+def _emit_step(
+    code: Any, sums: dict[tuple[int, int], Any], left: Rows, step: Any, columns: dict[int, Any]
+) -> None:
+    paired = left.start.element == types.uint16
+    top = left.start.plus_bytes(code, code.mul(step, I64(4)))
+    for (row, half), slot in sums.items():
+        source = top.plus(code, code.mul(left.pitch, I64(row)))
+        factor = spread(code, code.load(source.to(code, I32 if paired else F32)))
+        product = _emit_dot if paired else emit_fma
+        code.store(product(code, columns[half], factor, code.load(slot)), slot)
 
 
 def _emit_output(code: Any, sums: dict[tuple[int, int], Any], output: Rows, adding: Any) -> None:
@@ -122,6 +149,11 @@ def _repeat(code: Any, count: Any) -> Iterator[Any]:
     loop.operands = (loop, hint)  # LLVM knows a loop's hints by their naming themselves first.
     branch.set_metadata("llvm.loop", loop)
     code.position_at_end(after)
+
+
+def _prefetches(sums: dict[tuple[int, int], Any]) -> bool:
+    """With one or two rows the loads run far enough ahead, and the hardware does better alone."""
+    return max(row for row, _ in sums) >= 2
 
 
 def _place(code: Any, walk: Walk, step: Any, half: int) -> Address:

@@ -105,6 +105,7 @@ def _bound(code: Any, comparison: str, vector: Any, limit: Any) -> Any:
 
 maximum = instruction(VECTOR)(lambda code, vector, floor: _bound(code, "<", vector, floor))
 minimum = instruction(VECTOR)(lambda code, vector, ceiling: _bound(code, ">", vector, ceiling))
+magnitude = instruction(VECTOR)(lambda code, vector: call(code, "llvm.fabs.v16f32", FLOATS, vector))
 
 
 @instruction(VECTOR)

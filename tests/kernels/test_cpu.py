@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from warmfleet.kernels.cpu.backend import CpuKernels
 from warmfleet.kernels.cpu.native import FEATURES
+from warmfleet.kernels.cpu.packing import Packer
 from warmfleet.kernels.cpu.plan import make_plan
-from warmfleet.kernels.interface import Batch, Heads
+from warmfleet.kernels.interface import Batch, Heads, Projection
 from warmfleet.kernels.reference import ReferenceKernels
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.transformer import Transformer
@@ -119,6 +120,41 @@ def test_bfloat16_is_no_further_from_float32_than_the_reference_is():
         play(build(PLAIN, torch.bfloat16, k)) for k in (CpuKernels(2), ReferenceKernels())
     )
     assert (ours - exact).norm() <= (theirs - exact).norm()
+
+
+def head_of(matrix):
+    """A model whose output head is `matrix`, [128, 96]."""
+    weights = random_weights(PLAIN, torch.bfloat16, "cpu")
+    given = {"model.embed_tokens.weight": matrix}
+    return Transformer(PLAIN, lambda n, shape: given.get(n, weights(n, shape)), CpuKernels(2))
+
+
+def hard_weights(share_of_zeros):
+    """Outputs of every scale, one of zeros, and weights far below the rest of their output."""
+    generator = torch.Generator().manual_seed(0)
+    matrix = torch.randn(128, 96, generator=generator)
+    matrix[torch.rand(128, 96, generator=generator) < share_of_zeros] = 0
+    matrix[[0, 31, 31, 77, 127], [0, 94, 95, 3, 95]] = torch.tensor([1e-9, -1e-6, 0, -0.0, 3e-5])
+    matrix[40] = 0
+    matrix[50, :18] = 8 * 0.5 ** torch.arange(18)  # Each exponent in reach, and two beyond
+    return (matrix * 2 ** torch.linspace(-60, 60, 128)[:, None]).bfloat16()
+
+
+@pytest.mark.parametrize("share_of_zeros", [0, 0.5])
+def test_every_bit_of_a_weight_is_kept(share_of_zeros):
+    matrix = hard_weights(share_of_zeros)
+    model, units = head_of(matrix), torch.eye(96, dtype=torch.bfloat16)
+    assert torch.equal(model.logits(units), matrix.T.float())
+    for num_rows in [1, 3, 8, 19]:  # Few rows add a correction for each stray, in float32.
+        found = torch.cat([model.logits(part) for part in units.split(num_rows)]).T
+        assert ((found - matrix).abs() <= matrix.abs().amax(1, keepdim=True) * 2**-36).all()
+
+
+def test_dense_weights_take_12_bits_and_pruned_ones_stay_plain():
+    dense = torch.randn(64, 2048, generator=torch.Generator().manual_seed(0)).bfloat16()
+    pack = Packer(pair=2).pack
+    assert pack(Projection(dense, None)).panels.nbytes < 0.76 * dense.nbytes
+    assert not pack(Projection(dense.relu(), None)).squeezed
 
 
 def test_float16_matches_the_reference():

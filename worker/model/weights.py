@@ -53,7 +53,7 @@ def random_weights(config: ModelConfig, dtype: torch.dtype, device: torch.device
 def _files_by_tensor(folder: Path) -> dict[str, Path]:
     index = folder / "model.safetensors.index.json"
     shards = set(read_json(index).get("weight_map", {}).values()) if index.exists() else set()
-    files = {}
+    files: dict[str, Path] = {}
     for shard in shards or ["model.safetensors"]:
         path = folder / shard
         if not path.is_file():
