@@ -40,7 +40,7 @@ def _shapes(config: ModelConfig) -> list[tuple[int, int]]:
 def _read_bandwidth() -> float:
     buffer = torch.ones(BUFFER_BYTES // 4)
     matrix, vector = buffer.view(-1, 4096), torch.ones(4096)
-    readers = [buffer.sum, buffer.amax, lambda: matrix @ vector]
+    readers: list[Callable[[], object]] = [buffer.sum, buffer.amax, lambda: matrix @ vector]
     return BUFFER_BYTES / min(_best_time_s(reader, 5) for reader in readers)
 
 
