@@ -39,6 +39,8 @@ def attend(
             continue
         if queries.dtype == torch.float32:
             tile = FLOAT32
+        elif dims > 128:  # A wide tile of such heads would not fit in shared memory.
+            tile = plan.tuning.narrow
         grid = (items.numel() // COLUMNS.wide * num_kv_heads, -(-item_tokens * group // tile.rows))
         _attend[grid](
             *(queries, kv, output, partials, log_sums, items, tables.rows, tables.block_ids, layer),

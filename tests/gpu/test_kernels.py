@@ -29,6 +29,7 @@ def test_attention_matches_the_reference(scene, dtype):
         ("mixed", Heads(8, 2, 128)),
         ("mixed", Heads(2, 2, 80)),
         ("mixed", Heads(20, 1, 8)),
+        ("mixed", Heads(2, 1, 256)),
         ("shared", Heads(7, 1, 128)),
         ("blocks of 24", Heads(7, 1, 24)),
     ],
