@@ -16,6 +16,7 @@ import typer
 from openai import AsyncOpenAI
 from openai.types.chat import ChatCompletion
 
+ONE_CALL = {"tool_choice": "required", "parallel_tool_calls": False}  # As each case expects.
 TYPE_NAMES = {"dict": "object", "float": "number", "tuple": "array"}
 
 
@@ -95,9 +96,7 @@ async def run_batch(
         return replies, time.perf_counter() - start
 
     await ask([{"max_tokens": 1}] * len(cases))
-    replies, seconds = await ask(
-        [{"max_tokens": max_tokens, "tool_choice": "required"}] * len(cases)
-    )
+    replies, seconds = await ask([{"max_tokens": max_tokens, **ONE_CALL}] * len(cases))
     tally.constrained_s += seconds
     for case, reply in zip(cases, replies, strict=True):
         tally.add(case, reply)
@@ -123,7 +122,13 @@ def main(
     chosen, tally = read_cases(data)[:cases], Tally()
 
     async def run() -> None:
-        async with AsyncOpenAI(base_url=f"{url}/v1", api_key=api_key, max_retries=0) as client:
+        async with AsyncOpenAI(
+            base_url=f"{url}/v1", api_key=api_key, max_retries=0, timeout=600
+        ) as client:
+            # A server's first grammar loads a tokenizer, which is no cost of decoding.
+            await client.chat.completions.create(
+                model="", messages=chosen[0]["messages"], extra_body={"guided_regex": "a"}
+            )
             for start in range(0, len(chosen), batch):
                 await run_batch(client, chosen[start : start + batch], max_tokens, compare, tally)
 

@@ -2,9 +2,11 @@
 
 llguidance overflows its stack on a long chain of `$ref`, and works for minutes on an object with
 thousands of optional members. No thread can be saved from either. So a helper process loads the
-tokenizer once and forks a child for each grammar, with limits on its time and its stack.
+tokenizer once and forks judges, which have limits on their time and their stack. A judge takes one
+grammar after another until one kills it.
 """
 
+import json
 import os
 import re
 import resource
@@ -15,13 +17,14 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 MAX_CPU_S = 0.5
 STACK_BYTES = 2**20  # Well below that of the worker's threads.
 WAIT_S = 60
-PASSED = "passed"
+TOO_COMPLEX = f"it is too complex: compiling it takes over {MAX_CPU_S} s or recurses too deeply"
 
 
 class GrammarTrial:
@@ -31,25 +34,33 @@ class GrammarTrial:
         self._tokenizer_json = tokenizer_json
         self._lock = threading.Lock()
         self._helper: subprocess.Popen[bytes] | None = None
+        self._idle: list[socket.socket] = []
 
     def problem(self, grammar: str) -> str:
-        """What is wrong with a grammar, or "". Raises OSError if the helper does not answer."""
-        ours, theirs = socket.socketpair()
-        with ours:
-            with theirs, self._lock:
-                if self._helper is None or self._helper.poll() is not None:
-                    self._start()
+        """What is wrong with a grammar, or "". Raises OSError if no judge hears it."""
+        with ExitStack() as cleanup:
+            judge = cleanup.enter_context(self._take_judge())
+            judge.sendall(_line(grammar))
+            with judge.makefile("rb") as reader:
+                verdict = reader.readline()
+            if not verdict:
+                return TOO_COMPLEX
+            cleanup.pop_all()
+        with self._lock:
+            self._idle.append(judge)
+        return json.loads(verdict)
+
+    def _take_judge(self) -> socket.socket:
+        with self._lock:
+            if self._idle:
+                return self._idle.pop()
+            if self._helper is None or self._helper.poll() is not None:
+                self._start()
+            ours, theirs = socket.socketpair()
+            with theirs:
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            ours.settimeout(WAIT_S)
-            ours.sendall(grammar.encode())
-            ours.shutdown(socket.SHUT_WR)
-            with ours.makefile("rb") as reader:
-                verdict = reader.read().decode()
-        if not verdict:
-            return (
-                f"it is too complex: compiling it takes over {MAX_CPU_S} s or recurses too deeply"
-            )
-        return "" if verdict == PASSED else verdict
+        ours.settimeout(WAIT_S)
+        return ours
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
@@ -66,6 +77,10 @@ class GrammarTrial:
             pipe.write(self._tokenizer_json().encode())
 
 
+def _line(text: str) -> bytes:
+    return json.dumps(text).encode() + b"\n"
+
+
 def _serve(control: socket.socket, tokenizer: LLTokenizer) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the children.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -73,7 +88,7 @@ def _serve(control: socket.socket, tokenizer: LLTokenizer) -> None:
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as client:
             if os.fork() == 0:
-                signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_S)
+                control.close()
                 thread = threading.Thread(target=_judge, args=(client, tokenizer))
                 thread.start()
                 thread.join()
@@ -81,11 +96,13 @@ def _serve(control: socket.socket, tokenizer: LLTokenizer) -> None:
 
 
 def _judge(client: socket.socket, tokenizer: LLTokenizer) -> None:
-    grammar = client.makefile("rb").read().decode()
     limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()
-    client.sendall((_reword(matcher.get_error()) if matcher.is_error() else PASSED).encode())
+    for line in client.makefile("rb"):
+        signal.setitimer(signal.ITIMER_VIRTUAL, MAX_CPU_S)
+        matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=limits)
+        matcher.compute_bitmask()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        client.sendall(_line(_reword(matcher.get_error()) if matcher.is_error() else ""))
 
 
 def _reword(error: str) -> str:

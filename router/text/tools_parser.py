@@ -80,7 +80,8 @@ class _Call:
 class ToolParser:
     def __init__(self, form: ToolFormat, tools: Tools) -> None:
         self.num_calls = 0
-        self._form = form
+        self._markers = form.markers
+        self._marker_starts = {text[:end] for text in form.markers for end in range(len(text) + 1)}
         self._names = {function["name"] for function in tools.functions}
         several = tools.parallel and form.parallel
         self._max_calls = 0 if tools.choice == "none" else float("inf") if several else 1
@@ -112,11 +113,10 @@ class ToolParser:
 
     def _read_text(self, char: str) -> None:
         self._partial += char
-        markers = self._form.markers
-        while self._partial and not any(marker.startswith(self._partial) for marker in markers):
+        while self._partial not in self._marker_starts:
             first, self._partial = self._partial[0], self._partial[1:]
             self._read_plain(first)
-        if self._partial in markers:
+        if self._partial in self._markers:
             self._partial = ""
             self._spaces.clear()
             self._expects_call = self._marked = True

@@ -201,4 +201,5 @@ def test_a_dead_helper_is_replaced(model_folder):
     assert trial.problem('start: "a"') == ""
     trial._helper.kill()
     trial._helper.wait()
+    assert "too complex" in trial.problem(f"start: %json {json.dumps(CHAIN)}")  # Its last judge.
     assert trial.problem('start: "b"') == ""
