@@ -133,6 +133,15 @@ def test_blocks_that_were_never_scored_are_computed_and_not_reported():
     assert client.serve(prompt, prompt_logprobs=1).cached == 99
 
 
+def test_scored_tail_replaces_the_unscored_one_that_a_stream_holds():
+    client = Client()
+    stream = client.submit(text(0, 10), 50)
+    client.step()
+    client.serve(text(0, 10), prompt_logprobs=1)
+    client.check(stream)
+    assert client.serve(text(0, 10), prompt_logprobs=1).cached == 9
+
+
 @pytest.mark.parametrize(("num_host_blocks", "cached"), [(0, 0), (64, 99)])
 def test_scores_stay_right_after_blocks_are_recycled(num_host_blocks, cached):
     client = Client(8, num_host_blocks)

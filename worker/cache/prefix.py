@@ -175,9 +175,7 @@ class PrefixCache:
             return
         twin = self.pool.tree.find(parent, key)  # It can only be one without hidden states.
         if twin is not None:
-            if self.pool.is_held(twin):
-                return
-            self.pool.remove(twin)
+            self.pool.remove(twin)  # An author that still holds it keeps it as a private block.
         self._remove_covered(parent, key, lease.scored)
         self.pool.insert(lease.block_ids[lease.num_shared], parent, key, None, lease.scored)
 
