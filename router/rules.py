@@ -22,6 +22,7 @@ CROWD_FACTOR, CROWD_MARGIN = 1.5, 8  # Open requests are bounded at factor × me
 UNSEEN_WEIGHT = 8.0  # Scales the guess at what other routers have just sent to a worker.
 BURST_PROMPTS = 20  # A router judges over this many prompts how bursty the traffic is.
 MIN_PULL_TOKENS = 256  # Fewer are not worth a round trip.
+PULL_HEADROOM = 2  # A worker pulls only if the prompt fits beside this many times what is in use.
 UNMEASURED_PULL_COST = 0.25
 PULL_RETRY_S = 30.0  # A measurement that forbids pulling is tested again this often.
 MIN_HEAT_PROMPTS = 100  # A small fleet still judges a head over this many prompts.
@@ -92,8 +93,12 @@ class Prompt:
     def pulled_tokens(self, worker: Worker, held_blocks: int) -> int:
         """How many tokens this worker would pull: none, unless that beats computing them."""
         num_tokens = (self.pullable_blocks - held_blocks) * self.block_size
-        pays = num_tokens >= MIN_PULL_TOKENS and worker.pull_cost(self.now_s) < 1
-        return num_tokens if pays else 0
+        if num_tokens < MIN_PULL_TOKENS or worker.pull_cost(self.now_s) >= 1:
+            return 0
+        # Nothing holds pulled blocks until admission, so a worker short of memory would lose them.
+        in_use = worker.load.held_blocks * self.block_size + worker.queued_tokens
+        room = worker.capacity.num_blocks * self.block_size - PULL_HEADROOM * in_use
+        return num_tokens if self.num_tokens <= room else 0
 
 
 Rule = Callable[[Prompt, list[Worker]], tuple[Worker, str]]  # The choice, and the reason in a word.

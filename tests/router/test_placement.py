@@ -232,6 +232,12 @@ def test_nothing_is_pulled_if_pulls_are_off_or_the_prefix_is_short():
     assert place(busy_holder(tokens[:64]), tokens).pull_from is None
 
 
+def test_a_worker_that_is_short_of_memory_does_not_pull():
+    tokens = text(0, 4000)
+    placement = place(busy_holder(tokens, Load(held_blocks=CAPACITY.num_blocks // 2)), tokens)
+    assert (placement.worker_id, placement.pull_from) == ("w1", None)
+
+
 def test_a_slow_pull_stops_pulls_until_the_next_trial():
     tokens = text(0, 4000)
     placer = busy_holder(tokens, Load(prefill_tokens_per_s=1000, pull_tokens_per_s=500))
