@@ -66,7 +66,8 @@ class CpuModel:
         self._paired = HAS_BFLOAT16_DOT and self._dtype == torch.bfloat16
         self._operand = torch.bfloat16 if self._paired else torch.float32
         self._precision = Precision(ELEMENTS[self._dtype], ELEMENTS[self._operand])
-        self._head_pitch = math.ceil(self._heads.head_dim / TILE_COLUMNS) * TILE_COLUMNS
+        self._head_pitch = _padded(self._heads.head_dim)
+        self._hidden_pitch = _padded(self._hidden_size)
 
         packer = Packer(pair=2 if self._paired else 1)
         self._embedding = self._head = packer.pack(Projection(parameters.embedding, None))
@@ -109,18 +110,21 @@ class CpuModel:
             num_entries=len(plan.entry_rows),
             partials=self._partials.data_ptr(),
         )
+        hidden = torch.empty(len(picks), self._hidden_pitch, dtype=self._operand)
+        self._stages["target"][-1] = hidden.data_ptr()
         self._team.run(self._stages, step, self._precision)
-        return self._output[: len(picks)].to(self._dtype, copy=True)
+        return _fit(hidden, self._hidden_size, self._dtype)
 
     def logits(self, hidden: Tensor) -> Tensor:
         num_rows, width = hidden.shape
         assert width == self._hidden_size
-        source = pad(hidden.to(self._operand), 2).contiguous()
-        logits = torch.empty(num_rows, self._head.panels.shape[0] * TILE_COLUMNS)
+        source = _fit(hidden, self._head.width, self._operand)
+        logits = torch.empty(
+            num_rows, self._head.panels.shape[0] * TILE_COLUMNS, dtype=torch.float32
+        )
         stages = np.array([_stage(Op.PROJECT, source, logits, self._head)], STAGE)
         self._team.run(stages, Step(self._team.num_threads, num_rows), self._precision)
-        padded = self._vocab_size % TILE_COLUMNS
-        return logits[:, : self._vocab_size].contiguous() if padded else logits
+        return _fit(logits, self._vocab_size, torch.float32)
 
     def _check(self, tokens: Ints, picks: Ints, kv: Tensor, plan: Plan) -> None:
         """Compiled code checks no bounds."""
@@ -139,8 +143,7 @@ class CpuModel:
     def _reserve(self, num_rows: int) -> None:
         def buffer(width: int, dtype: torch.dtype) -> Tensor:
             # The spare tile takes stores that run over, and keeps rows out of one cache set.
-            pitch = (math.ceil(width / TILE_COLUMNS) + 1) * TILE_COLUMNS
-            return allocate((num_rows, pitch), dtype).zero_()
+            return allocate((num_rows, _padded(width) + TILE_COLUMNS), dtype).zero_()
 
         num_heads, num_kv_heads, head_dim = self._heads
         self._buffers = Buffers(
@@ -153,7 +156,7 @@ class CpuModel:
             picked_residual=buffer(self._hidden_size, torch.float32),
             picked_attended=buffer(num_heads * head_dim, self._operand),
         )
-        self._max_rows, self._output = num_rows, self._buffers.normed[:, : self._hidden_size]
+        self._max_rows = num_rows
         self._stages = np.array(self._list_stages(self._buffers), STAGE)
 
     def _list_stages(self, buffers: Buffers) -> list[Stage]:
@@ -185,8 +188,20 @@ class CpuModel:
                 _stage(Op.PROJECT_GATE, normed, gated, layer.gate_up),
                 _stage(Op.PROJECT_ADD, gated, residual, layer.down),
             ]
-        stages.append(norm(residual, self._final_norm))
+        # Each step points the last stage at a new tensor, which the caller keeps.
+        stages.append(norm(residual, self._final_norm)._replace(target_pitch=self._hidden_pitch))
         return [stage._replace(picked=i >= first_picked) for i, stage in enumerate(stages)]
+
+
+def _padded(width: int) -> int:
+    return math.ceil(width / TILE_COLUMNS) * TILE_COLUMNS
+
+
+def _fit(rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """Cut or pad to a width, and convert. Even an idle torch call is slow after a step."""
+    if rows.shape[1] == width and rows.dtype == dtype and rows.is_contiguous():
+        return rows
+    return pad(rows[:, :width], width).to(dtype).contiguous()
 
 
 def _pack_layer(layer: Layer[Projection], packer: Packer) -> Layer[Packed]:
