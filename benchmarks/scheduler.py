@@ -91,6 +91,7 @@ def time_cache(random: Random, num_blocks: int) -> None:
         start = perf_counter()
         match = engine.cache.lookup(ROOT, request.tokens)
         lookups.append((perf_counter() - start) / len(match.path))
+    gc.collect()  # The first one also frees what earlier runs left.
     start = perf_counter()
     gc.collect()
     collection_ms = 1e3 * (perf_counter() - start)
