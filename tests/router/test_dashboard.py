@@ -68,8 +68,9 @@ def test_shows_sources_workers_and_advice_and_asks_only_its_own_server(page, url
     expect(page.locator("#computed tr", has_text="evicted")).to_contain_text("31.0%")
     expect(page.locator("#advice")).to_contain_text("31% of prompt tokens had been evicted")
     expect(page.locator("#workers tr")).to_contain_text(["25% in use, 60% cached", "w2 draining"])
-    bar, part = (page.locator(name).bounding_box() for name in ["#source-bar", ".tall .evicted"])
-    assert part["width"] / bar["width"] == pytest.approx(0.31, abs=0.005)
+    # Measured in one call, since each refresh replaces the bar's parts.
+    share = "bar => bar.querySelector('.evicted').offsetWidth / bar.offsetWidth"
+    assert page.locator("#source-bar").evaluate(share) == pytest.approx(0.31, abs=0.005)
     assert all(each.startswith(url) for each in requested)
     assert set(responses) == {200}
 
