@@ -37,6 +37,7 @@ MODELS = {
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen3", {"head_dim": 32, "attention_bias": True}),
     "qwen3-yarn": ("qwen3", {"rope_parameters": YARN | {"truncate": False, "beta_fast": 8.0}}),
+    "yarn-mscale-unset": ("llama", {"rope_parameters": YARN | {"mscale_all_dim": 0}}),
     "yarn-mscale": ("llama", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
 }
 

@@ -140,7 +140,11 @@ def _rotary(raw: dict[str, Any], max_positions: int) -> RotaryConfig:
         **(raw.get("rope_parameters") or {}),
         **scaling,
     }
-    given = {key: value for key, value in given.items() if value is not None}
+    given = {
+        key: value
+        for key, value in given.items()
+        if value is not None and (value or not key.startswith("mscale"))  # There, 0 means unset.
+    }
     kind = scaling.get("rope_type") or given.get("type") or given.get("rope_type", "default")
     if kind not in ("default", "llama3", "yarn"):
         raise ValueError(f"the rotary scaling {kind} is not supported; llama3 and yarn are")
