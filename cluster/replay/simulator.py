@@ -163,7 +163,7 @@ class Simulator:
         if node.inbox:
             self._start_step(node)
         elif num_steps := node.engine.num_plain_steps():
-            mean_context = load.context_tokens + load.num_running * (num_steps - 1) / 2
+            mean_context = load.context_tokens + load.num_running * (num_steps + 1) / 2
             step_s = self._cost.seconds(0, load.num_running, mean_context)
             self._coast(node, Coast(self._now_s, step_s, num_steps, load.num_running))
         elif node.engine.busy:
