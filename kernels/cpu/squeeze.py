@@ -86,7 +86,8 @@ def _find_bases(panel: Pointer, weights: Pointer, width: int) -> None:
             top = maximum(top, magnitude(load(weights + index)))
         store(tops + lane, top)
     for column in range(NUM_BASES):
-        exponent = np.float32(max(tops[2 * column], tops[2 * column + 1])).view(np.int32) >> 23
+        peak = np.float32(max(tops[2 * column], tops[2 * column + 1]))
+        exponent = int(peak.view(np.int32)) >> 23
         panel[column] = np.int32((max(exponent - 15, 0) << 7) * 0x10001)
 
 
