@@ -121,9 +121,9 @@ class Dispatcher:
         for admitted in progress.admitted:
             if leg := legs.get(admitted.request_id):
                 leg.flight.admit(leg, placer.admit(leg.placement, admitted))
-        for leg_id, num_tokens in progress.recomputed:
+        for leg_id, num_tokens, num_preemptions in progress.recomputed:
             if leg := legs.get(leg_id):
-                self.ledger.count(leg.flight.job.tenant, "preemptions")
+                self.ledger.count(leg.flight.job.tenant, "preemptions", num_preemptions)
                 self.ledger.count(leg.flight.job.tenant, "recomputed_tokens", num_tokens)
         for scores in progress.prompt_scores:
             if leg := legs.get(scores.request_id):

@@ -143,10 +143,11 @@ class Load(NamedTuple):
 
 
 class Recomputed(NamedTuple):
-    """Tokens that a preempted request must compute for a second time."""
+    """A preemption, or later a chunk of the tokens that it makes a request compute again."""
 
     request_id: int
-    num_tokens: int
+    num_tokens: int = 0
+    num_preemptions: int = 0
 
 
 class Progress(NamedTuple):

@@ -133,7 +133,7 @@ class Scheduler:
     def plan(self) -> Plan:
         plan = Plan(self.config.max_batch_tokens, self.config.max_batch_tokens)
         self._wake_ready()
-        self._grow()
+        self._grow(plan)
         self._plan_decodes(plan)
         for seq in sorted(self.prefilling, key=by_rank):
             if seq.num_launched < seq.prefill_stop:
@@ -160,12 +160,14 @@ class Scheduler:
             if len(seq.block_ids) * size == seq.num_launched < seq.max_computed
         ]
 
-    def _grow(self) -> None:
+    def _grow(self, plan: Plan) -> None:
         """Give a block to each stream that has filled its last, at the cost of the lowest ranks."""
         pool = self.cache.pool
         for seq in self._outgrown():
             while seq.state == "running" and not pool.num_available:
-                self.requeue(max(self.running, key=by_rank))
+                victim = max(self.running, key=by_rank)
+                self.requeue(victim)
+                plan.recomputed.append(Recomputed(victim.job.id, num_preemptions=1))
                 self.num_preemptions += 1
             if seq.state == "running":
                 seq.block_ids.append(pool.allocate())

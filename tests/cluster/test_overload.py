@@ -23,6 +23,15 @@ async def test_full_queues_refuse_with_429_and_book_no_prompt(rig):
     await until(rig.is_idle)
 
 
+async def test_each_preemption_is_counted_once_however_many_chunks_redo_it(rig):
+    await rig.start(cache_tokens=512, max_batch_tokens=16)
+    await asyncio.gather(*(rig.ask(prompt(seed, 20), max_tokens=250) for seed in range(4)))
+    totals = await rig.totals()
+    assert totals["preemptions"] == rig.engines["w0"].load().total_preemptions > 0
+    assert totals["recomputed_tokens"] > 16 * totals["preemptions"]
+    assert totals["cached_tokens"] == 0
+
+
 async def test_deadline_ends_a_request_and_frees_its_worker(rig):
     await rig.start()
     rig.step_s = 0.01

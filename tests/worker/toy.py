@@ -188,7 +188,7 @@ class Client:
             assert answer.admitted is None, "a prompt is counted once"
             assert min(admitted[1:]) >= 0 and admitted.cached < len(answer.request.tokens)
             answer.admitted = admitted
-        for request_id, num_tokens in progress.recomputed:
+        for request_id, num_tokens, _ in progress.recomputed:
             self._admitted(request_id).recomputed += num_tokens
         for request_id, start, scores in progress.prompt_scores:
             answer = self._admitted(request_id)

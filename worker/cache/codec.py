@@ -1,7 +1,7 @@
 """How the cache spells a block's tokens: as bytes that sort next to those that start alike."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from warmfleet.worker.protocol import hash_blocks
 
@@ -12,6 +12,13 @@ class Codec:
     def pack(self, tokens: Sequence[int], start: int, stop: int) -> bytes:
         """Spell tokens[start:stop], which begins a block and ends within it."""
         return array("I", tokens[start:stop]).tobytes()
+
+    def pack_blocks(self, tokens: Sequence[int], stop: int, size: int) -> Iterator[bytes]:
+        """Spell each whole block before `stop`, a stretch at a time: a lookup may end early."""
+        stop -= stop % size
+        for start in range(0, stop, 32 * size):
+            data = array("I", tokens[start : min(start + 32 * size, stop)]).tobytes()
+            yield from [data[at : at + 4 * size] for at in range(0, len(data), 4 * size)]
 
     def unpack(self, key: bytes) -> list[int]:
         return array("I", key).tolist()
@@ -35,6 +42,9 @@ class RunCodec(Codec):
 
     def pack(self, tokens: Sequence[int], start: int, stop: int) -> bytes:
         return (tokens[start] << 32 | stop - start).to_bytes(12)
+
+    def pack_blocks(self, tokens: Sequence[int], stop: int, size: int) -> Iterator[bytes]:
+        return (self.pack(tokens, at, at + size) for at in range(0, stop - size + 1, size))
 
     def unpack(self, key: bytes) -> list[int]:
         return [int.from_bytes(key[:8])] * self.count(key)

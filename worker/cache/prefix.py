@@ -4,8 +4,10 @@ Whole blocks are shared. A partial block is a leaf that only its author appends 
 matches its head, or the head of a whole block, gets a copy.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from warmfleet.worker.cache.codec import Codec
@@ -50,16 +52,8 @@ class PrefixCache:
 
     def path(self, root: bytes, tokens: Sequence[int], limit: int, scored: bool) -> list[int]:
         """Return the nodes of the leading whole blocks within `limit` tokens. Changes nothing."""
-        find, pack, size = self.pool.tree.find, self.codec.pack, self.block_size
-        path: list[int] = []
-        parent: Parent = root
-        for start in range(0, limit - size + 1, size):
-            node = find(parent, pack(tokens, start, start + size))
-            if node is None or (scored and not self.pool.scored[node]):
-                break
-            path.append(node)
-            parent = node
-        return path
+        path = self.pool.tree.descend(root, self.codec.pack_blocks(tokens, limit, self.block_size))
+        return list(takewhile(self.pool.scored.__getitem__, path)) if scored else path
 
     def lookup(self, root: bytes, tokens: Sequence[int], scored: bool = False) -> Match:
         """Match all but the last token, whose logits are needed. Changes nothing."""
@@ -74,13 +68,18 @@ class PrefixCache:
 
     def memory_cost(self, match: Match, num_blocks: int) -> int:
         """Count what a claim takes from the available blocks, which include all unheld ones."""
-        return num_blocks - sum(map(self.pool.is_held, match.path))
+        # Whoever holds a block holds those before it.
+        return num_blocks - bisect_left(match.path, True, key=lambda n: not self.pool.is_held(n))
 
     def sources(self, match: Match, limit: int, request_id: int) -> tuple[int, int, int]:
         """Split a match's first `limit` tokens into those from the device, the host and a peer."""
         device = host = peer = 0
         nodes = match.path if match.source is None else [*match.path, match.source]
         stop = min(match.num_tokens, limit)
+        if not (nodes and self.pool.on_host[nodes[-1]]) and self.pool.pulled_for.keys().isdisjoint(
+            nodes
+        ):
+            return stop, 0, 0
         for node, start in zip(nodes, range(0, stop, self.block_size), strict=False):
             num_tokens = min(self.block_size, stop - start)
             if self.pool.pulled_for.get(node) == request_id:

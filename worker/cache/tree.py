@@ -7,7 +7,7 @@ is here. Siblings are sorted by key, so the one that shares most with a key lies
 
 from array import array
 from bisect import bisect_left, insort
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from warmfleet.worker.protocol import CacheEvents
 
@@ -82,6 +82,19 @@ class PrefixTree:
             return None
         node = children[self._position(children, key) % len(children) if len(children) > 1 else 0]
         return node if self.keys[node] == key else None
+
+    def descend(self, root: bytes, keys: Iterable[bytes]) -> list[int]:
+        """Return the nodes that spell the leading keys."""
+        path: list[int] = []
+        only_child, own_keys, child = self._only_child, self.keys, NONE
+        for key in keys:
+            if child == NONE or own_keys[child] != key:  # Most nodes have one child, and skip this.
+                if (found := self.find(path[-1] if path else root, key)) is None:
+                    break
+                child = found
+            path.append(child)
+            child = only_child[child]
+        return path
 
     def around(self, parent: Parent, key: bytes, reach: int) -> Sequence[int]:
         """Return the children that sort within `reach` places of `key`, on either side."""
