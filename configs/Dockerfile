@@ -3,7 +3,7 @@ FROM python:3.12-slim
 # Triton needs a C compiler, and KubeRay's probes need wget.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/*
-COPY pyproject.toml constraints.txt /src/
+COPY pyproject.toml README.md constraints.txt /src/
 COPY cluster /src/cluster
 COPY kernels /src/kernels
 COPY router /src/router
