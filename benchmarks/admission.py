@@ -40,7 +40,8 @@ def measure(config: SchedulerConfig, exact: bool) -> str:
     runner = VirtualRunner(Setup(cache_tokens=CACHE_TOKENS), config.block_size)
     engine = Engine(config, runner)
     left = submit_backlog(engine, exact)
-    num_tokens, recomputed, now_s, first_s = sum(left), 0, 0.0, {}
+    num_tokens, recomputed, now_s = sum(left), 0, 0.0
+    first_s: dict[int, float] = {}
     while engine.busy:
         progress = engine.step(now_s)
         now_s += runner.take_work()[0]

@@ -10,6 +10,7 @@ from random import Random
 from statistics import mean, median, quantiles
 from time import perf_counter
 
+from benchmarks.standin import EmptyRunner
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Request, Sampling, hash_blocks
@@ -22,8 +23,7 @@ SYSTEM_PROMPT = list(range(4 * BLOCK_SIZE))
 _request_ids = count()
 
 
-class IdleRunner:
-    num_host_blocks = 0
+class IdleRunner(EmptyRunner):
     overlaps = True
 
     def __init__(self, num_blocks: int) -> None:
@@ -35,9 +35,6 @@ class IdleRunner:
 
     def collect(self) -> StepResult:
         return StepResult([Drawn(7)] * len(self._steps.pop(0).spans), [])  # No span draws twice.
-
-    def release(self, sequence_id: int) -> None:
-        """There is no sampling state."""
 
 
 def new_request(random: Random, num_tokens: int, max_tokens: int) -> Request:

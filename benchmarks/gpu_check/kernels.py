@@ -20,7 +20,7 @@ from benchmarks.gpu_check.common import (
 from warmfleet.kernels import sampling
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.sampling import pick
-from warmfleet.kernels.interface import Batch, Heads
+from warmfleet.kernels.interface import Batch, Heads, Kernels
 from warmfleet.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -73,7 +73,8 @@ def check_rotate_and_store(scene: Scene, heads: Heads, dtype: torch.dtype, norme
     watched = np.union1d(batch.block_ids, [0]).tolist()
 
     results = []
-    for kernels in (TritonKernels(), REFERENCE):
+    back_ends: list[Kernels] = [TritonKernels(), REFERENCE]
+    for kernels in back_ends:
         kv[watched] = 1
         plan = kernels.plan(batch, heads, scene.block_size)
         with _poisoned_outputs():
