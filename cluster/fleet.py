@@ -78,7 +78,7 @@ class Fleet:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def check_health(self) -> None:
-        for task in self._tasks:
+        for task in (*self._tasks, *self._keepers.values()):
             if task.done():
                 task.result()
 
@@ -120,7 +120,10 @@ class Fleet:
             own, totals = totals.tenants[tenant], Totals()
             totals.tenants[tenant] = own
         stats = self._describe(totals, stale)
-        return {**stats, "advice": advise(stats)}
+        stats["advice"] = advise(stats)
+        if tenant is not None:
+            stats["workers"] = []  # Their loads and caches would tell the sizes of others' prompts.
+        return stats
 
     # Links.
 

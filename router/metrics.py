@@ -34,7 +34,6 @@ _COUNTERS = (
         "Hits found but not expected.",
     ),
 )
-_TENANT_COUNTERS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
 _WORKER_GAUGES = (
     ("num_running", "Requests that the worker runs."),
     ("num_waiting", "Requests that wait at the worker."),
@@ -70,10 +69,6 @@ class _Scrape(Collector):
         yield self._split(kind, name, help_text, "source", totals["sources"])
         name, help_text = "vllm:request_success", "Ended requests, by how they ended."
         yield self._split(kind, name, help_text, "finished_reason", totals["endings"])
-        for key in _TENANT_COUNTERS:
-            values = {tenant: counts[key] for tenant, counts in self._stats["tenants"].items()}
-            help_text = f"Each tenant's {key.replace('_', ' ')}."
-            yield self._split(kind, f"warmfleet:tenant_{key}", help_text, "tenant", values)
 
     def _gauges(self) -> Iterator[Metric]:
         stats, workers, kind = self._stats, self._stats["workers"], GaugeMetricFamily

@@ -99,7 +99,7 @@ async def metrics(call: Call) -> None:
 
 
 async def stats(call: Call) -> dict[str, Any]:
-    """Totals, routers and workers. Only an operator sees other tenants' totals."""
+    """Totals, routers and workers. Only an operator sees other tenants and the workers."""
     return await call.backend.stats(None if call.caller.role == "operator" else call.caller.tenant)
 
 

@@ -61,7 +61,7 @@ async def test_alerts_and_panels_name_only_metrics_that_exist(rig):
 @needs_promtool
 async def test_promtool_faults_nothing_but_the_colons_of_vllms_names(rig):
     fleet = await rig.start()
-    await rig.ask([1, 2, 3], tenant='odd "name"\n')
+    await rig.ask([1, 2, 3])
     check = ["promtool", "check", "metrics"]
     renamed = re.sub(rb"\b(vllm|warmfleet):", rb"\1_", await fleet.metrics())
     result = subprocess.run(check, input=renamed, capture_output=True)

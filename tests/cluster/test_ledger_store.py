@@ -79,7 +79,7 @@ async def test_tenants_have_their_own_caches_and_totals(rig):
     ]
     assert [stream.sources.cached for stream in streams] == [0, 32, 0, 0, 0]
     own = await fleet.stats("b")
-    assert (list(own["tenants"]), own["totals"]["prompt_tokens"]) == (["b"], 33)
+    assert (list(own["tenants"]), own["totals"]["prompt_tokens"], own["workers"]) == (["b"], 33, [])
     assert (await fleet.stats(None))["tenants"]["a"]["cached_tokens"] == 32
 
 
