@@ -1,7 +1,7 @@
 # Each target does its own set-up. `make serve ARGS="MODEL --workers 2"` passes flags on.
-PYTHON ?= $(shell command -v python3.12 python3.11 python3 | while read -r p; do \
-	"$$p" -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null \
-	&& echo "$$p"; done | tail -n 1)
+PYTHON ?= $(shell for p in python3 python3.11 python3.12; do \
+	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null \
+	&& echo $$p && break; done)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
