@@ -45,6 +45,8 @@ def set_switches(folder: Path) -> None:
         "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": folder / "metrics.sock",
         "RAY_SERVE_HAPROXY_LOG_TARGET": folder / "no-log.sock",
         "RAY_SERVE_HAPROXY_METRICS_PORT": _free_port(),
+        # Serve lets processes share a port, so two clusters on one would swap requests.
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": _free_port(),
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": first_port,
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": min(first_port + 1000, 65535),
         # A busy machine starts slowly, and Serve would give up on its proxy.

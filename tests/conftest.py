@@ -47,7 +47,7 @@ def server():
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def fleet():
     """Two routers and two float32 workers with the real model."""
     from tests.harness import Server

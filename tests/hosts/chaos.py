@@ -162,8 +162,8 @@ class Chaos:
     def _send(self, body):
         texts = [""] * body["n"]
         with self.http.stream("POST", "/v1/completions", json=body) as response:
-            if response.status_code == 502:  # The proxy's word for a router that died.
-                raise EOFError
+            if response.is_server_error and "json" not in response.headers.get("content-type", ""):
+                raise EOFError  # A proxy's word for a router that died. Our own errors are JSON.
             response.raise_for_status()
             for line in filter(None, response.iter_lines()):
                 chunk = json.loads(line.removeprefix("data: "))

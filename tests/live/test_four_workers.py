@@ -48,7 +48,7 @@ def test_each_later_turn_hits_as_replay_predicts(four, trace):
 
 
 def test_unrelated_prompts_in_one_instant_spread_evenly(four):
-    bodies = complete_at_once(four, [token_ids(seed, 256) for seed in range(64)])
+    bodies = complete_at_once(four, [token_ids(seed, 192) for seed in range(64)])
     shares = Counter(body["worker"] for body in bodies)
     assert len(shares) == 4 and all(12 <= share <= 20 for share in shares.values())
 

@@ -47,6 +47,16 @@ def test_each_key_has_its_own_cache_and_totals(toy):
     assert "secret" not in toy.log + httpx.get(f"{toy.url}/metrics", headers=BOSS).text
 
 
+def test_two_servers_on_one_machine_share_no_port(toy, server):
+    def ports(running):
+        family = psutil.Process(running.process.pid).children(recursive=True)
+        pids = {process.pid for process in family}
+        sockets = [each for each in psutil.net_connections() if each.status == "LISTEN"]
+        return {each.laddr.port for each in sockets if each.pid in pids}
+
+    assert toy.port in ports(toy) and ports(toy).isdisjoint(ports(server))
+
+
 def test_fleet_grows_onto_a_gpu_of_its_own_under_load_and_shrinks_after(toy):
     def devices():
         return sorted(worker["device"] for worker in toy.stats(BOSS)["workers"])
