@@ -190,7 +190,6 @@ class Affinity:
 
 
 def _costs(prompt: Prompt, workers: list[Worker], head: int, longest: int) -> dict[Worker, float]:
-    fastest = max([worker.load.prefill_tokens_per_s for worker in workers])
     costs, held = {}, head
     for worker in workers:
         if longest > head and not prompt.ends_at(worker, held, head):  # Most match alike.
@@ -199,9 +198,8 @@ def _costs(prompt: Prompt, workers: list[Worker], head: int, longest: int) -> di
         if pulled := prompt.pulled_tokens(worker, held):
             work -= pulled * (1 - worker.pull_cost(prompt.now_s))
         load, num_requests = worker.load, worker.num_requests
-        slowness = fastest / load.prefill_tokens_per_s if load.prefill_tokens_per_s else 1
         costs[worker] = (
-            slowness * worker.queued_tokens
+            worker.queued_tokens
             + REQUEST_TOKENS * num_requests
             + CONTEXT_WEIGHT * load.context_tokens
             + (RECOMPUTE_WEIGHT + STALL_WEIGHT * num_requests) * work

@@ -204,11 +204,11 @@ def test_a_prompt_goes_where_it_fits():
     assert place(placer, text(0, 200)).worker_id == "large"
 
 
-def test_a_slow_workers_queue_counts_for_more():
+def test_a_noisy_rate_does_not_outweigh_a_short_queue():
     placer = fleet(2)
     placer.report("w0", Load(queued_tokens=1000, prefill_tokens_per_s=100))
     placer.report("w1", Load(queued_tokens=4000, prefill_tokens_per_s=1000))
-    assert {serve(placer, text(n, 100)).worker_id for n in range(10)} == {"w1"}
+    assert {serve(placer, text(n, 100)).worker_id for n in range(10)} == {"w0"}
 
 
 def busy_holder(tokens, load=Load(), **options):  # noqa: B008
