@@ -50,7 +50,6 @@ def set_switches(folder: Path) -> None:
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": first_port,
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": min(first_port + 1000, 65535),
         # A busy machine starts slowly, and Serve would give up on its proxy.
-        "RAY_raylet_start_wait_time_s": 120,
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": 60,
         "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": 60,
         # Nobody reads a private Ray's own metrics, and its chatter takes the workers' cores.
