@@ -7,9 +7,10 @@ from random import Random
 import psutil
 
 from benchmarks.peers.engines import Setup, warmfleet
-from benchmarks.servers import HOST, MODEL, OUT, download, free_port, hardware, serving
+from benchmarks.servers import HOST, MODEL, OUT, download, hardware, serving
 from warmfleet.cluster.bench import loads
 from warmfleet.cluster.bench.client import connect
+from warmfleet.cluster.private_ray import free_port
 from warmfleet.cluster.remote import Remote
 
 CACHE_GIB = 1

@@ -21,7 +21,6 @@ from benchmarks.servers import (
     PEERS,
     download,
     family,
-    free_port,
     hardware,
     note,
     run,
@@ -29,6 +28,7 @@ from benchmarks.servers import (
 )
 from warmfleet.cluster.bench import loads
 from warmfleet.cluster.bench.client import Client, connect
+from warmfleet.cluster.private_ray import free_port
 from warmfleet.cluster.remote import Remote
 
 VLLM_ROUTER_VERSION = "0.1.17"

@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -52,11 +51,6 @@ def cores() -> list[int]:
 def hardware() -> str:
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{len(cores())} cores of {name[1] if name else platform.machine()}"
-
-
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def family(pid: int) -> list[psutil.Process]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from array import array
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
@@ -27,9 +28,10 @@ from warmfleet.cluster.worker_client import Status, WorkerClient
 from warmfleet.router import metrics
 from warmfleet.router.advice import advise
 from warmfleet.router.backend import Job, Refusal
+from warmfleet.router.hashing import hash_prompt
 from warmfleet.router.ledger import Ledger, Record, Totals, add_up, merge, summarize
 from warmfleet.router.placement import Placer
-from warmfleet.worker.protocol import Load, hash_blocks, root_hash
+from warmfleet.worker.protocol import Load, root_hash
 
 log = logging.getLogger(__name__)
 
@@ -193,8 +195,8 @@ class Fleet:
     async def _settle(self, flight: Flight) -> None:
         if self._recorder:
             job, output = flight.job, flight.generated[0]
-            tokens = [*job.tokens, *output] if job.cache_prompt else []
-            hashes = hash_blocks(flight.root, tokens, self._settings.block_size)
+            tokens = array("I", [*job.tokens, *output] if job.cache_prompt else [])
+            hashes = hash_prompt(flight.root, tokens, self._settings.block_size)
             arrived_s = time.time() - (time.monotonic() - flight.arrived_s)
             try:
                 self._recorder.record(arrived_s, hashes, len(job.tokens), len(output))

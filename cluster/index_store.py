@@ -107,7 +107,6 @@ class IndexFollower:
         self._numbers: dict[str, int] = {}  # The last batch of each worker that the mirror has.
         self._audited: dict[str, int] = {}  # Those that Redis had at the last audit.
         self._cursor: bytes | None = None
-        self.num_reloads = 0
 
     async def run(self) -> None:
         audit_s = 0.0
@@ -168,7 +167,6 @@ class IndexFollower:
             pipeline.hmget(key("head", worker), ["number", "digest"])
             pipeline.smembers(key("blocks", worker))
             (number, digest), members = await pipeline.execute()
-        self.num_reloads += 1
         self._index.replace(worker, unpack_hashes(b"".join(members)))
         self._numbers[worker] = int(number or self._numbers.get(worker, 0))
         if number and self._index.digest(worker) != int(digest):

@@ -18,7 +18,7 @@ from warmfleet.cluster.settings import Settings
 
 
 def set_switches(folder: Path) -> None:
-    first_port = _free_port()
+    first_port = free_port()
     switches: dict[str, Any] = {
         # What must stay where it is when HOME moves.
         "HF_HOME": hub.HF_HOME,
@@ -44,9 +44,9 @@ def set_switches(folder: Path) -> None:
         "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": folder / "exporter.sock",
         "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": folder / "metrics.sock",
         "RAY_SERVE_HAPROXY_LOG_TARGET": folder / "no-log.sock",
-        "RAY_SERVE_HAPROXY_METRICS_PORT": _free_port(),
+        "RAY_SERVE_HAPROXY_METRICS_PORT": free_port(),
         # Serve lets processes share a port, so two clusters on one would swap requests.
-        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": _free_port(),
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": free_port(),
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": first_port,
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": min(first_port + 1000, 65535),
         # A busy machine starts slowly, and Serve would give up on its proxy.
@@ -118,7 +118,7 @@ def _is_one_outer_address(host: str) -> bool:
     return host not in ("127.0.0.1", "0.0.0.0")
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 

@@ -1,7 +1,6 @@
 """Starts real servers for tests."""
 
 import json
-import socket
 import subprocess
 import sys
 import tempfile
@@ -13,14 +12,10 @@ import psutil
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
+from warmfleet.cluster.private_ray import free_port
 from warmfleet.cluster.private_redis import find_server
 
 ROOT = Path(__file__).parents[1]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def wait_until(condition, timeout_s=30, what=None):

@@ -15,9 +15,10 @@ from benchmarks.peers import report, workloads
 from benchmarks.peers.engines import ENGINES, Launch, Setup
 from benchmarks.peers.limits import measure_limits
 from benchmarks.peers.workloads import DECODE_BATCHES, PREFILL_LENGTHS, Figures, decode, prefill
-from benchmarks.servers import HOST, MODEL, OUT, download, free_port, hardware, note, serving
+from benchmarks.servers import HOST, MODEL, OUT, download, hardware, note, serving
 from warmfleet.cluster.bench.client import Client, connect
 from warmfleet.cluster.bench.loads import Session
+from warmfleet.cluster.private_ray import free_port
 from warmfleet.cluster.remote import Remote, RemoteError
 
 Step = Callable[[Client], Awaitable[Figures]]
