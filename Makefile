@@ -4,6 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.11 python3.12; do \
 	&& echo $$p && break; done)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
 .PHONY: serve test lint bench chaos cluster-test gpu-check redis
@@ -15,7 +16,7 @@ serve: .venv/.serve
 test: .venv/.test redis
 	$(BIN)/pytest $(ARGS)
 
-lint: .venv/.test build/links
+lint: .venv/.test $(LINKS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p warmfleet -p benchmarks
@@ -31,7 +32,7 @@ cluster-test: .venv/.test redis
 	$(BIN)/python -m tests.hosts.ray_up $(ARGS)
 
 # Installs nothing: it uses .venv if there is one, and else the python3 on PATH.
-gpu-check: build/links
+gpu-check: $(LINKS)
 	PYTHONPATH=build/links $(firstword $(wildcard $(BIN)/python) python3) -m benchmarks.gpu_check $(ARGS)
 
 redis: $(BIN)/python
@@ -49,7 +50,7 @@ $(BIN)/python:
 	$(INSTALL) '.[test,lint]'
 	@touch $@ .venv/.serve
 
-# The four folders as the package `warmfleet`, for mypy and for running with no install.
-build/links:
-	mkdir -p $@/warmfleet
-	for layer in cluster kernels router worker; do ln -s ../../../$$layer $@/warmfleet/; done
+# The source folders as the package `warmfleet`, for mypy and for running with no install.
+$(LINKS):
+	mkdir -p $(@D)
+	ln -s ../../../$(@F) $@

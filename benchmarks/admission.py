@@ -7,8 +7,8 @@ length, which the client either states exactly or covers with a generous `max_to
 from random import Random
 from statistics import mean
 
-from warmfleet.cluster.replay.setup import Setup
-from warmfleet.cluster.replay.worker import VirtualRunner
+from warmfleet.cluster.commands.replay.setup import Setup
+from warmfleet.cluster.commands.replay.worker import VirtualRunner
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Request, Sampling, hash_blocks

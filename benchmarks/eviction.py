@@ -7,10 +7,10 @@ from pathlib import Path
 
 import typer
 
-from warmfleet.cluster.replay.references import hit_rate, optimal_hits
-from warmfleet.cluster.replay.setup import Setup
-from warmfleet.cluster.replay.trace import Trace, read_trace
-from warmfleet.cluster.replay.worker import VirtualRunner, build_engine, engine_request
+from warmfleet.cluster.commands.replay.references import hit_rate, optimal_hits
+from warmfleet.cluster.commands.replay.setup import Setup
+from warmfleet.cluster.commands.replay.trace import Trace, read_trace
+from warmfleet.cluster.commands.replay.worker import VirtualRunner, build_engine, engine_request
 from warmfleet.worker.config import Eviction, SchedulerConfig
 
 

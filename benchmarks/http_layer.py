@@ -14,8 +14,8 @@ import orjson
 from huggingface_hub import snapshot_download
 
 from warmfleet.router.api.app import build_app
+from warmfleet.router.api.tenants import Keyring
 from warmfleet.router.backend import Job, Sources
-from warmfleet.router.tenants import Keyring
 from warmfleet.router.text.model import ServedModel
 from warmfleet.worker.protocol import Output
 

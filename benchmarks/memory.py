@@ -8,10 +8,10 @@ import psutil
 
 from benchmarks.peers.engines import Setup, warmfleet
 from benchmarks.servers import HOST, MODEL, OUT, download, hardware, serving
-from warmfleet.cluster.bench import loads
-from warmfleet.cluster.bench.client import connect
-from warmfleet.cluster.private_ray import free_port
-from warmfleet.cluster.remote import Remote
+from warmfleet.cluster.commands.bench import loads
+from warmfleet.cluster.commands.bench.client import connect
+from warmfleet.cluster.commands.remote import Remote
+from warmfleet.cluster.local.private_ray import free_port
 
 CACHE_GIB = 1
 CONCURRENCY = 32

@@ -26,10 +26,10 @@ from benchmarks.servers import (
     run,
     serving,
 )
-from warmfleet.cluster.bench import loads
-from warmfleet.cluster.bench.client import Client, connect
-from warmfleet.cluster.private_ray import free_port
-from warmfleet.cluster.remote import Remote
+from warmfleet.cluster.commands.bench import loads
+from warmfleet.cluster.commands.bench.client import Client, connect
+from warmfleet.cluster.commands.remote import Remote
+from warmfleet.cluster.local.private_ray import free_port
 
 VLLM_ROUTER_VERSION = "0.1.17"
 STANDIN = (sys.executable, "-m", "benchmarks.standin")

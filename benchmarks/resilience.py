@@ -11,7 +11,7 @@ from typing import Any
 import aiohttp
 
 from benchmarks.servers import HOST, MODEL, OUT, WARMFLEET, family, hardware, serving
-from warmfleet.cluster.private_ray import free_port
+from warmfleet.cluster.local.private_ray import free_port
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 512, 64
 WORKERS, MAX_RUNNING = 2, 4

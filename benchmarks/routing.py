@@ -14,13 +14,13 @@ from statistics import mean, median, quantiles
 from typing import Any
 
 from benchmarks.routing_traces import documents_trace, overlaid
-from warmfleet.cluster.replay.peers import PEER_RULES
-from warmfleet.cluster.replay.references import hit_rate, lru_hits
-from warmfleet.cluster.replay.setup import Setup
-from warmfleet.cluster.replay.simulator import ALL_RULES, Simulator
-from warmfleet.cluster.replay.trace import Trace, read_trace
-from warmfleet.router.index import Index
-from warmfleet.router.placement import Placer
+from warmfleet.cluster.commands.replay.peers import PEER_RULES
+from warmfleet.cluster.commands.replay.references import hit_rate, lru_hits
+from warmfleet.cluster.commands.replay.setup import Setup
+from warmfleet.cluster.commands.replay.simulator import ALL_RULES, Simulator
+from warmfleet.cluster.commands.replay.trace import Trace, read_trace
+from warmfleet.router.routing.index import Index
+from warmfleet.router.routing.placement import Placer
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.protocol import Admitted, Capacity, Load
 

@@ -3,7 +3,7 @@
 from itertools import count, islice
 from random import Random
 
-from warmfleet.cluster.replay.trace import Trace, TraceRequest
+from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest
 
 
 def documents_trace(num_requests: int = 2500, per_second: float = 6.0) -> Trace:

@@ -58,11 +58,11 @@ def build_engine(config: EngineConfig) -> Engine:
 
 
 def serve_warmfleet(port: int, folder: str) -> None:
-    from warmfleet.cluster import local
+    from warmfleet.cluster.local import launch
     from warmfleet.cluster.settings import parse_settings
 
     settings = parse_settings({"model": folder, "port": port, "device": "cpu"})
-    local.serve(settings, "benchmarks.standin:build_engine")
+    launch.serve(settings, "benchmarks.standin:build_engine")
 
 
 def serve_http(port: int) -> None:

@@ -1,1 +1,3 @@
 """All that is distributed: Serve deployments, links, Redis and the command line."""
+
+import warmfleet.compat  # noqa: F401  (old names keep importing)

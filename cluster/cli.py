@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from warmfleet.cluster.bench.command import bench
-from warmfleet.cluster.replay.command import replay
+from warmfleet.cluster.commands.bench.command import bench
+from warmfleet.cluster.commands.replay.command import replay
+from warmfleet.cluster.commands.status import status
 from warmfleet.cluster.settings import (
     VLLM_NAMES,
     Settings,
@@ -16,7 +17,6 @@ from warmfleet.cluster.settings import (
     parse_settings,
     read_config_file,
 )
-from warmfleet.cluster.status import status
 
 app = typer.Typer(
     help="Serves open language models from a fleet whose KV caches act as one.",
@@ -29,9 +29,9 @@ app = typer.Typer(
 
 def serve(config: Path | None = None, **flags: Any) -> None:
     """Start Ray, Redis, the routers and the workers on this machine. Flags override --config."""
-    from warmfleet.cluster import local
+    from warmfleet.cluster.local import launch
 
-    local.serve(parse_settings(read_config_file(config) if config else {}, flags))
+    launch.serve(parse_settings(read_config_file(config) if config else {}, flags))
 
 
 def _parameter(name: str, kind: Any, declaration: Any) -> inspect.Parameter:

@@ -19,11 +19,11 @@ from ray.serve.request_router import RequestRouter
 
 from warmfleet.cluster import environment, model_files
 from warmfleet.cluster.autoscaling import pressure
-from warmfleet.cluster.fleet import Fleet
-from warmfleet.cluster.link import Address, Credentials, Process
+from warmfleet.cluster.link.connection import Address, Credentials, Process
+from warmfleet.cluster.router_side.fleet import Fleet
 from warmfleet.cluster.settings import Settings
-from warmfleet.cluster.store import Store
-from warmfleet.cluster.worker_server import WorkerServer
+from warmfleet.cluster.store.client import Store
+from warmfleet.cluster.worker_side.worker_server import WorkerServer
 from warmfleet.worker.config import EngineConfig
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from warmfleet.cluster.settings import Settings, SetupError
-from warmfleet.router.tenants import Keyring
+from warmfleet.router.api.tenants import Keyring
 
 API_KEYS = "WARMFLEET_API_KEYS"
 CLUSTER_SECRET = "WARMFLEET_SECRET"

@@ -5,6 +5,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev w
     && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md constraints.txt /src/
 COPY cluster /src/cluster
+COPY compat /src/compat
 COPY kernels /src/kernels
 COPY router /src/router
 COPY worker /src/worker

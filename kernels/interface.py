@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+import warmfleet.compat  # noqa: F401  (old names keep importing)
+
 Linear = Callable[[Tensor], Tensor]  # [tokens, inputs] -> [tokens, outputs]
 Matrix = TypeVar("Matrix")
 

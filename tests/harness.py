@@ -12,8 +12,8 @@ import psutil
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
-from warmfleet.cluster.private_ray import free_port
-from warmfleet.cluster.private_redis import find_server
+from warmfleet.cluster.local.private_ray import free_port
+from warmfleet.cluster.local.private_redis import find_server
 
 ROOT = Path(__file__).parents[1]
 
@@ -39,7 +39,7 @@ def read_metrics(text):
 class Server:
     """`warmfleet serve` as a child process: `with Server(workers=2, dtype="float32") as server`.
 
-    `engine_factory` and `num_gpus` go to `local.serve`; all else is a setting.
+    `engine_factory` and `num_gpus` go to `launch.serve`; all else is a setting.
     """
 
     def __init__(self, *, engine_factory=None, num_gpus=None, command=None, **settings):
@@ -53,9 +53,10 @@ class Server:
         self._command = [*command, "serve", "--config", str(config)]
         if engine_factory or num_gpus:
             code = (
-                "import pathlib; from warmfleet.cluster import local, settings as s;"
+                "import pathlib; from warmfleet.cluster import settings as s;"
+                "from warmfleet.cluster.local import launch;"
                 f"values = s.read_config_file(pathlib.Path({str(config)!r}));"
-                f"local.serve(s.parse_settings(values), {engine_factory!r}, {num_gpus!r})"
+                f"launch.serve(s.parse_settings(values), {engine_factory!r}, {num_gpus!r})"
             )
             self._command = [sys.executable, "-c", code]
 

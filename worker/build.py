@@ -14,8 +14,8 @@ from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.model.weights import Weights, load_weights, random_weights
 from warmfleet.worker.runner.memory import free_host_bytes, require, size_pools
 from warmfleet.worker.runner.runner import ModelRunner
-from warmfleet.worker.runner.sampler import Sampler
 from warmfleet.worker.runner.warmup import warm_up
+from warmfleet.worker.sampling.sampler import Sampler
 
 GPU_WARM_CONTEXT = 4096  # Long enough for attention to split contexts and to share prefixes.
 

@@ -27,8 +27,8 @@ from warmfleet.worker.protocol import (
     PromptScores,
     Request,
 )
-from warmfleet.worker.scheduler import Plan, Scheduler
-from warmfleet.worker.sequence import Job, Seq
+from warmfleet.worker.scheduling.scheduler import Plan, Scheduler
+from warmfleet.worker.scheduling.sequence import Job, Seq
 from warmfleet.worker.step import Drawn, Runner, Span, Step
 
 

@@ -16,10 +16,10 @@ from benchmarks.peers.engines import ENGINES, Launch, Setup
 from benchmarks.peers.limits import measure_limits
 from benchmarks.peers.workloads import DECODE_BATCHES, PREFILL_LENGTHS, Figures, decode, prefill
 from benchmarks.servers import HOST, MODEL, OUT, download, hardware, note, serving
-from warmfleet.cluster.bench.client import Client, connect
-from warmfleet.cluster.bench.loads import Session
-from warmfleet.cluster.private_ray import free_port
-from warmfleet.cluster.remote import Remote, RemoteError
+from warmfleet.cluster.commands.bench.client import Client, connect
+from warmfleet.cluster.commands.bench.loads import Session
+from warmfleet.cluster.commands.remote import Remote, RemoteError
+from warmfleet.cluster.local.private_ray import free_port
 
 Step = Callable[[Client], Awaitable[Figures]]
 

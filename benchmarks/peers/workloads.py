@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from random import Random
 from statistics import median
 
-from warmfleet.cluster.bench import loads
-from warmfleet.cluster.bench.client import Answer, Client
-from warmfleet.cluster.bench.report import summarize
+from warmfleet.cluster.commands.bench import loads
+from warmfleet.cluster.commands.bench.client import Answer, Client
+from warmfleet.cluster.commands.bench.report import summarize
 
 DECODE_BATCHES = (1, 4, 16)
 DECODE_PROMPT_TOKENS = 512

@@ -7,7 +7,8 @@ highest score and the sum of weights. `merge` then joins each token's partial re
 
 import math
 
-from warmfleet.kernels.cpu.native import (
+from warmfleet.kernels.cpu.rowwise import find_strip
+from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
     INT64,
     Pointer,
@@ -21,10 +22,8 @@ from warmfleet.kernels.cpu.native import (
     itemsize,
     local,
 )
-from warmfleet.kernels.cpu.rowwise import find_strip
-from warmfleet.kernels.cpu.stage import Precision
-from warmfleet.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
-from warmfleet.kernels.cpu.vectors import (
+from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
+from warmfleet.kernels.cpu.simd.vectors import (
     LANES,
     exp2,
     first,
@@ -36,6 +35,7 @@ from warmfleet.kernels.cpu.vectors import (
     store,
     total,
 )
+from warmfleet.kernels.cpu.stage import Precision
 
 CHUNK = 256  # Positions
 STRIPS = CHUNK // LANES

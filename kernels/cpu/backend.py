@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmfleet.kernels.cpu.native import BFLOAT16, FLOAT16, FLOAT32, HAS_BFLOAT16_DOT
 from warmfleet.kernels.cpu.packing import Packed, Packer, allocate, pad
 from warmfleet.kernels.cpu.plan import Ints, Plan, make_plan
+from warmfleet.kernels.cpu.simd.native import BFLOAT16, FLOAT16, FLOAT32, HAS_BFLOAT16_DOT
+from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS
+from warmfleet.kernels.cpu.simd.vectors import LANES
 from warmfleet.kernels.cpu.stage import STAGE, Op, Precision, Stage, Step
 from warmfleet.kernels.cpu.team import Team
-from warmfleet.kernels.cpu.tile import TILE_COLUMNS
-from warmfleet.kernels.cpu.vectors import LANES
 from warmfleet.kernels.interface import Batch, Heads, Layer, Parameters, Projection
 
 ELEMENTS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}

@@ -4,7 +4,7 @@ A panel is one run of memory, in the order in which the inner loop reads it. Whi
 the next one is prefetched, so the same code serves one row and thousands.
 """
 
-from warmfleet.kernels.cpu.native import (
+from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
     INT32,
     INT64,
@@ -17,10 +17,10 @@ from warmfleet.kernels.cpu.native import (
     itemsize,
     local,
 )
-from warmfleet.kernels.cpu.squeeze import add_strays, restore
+from warmfleet.kernels.cpu.simd.squeeze import add_strays, restore
+from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
+from warmfleet.kernels.cpu.simd.vectors import LANES, LOG2_E, exp2, load, minimum, store
 from warmfleet.kernels.cpu.stage import Op, Precision
-from warmfleet.kernels.cpu.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
-from warmfleet.kernels.cpu.vectors import LANES, LOG2_E, exp2, load, minimum, store
 
 BAND_ROWS = 32 * TILE_ROWS  # A band's inputs stay in the second-level cache.
 MAX_SQUEEZED_ROWS = 6 * TILE_ROWS  # For more, it is cheaper to restore the panel once.

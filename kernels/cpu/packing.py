@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmfleet.kernels.cpu.squeeze import MAX_WIDTH, squeeze, squeezed_words
-from warmfleet.kernels.cpu.tile import TILE_COLUMNS
-from warmfleet.kernels.cpu.vectors import LANES
+from warmfleet.kernels.cpu.simd.squeeze import MAX_WIDTH, squeeze, squeezed_words
+from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS
+from warmfleet.kernels.cpu.simd.vectors import LANES
 from warmfleet.kernels.interface import Projection
 
 SLAB_BYTES = 256 << 20

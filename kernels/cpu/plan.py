@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import accumulate, chain
 from typing import NamedTuple, TypeAlias
 
-from warmfleet.kernels.cpu.vectors import LANES
+from warmfleet.kernels.cpu.simd.vectors import LANES
 from warmfleet.kernels.interface import Batch, Heads
 
 MAX_PIECE_ROWS = 96  # Tokens times the query heads of one KV head

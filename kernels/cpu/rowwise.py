@@ -7,7 +7,7 @@ values are one run of memory. Each is ordered as the right side of its product, 
 
 import math
 
-from warmfleet.kernels.cpu.native import (
+from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
     INT32,
     INT64,
@@ -19,8 +19,8 @@ from warmfleet.kernels.cpu.native import (
     itemsize,
     local,
 )
+from warmfleet.kernels.cpu.simd.vectors import LANES, LOG2_E, keep, load, splat, store, total
 from warmfleet.kernels.cpu.stage import Precision
-from warmfleet.kernels.cpu.vectors import LANES, LOG2_E, keep, load, splat, store, total
 
 
 @compiled

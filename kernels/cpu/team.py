@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from warmfleet.kernels.cpu.attention import attend, merge
 from warmfleet.kernels.cpu.linear import BAND_ROWS, embed, panel_address, project
-from warmfleet.kernels.cpu.native import (
+from warmfleet.kernels.cpu.rowwise import norm, pick, rotate_and_store
+from warmfleet.kernels.cpu.simd.native import (
     INT64,
     Pointer,
     Record,
@@ -28,7 +29,6 @@ from warmfleet.kernels.cpu.native import (
     sleep_us,
     yield_core,
 )
-from warmfleet.kernels.cpu.rowwise import norm, pick, rotate_and_store
 from warmfleet.kernels.cpu.stage import STEP, Op, Precision, Step
 
 MAX_TASK_ROWS = 16

@@ -1,1 +1,3 @@
 """Triton kernels."""
+
+import warmfleet.compat  # noqa: F401  (old names keep importing)

@@ -1,1 +1,1 @@
-"""The HTTP routes, and each dialect as a translation."""
+"""The HTTP routes, and the one kind of query that every dialect becomes."""

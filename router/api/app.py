@@ -10,10 +10,11 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from warmfleet.router.api import anthropic, chat, completions, reference, responses, service
+from warmfleet.router.api import reference, service
+from warmfleet.router.api.dialects import anthropic, chat, completions, responses
 from warmfleet.router.api.http import Call, Route, openai_error
+from warmfleet.router.api.tenants import Keyring
 from warmfleet.router.backend import Backend, Refusal
-from warmfleet.router.tenants import Keyring
 from warmfleet.router.text.model import ServedModel
 
 ROUTES = [*chat.ROUTES, *completions.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *service.ROUTES]

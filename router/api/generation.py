@@ -9,8 +9,8 @@ from warmfleet.router.api.choice import Choice
 from warmfleet.router.api.events import Event, Usage
 from warmfleet.router.api.prompts import Prompt, check_tokens, too_long
 from warmfleet.router.api.query import Chat, Query
+from warmfleet.router.api.tenants import Caller
 from warmfleet.router.backend import Backend, Job, Refusal, Sources, Stream
-from warmfleet.router.tenants import Caller
 from warmfleet.router.text.model import ServedModel
 from warmfleet.worker.protocol import Output, PromptScores, Sampling, Score
 

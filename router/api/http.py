@@ -29,8 +29,8 @@ from warmfleet.router.api.generation import (
 from warmfleet.router.api.limits import MAX_TOKENIZED
 from warmfleet.router.api.prompts import Prompt, encode_chat, encode_plain
 from warmfleet.router.api.query import Body, Chat, Query
+from warmfleet.router.api.tenants import ANYONE, Keyring, Role
 from warmfleet.router.backend import Backend, Refusal
-from warmfleet.router.tenants import ANYONE, Keyring, Role
 from warmfleet.router.text.model import ServedModel
 
 logger = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import Field
 
 from warmfleet.router.api import limits
-from warmfleet.router.api.chat import Conversation, Message
-from warmfleet.router.api.completions import TokenIds
+from warmfleet.router.api.dialects.chat import Conversation, Message
+from warmfleet.router.api.dialects.completions import TokenIds
+from warmfleet.router.api.dialects.openai import token_name
 from warmfleet.router.api.http import Call, Route
-from warmfleet.router.api.openai import token_name
 from warmfleet.router.api.prompts import check_tokens, encode_plain
 from warmfleet.router.api.query import Body
 from warmfleet.router.backend import Refusal

@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.peers import report
 from benchmarks.peers.workloads import decode_rate
-from warmfleet.cluster.bench.client import Answer
+from warmfleet.cluster.commands.bench.client import Answer
 
 
 @pytest.mark.parametrize("tokens_per_chunk", [1, 4])

@@ -7,11 +7,11 @@ from itertools import count
 from random import Random
 
 from tests.worker.toy import ToyRunner, uncached_output
-from warmfleet.cluster.fleet import Fleet
-from warmfleet.cluster.link import Credentials, Process
+from warmfleet.cluster.link.connection import Credentials, Process
+from warmfleet.cluster.router_side.fleet import Fleet
 from warmfleet.cluster.settings import parse_settings
-from warmfleet.cluster.store import Store
-from warmfleet.cluster.worker_server import WorkerServer
+from warmfleet.cluster.store.client import Store
+from warmfleet.cluster.worker_side.worker_server import WorkerServer
 from warmfleet.router.backend import Job
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Choice, Output, Sampling

@@ -12,14 +12,14 @@ from typer.testing import CliRunner
 
 from tests.router.reporting import Reporting, cluster_stats, worker_stats
 from tests.router.scripted import serve, shared_length
-from warmfleet.cluster import status
-from warmfleet.cluster.bench import loads
-from warmfleet.cluster.bench.client import MAX_EVENT_BYTES, Answer, connect
-from warmfleet.cluster.bench.command import bench
-from warmfleet.cluster.bench.report import summarize
-from warmfleet.cluster.remote import Remote
+from warmfleet.cluster.commands import status
+from warmfleet.cluster.commands.bench import loads
+from warmfleet.cluster.commands.bench.client import MAX_EVENT_BYTES, Answer, connect
+from warmfleet.cluster.commands.bench.command import bench
+from warmfleet.cluster.commands.bench.report import summarize
+from warmfleet.cluster.commands.remote import Remote
+from warmfleet.router.api.tenants import Keyring
 from warmfleet.router.backend import Refusal, Sources
-from warmfleet.router.tenants import Keyring
 from warmfleet.router.text.model import ServedModel
 
 SMALL = ["--requests", 4, "--prompt-tokens", 20, "--output-tokens", 6, "--seed", 1]

@@ -4,8 +4,8 @@ import pytest
 
 from tests.cluster.rig import CREDENTIALS, POISON, Reading, job, prompt, until
 from tests.worker.toy import uncached_scores
-from warmfleet.cluster import fleet as fleet_module
-from warmfleet.cluster.link import LinkRefused, connect
+from warmfleet.cluster.link.connection import LinkRefused, connect
+from warmfleet.cluster.router_side import fleet as fleet_module
 from warmfleet.router.backend import Refusal
 
 

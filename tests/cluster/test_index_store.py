@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from tests.cluster.rig import prompt, until
-from warmfleet.cluster import index_store
-from warmfleet.router.rules import Prompt
+from warmfleet.cluster.store import index_store
+from warmfleet.router.routing.rules import Prompt
 
 KEY = "warmfleet:v1:test:"
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.cluster.rig import prompt, until
-from warmfleet.cluster import ledger_store
+from warmfleet.cluster.store import ledger_store
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from tests.cluster.rig import Reading, job, prompt, until
-from warmfleet.cluster import flight
 from warmfleet.cluster.autoscaling import pressure, wanted_workers
+from warmfleet.cluster.router_side import flight
 from warmfleet.router.backend import Refusal
 from warmfleet.worker.protocol import Capacity, Load
 

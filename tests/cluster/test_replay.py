@@ -10,11 +10,12 @@ import typer
 from typer.testing import CliRunner
 
 from benchmarks.routing_traces import documents_trace
-from warmfleet.cluster.replay.command import replay
-from warmfleet.cluster.replay.references import hit_rate, lru_hits, optimal_hits
-from warmfleet.cluster.replay.setup import CostModel, Setup
-from warmfleet.cluster.replay.simulator import ALL_RULES, Simulator
-from warmfleet.cluster.replay.trace import Trace, TraceRecorder, TraceRequest, read_trace
+from warmfleet.cluster.commands.replay.command import replay
+from warmfleet.cluster.commands.replay.references import hit_rate, lru_hits, optimal_hits
+from warmfleet.cluster.commands.replay.setup import CostModel, Setup
+from warmfleet.cluster.commands.replay.simulator import ALL_RULES, Simulator
+from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest, read_trace
+from warmfleet.cluster.router_side.recorder import TraceRecorder
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import hash_blocks

@@ -2,14 +2,9 @@ import json
 
 import pytest
 
-from warmfleet.cluster.replay import trace as trace_module
-from warmfleet.cluster.replay.trace import (
-    Trace,
-    TraceError,
-    TraceRecorder,
-    TraceRequest,
-    read_trace,
-)
+from warmfleet.cluster.commands.replay import trace as trace_module
+from warmfleet.cluster.commands.replay.trace import Trace, TraceError, TraceRequest, read_trace
+from warmfleet.cluster.router_side.recorder import TraceRecorder
 from warmfleet.worker.protocol import hash_blocks
 
 FIRST = '{"timestamp": 1000, "input_length": 600, "output_length": 5, "hash_ids": [70, 80]}'

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warmfleet.kernels.cpu.backend import CpuKernels
-from warmfleet.kernels.cpu.native import FEATURES
 from warmfleet.kernels.cpu.packing import Packer
 from warmfleet.kernels.cpu.plan import make_plan
+from warmfleet.kernels.cpu.simd.native import FEATURES
 from warmfleet.kernels.interface import Batch, Heads, Projection
 from warmfleet.kernels.reference import ReferenceKernels
 from warmfleet.worker.model.config import ModelConfig

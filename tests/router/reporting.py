@@ -3,8 +3,8 @@
 import time
 
 from tests.router.scripted import Scripted
-from warmfleet.router.advice import advise
 from warmfleet.router.backend import Sources
+from warmfleet.router.counting.advice import advise
 from warmfleet.worker.protocol import Capacity, Load
 
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import uvicorn
 
 from warmfleet.router.api.app import build_app
+from warmfleet.router.api.tenants import Keyring
 from warmfleet.router.backend import Sources
-from warmfleet.router.tenants import Keyring
 from warmfleet.worker.protocol import Output, PromptScores, Score
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.router.reporting import cluster_stats, worker_stats
-from warmfleet.router.advice import advise
 from warmfleet.router.backend import Sources
+from warmfleet.router.counting.advice import advise
 
 HEALTHY = Sources(device=800, new=190, required=10)
 

@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from warmfleet.router.api import limits
-from warmfleet.router.api.chat import ChatBody
-from warmfleet.router.api.completions import CompletionBody
+from warmfleet.router.api.dialects.chat import ChatBody
+from warmfleet.router.api.dialects.completions import CompletionBody
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"

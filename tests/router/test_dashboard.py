@@ -8,8 +8,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.router.reporting import Reporting, cluster_stats, worker_stats
 from tests.router.scripted import serve
+from warmfleet.router.api.tenants import Keyring
 from warmfleet.router.backend import Refusal, Sources
-from warmfleet.router.tenants import Keyring
 from warmfleet.router.text.model import ServedModel
 
 MARKUP = '<img src=x onerror="window.broken=1"><b>bold</b><script>window.broken=1</script> &amp;'

@@ -2,7 +2,7 @@ from array import array
 
 import pytest
 
-from warmfleet.router.hashing import hash_prompt
+from warmfleet.router.routing.hashing import hash_prompt
 from warmfleet.worker.protocol import hash_blocks, root_hash
 
 

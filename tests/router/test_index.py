@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
-from warmfleet.router import index as index_module
-from warmfleet.router.index import Index, count_leading
+from warmfleet.router.routing import index as index_module
+from warmfleet.router.routing.index import Index, count_leading
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 7, 64])

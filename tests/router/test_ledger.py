@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from warmfleet.router.backend import Sources
-from warmfleet.router.ledger import Ledger, add_up, summarize
+from warmfleet.router.counting.ledger import Ledger, add_up, summarize
 
 
 def totals(ledger):

@@ -4,8 +4,8 @@ from random import Random
 import pytest
 
 from warmfleet.router.backend import Sources
-from warmfleet.router.placement import Placer
-from warmfleet.router.rules import PULL_RETRY_S
+from warmfleet.router.routing.placement import Placer
+from warmfleet.router.routing.rules import PULL_RETRY_S
 from warmfleet.worker.protocol import Admitted, Capacity, Load, hash_blocks
 
 BLOCK = 16

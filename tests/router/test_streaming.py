@@ -10,8 +10,8 @@ from tests.harness import wait_until
 from tests.router.scripted import Scripted, serve
 from warmfleet.router.api import http as api_http
 from warmfleet.router.api.app import build_app
+from warmfleet.router.api.tenants import Keyring
 from warmfleet.router.backend import Refusal
-from warmfleet.router.tenants import Keyring
 from warmfleet.router.text.model import ServedModel
 
 HELLO = [{"role": "user", "content": "Hello"}]

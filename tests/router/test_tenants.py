@@ -3,7 +3,7 @@ import pytest
 
 from tests.router.scripted import Scripted, serve
 from warmfleet.router.api.app import ROUTES
-from warmfleet.router.tenants import Keyring
+from warmfleet.router.api.tenants import Keyring
 
 KEYS = """\ufeff# Our keys, one a line.\r
 sk-bare\r

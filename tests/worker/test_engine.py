@@ -8,8 +8,8 @@ from tests.worker.invariants import snapshot
 from tests.worker.test_founding_cases import both_modes, text
 from tests.worker.toy import ROOT, Client, entries_of, to_bytes
 from warmfleet.worker.protocol import Choice
+from warmfleet.worker.scheduling.waiting import MAX_OVERTAKEN
 from warmfleet.worker.step import Drawn, StepResult
-from warmfleet.worker.waiting import MAX_OVERTAKEN
 
 
 def run_steps(client, num_steps):

@@ -3,8 +3,8 @@ from random import Random
 import pytest
 
 from benchmarks.eviction import engine_hits
-from warmfleet.cluster.replay.references import lru_hits, optimal_hits
-from warmfleet.cluster.replay.trace import Trace, TraceRequest, read_trace
+from warmfleet.cluster.commands.replay.references import lru_hits, optimal_hits
+from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest, read_trace
 from warmfleet.worker.cache.conversations import AGE_WIDTHS_S, best_rates
 
 

@@ -16,7 +16,7 @@ from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.model.weights import random_weights
 from warmfleet.worker.protocol import Choice, Sampling
-from warmfleet.worker.runner import grammars
+from warmfleet.worker.sampling import grammars
 
 VOCAB_SIZE = 49_152 + 99  # Padded past the tokenizer's, and no multiple of 32.
 END, OTHER_END = 2, 0

@@ -6,7 +6,7 @@ from transformers import RepetitionPenaltyLogitsProcessor
 
 from warmfleet.kernels.cpu import sampling as kernels
 from warmfleet.worker.protocol import Sampling
-from warmfleet.worker.runner.sampler import Row, Sampler
+from warmfleet.worker.sampling.sampler import Row, Sampler
 from warmfleet.worker.step import Draw
 
 VOCAB_SIZE = 50

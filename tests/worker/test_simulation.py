@@ -7,7 +7,7 @@ from tests.worker.simulation import Simulation
 from warmfleet.worker.cache.pool import BlockPool
 from warmfleet.worker.cache.prefix import PrefixCache
 from warmfleet.worker.protocol import Admitted
-from warmfleet.worker.scheduler import Scheduler
+from warmfleet.worker.scheduling.scheduler import Scheduler
 
 NUM_SEEDS = int(os.environ.get("WARMFLEET_SEEDS", 100))
 

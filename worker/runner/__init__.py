@@ -1,1 +1,1 @@
-"""Turns steps into tensors, and logits into tokens."""
+"""Turns a step into tensors, runs the model on them, and moves blocks between tiers."""

@@ -20,9 +20,9 @@ from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.protocol import Sampling
 from warmfleet.worker.runner.blocks import BlockStore
 from warmfleet.worker.runner.hidden import HiddenStore
-from warmfleet.worker.runner.logprobs import PendingScores, score
-from warmfleet.worker.runner.sampler import PendingDraws, Row, Sampler
 from warmfleet.worker.runner.transfer import upload
+from warmfleet.worker.sampling.logprobs import PendingScores, score
+from warmfleet.worker.sampling.sampler import PendingDraws, Row, Sampler
 from warmfleet.worker.step import Draw, Place, Scoring, Span, Step, StepResult
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""The commands that start no server: `status`, `bench` and `replay`."""

@@ -1,0 +1,122 @@
+"""The `warmfleet status` command: the dashboard, in a terminal."""
+
+import asyncio
+import json
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+from warmfleet.cluster.commands.remote import DEFAULT_URL, Remote, RemoteError, printable
+
+INTERVAL_S = 1.0
+BAR_WIDTH = 20
+SOURCES = {
+    "device": ("green", "cached on the worker"),
+    "host": ("green", "restored from host memory"),
+    "peer": ("green", "pulled from another worker"),
+    "new": ("blue", "not seen before"),
+    "evicted": ("red", "had been evicted"),
+    "elsewhere": ("yellow", "cached only on another worker"),
+    "required": ("white", "a last token, or opted out"),
+}
+
+Stats = dict[str, Any]
+
+
+def status(
+    url: Annotated[str, Argument(help="Any router of the cluster.")] = DEFAULT_URL,
+    api_key: Annotated[str | None, Option(help="The key, if the server needs one.")] = None,
+    watch: Annotated[bool, Option("--watch", help="Refresh every second.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the body of /stats.")] = False,
+) -> None:
+    """Show a running cluster's hit rate, throughput and workers, and what would help."""
+    try:
+        remote = Remote.parse(url, api_key)
+        stats = _fetch(remote)
+        if as_json:
+            print(json.dumps(stats, indent=2))
+            return
+        views = _views(remote, stats)
+        if not watch:
+            Console(highlight=False).print(next(views))
+            return
+        with Live(auto_refresh=False, console=Console(highlight=False)) as live:
+            for view in views:
+                live.update(view, refresh=True)
+    except RemoteError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _views(remote: Remote, stats: Stats) -> Iterator[RenderableType]:
+    while True:
+        time.sleep(INTERVAL_S)  # A rate takes two readings.
+        earlier, stats = stats, _fetch(remote)
+        yield render(stats, earlier)
+
+
+def _fetch(remote: Remote) -> Stats:
+    stats = asyncio.run(remote.get("/stats"))
+    if not isinstance(stats, dict) or not {"totals", "workers", "advice"} <= stats.keys():
+        raise RemoteError(f"{remote.url} is not a warmfleet server")
+    return stats
+
+
+def render(stats: Stats, earlier: Stats) -> RenderableType:
+    totals = stats["totals"]
+    prompt_rate, output_rate = (
+        max(0, totals[key] - earlier["totals"][key])
+        / max(stats["time_s"] - earlier["time_s"], INTERVAL_S)
+        for key in ("prompt_tokens", "output_tokens")
+    )
+    return Group(
+        Text(printable(stats["model"]), "bold"),
+        f"Routers: {len(stats['routers'])}. Requests: {totals['requests']:,}. "
+        f"Rejected: {totals['rejected']:,}. Preemptions: {totals['preemptions']:,}. "
+        f"Failovers: {totals['failovers']:,}.",
+        f"Hit rate: {totals['hit_rate']:.1%}. "
+        f"Now: {prompt_rate:,.0f} prompt and {output_rate:,.0f} output tokens a second.\n",
+        _sources(totals),
+        "",
+        _workers(stats["workers"]),
+        *(Text(f"\n{printable(sentence)}", "yellow") for sentence in stats["advice"]),
+    )
+
+
+def _sources(totals: Stats) -> Table:
+    table = _table("Source", "Tokens", "Share")
+    for name, (color, meaning) in SOURCES.items():
+        share = totals["sources"][name] / max(totals["prompt_tokens"], 1)
+        bar = Text("█" * round(share * BAR_WIDTH), color)
+        table.add_row(name, f"{totals['sources'][name]:,}", f"{share:.1%}", bar, meaning)
+    return table
+
+
+def _workers(workers: list[Stats]) -> Table:
+    table = _table("Worker", "Node", "Device", "Running", "Waiting", "KV held", "Cached", "Host")
+    for worker in workers:
+        name = f"{worker['id']} (draining)" if worker["draining"] else worker["id"]
+        host_blocks = worker["num_host_blocks"]
+        table.add_row(
+            *(Text(printable(cell)) for cell in (name, worker["node"], worker["device"])),
+            str(worker["num_running"]),
+            str(worker["num_waiting"]),
+            f"{worker['kv_cache_usage']:.0%}",
+            f"{worker['cached_blocks'] / worker['num_blocks']:.0%}",
+            f"{worker['host_blocks'] / host_blocks:.0%}" if host_blocks else "-",
+        )
+    return table
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=None, pad_edge=False)
+    for header in others:
+        table.add_column(header, justify="right")
+    return table

@@ -1,0 +1,1 @@
+"""The connections between routers and workers, which both sides use."""

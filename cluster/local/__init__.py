@@ -1,0 +1,1 @@
+"""`warmfleet serve`: a whole cluster on one machine."""

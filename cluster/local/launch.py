@@ -1,0 +1,159 @@
+"""`warmfleet serve`: the Serve application on a private Ray, with a private Redis.
+
+Ray reads its switches when it is imported, so this module imports it late.
+"""
+
+import json
+import logging
+import os
+import shutil
+import signal
+import socket
+import tempfile
+import time
+import urllib.request
+from contextlib import suppress
+from ipaddress import ip_address
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from rich.console import Console
+
+from warmfleet.cluster import environment, model_files
+from warmfleet.cluster.local import private_ray, private_redis
+from warmfleet.cluster.settings import Settings, SetupError
+
+_APP_NAME = "warmfleet"
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+
+
+def serve(
+    settings: Settings, engine_factory: str | None = None, num_gpus: int | None = None
+) -> None:
+    """Serve until a signal comes. Benchmarks and tests may bring their own engine and GPUs."""
+    host = _check_address(settings.host, settings.port)
+    settings = _move_secrets_to_environment(settings)
+    is_open = environment.load_keyring(settings).is_open
+    if is_open and not ip_address(host).is_loopback:
+        warning = f"WARNING: listening on {host} with no API key. Anyone who reaches it may use it."
+        _console.print(f"{warning} Set --api-key.", style="bold red")
+    folder = Path(tempfile.mkdtemp(prefix="warmfleet-", dir="/tmp"))  # Socket paths must be short.
+    for number in _SIGNALS:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        private_ray.set_switches(folder)
+        _start(settings, host, folder, engine_factory, num_gpus)
+        _greet(host, settings.port, is_open)
+        while True:
+            signal.pause()
+    except KeyboardInterrupt:
+        _console.print("Stopping.")
+    finally:
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        private_ray.end_children()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start(
+    settings: Settings, host: str, folder: Path, engine_factory: str | None, num_gpus: int | None
+) -> None:
+    from ray import serve as ray_serve
+
+    from warmfleet.cluster import application
+
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    settings = _resolve(settings, num_gpus)
+    _console.print(
+        f"Serving {settings.model_name} in {settings.dtype} on {settings.device}: "
+        f"{settings.workers} worker(s), {settings.routers} router(s)."
+    )
+    model_files.fetch(settings, weights=True)
+    if not settings.redis:
+        if server := private_redis.find_server():
+            settings = settings.model_copy(update={"redis": private_redis.start(server, folder)[1]})
+        else:
+            _console.print("No redis-server or valkey-server on PATH: serving without an index.")
+    _console.print("Starting Ray.")
+    try:
+        private_ray.start(settings, host, folder)
+    except Exception as error:  # Ray's timeouts are of no particular class.
+        raise SetupError(f"Ray did not start: {str(error).splitlines()[0]}") from None
+    _console.print("Loading the model. The first start also compiles the kernels.")
+    app = application.bind(settings, engine_factory or application.ENGINE_FACTORY)
+    ray_serve.run_many(
+        [ray_serve.RunTarget(app, _APP_NAME)],
+        wait_for_ingress_deployment_creation=False,
+        wait_for_applications_running=False,
+    )
+    while not _is_healthy(host, settings.port):
+        for deployment in ray_serve.status().applications[_APP_NAME].deployments.values():
+            if "Traceback" in deployment.message or "Error:" in deployment.message:
+                raise SetupError(f"Could not start: {_last_error(deployment.message)}")
+        time.sleep(0.2)
+
+
+def _resolve(settings: Settings, num_gpus: int | None) -> Settings:
+    from warmfleet.cluster import application
+
+    num_gpus = private_ray.count_gpus() if num_gpus is None else num_gpus
+    cores = private_ray.count_cores()
+    settings = application.resolve(settings, [{"CPU": cores, "GPU": num_gpus}])
+    wanted = settings.max_workers or settings.workers or 1
+    if settings.device == "cuda" and wanted > num_gpus:
+        raise SetupError(f"{wanted} worker(s) need a GPU each, and this machine has {num_gpus}.")
+    return settings
+
+
+def _move_secrets_to_environment(settings: Settings) -> Settings:
+    """Ray stores and logs a replica's arguments. Its environment it only inherits."""
+    if settings.api_key:
+        keys = [environment.read_secret(environment.API_KEYS) or "", *settings.api_key]
+        os.environ[environment.API_KEYS] = "\n".join(keys)
+    url = settings.redis
+    if url and (password := urlsplit(url).password):
+        os.environ[environment.REDIS_PASSWORD] = unquote(password)
+        url = url.replace(f":{password}@", "@", 1)
+    paths = {name: getattr(settings, name) for name in ("api_key_file", "record_trace")}
+    paths = {name: path.expanduser().resolve() for name, path in paths.items() if path}
+    return settings.model_copy(update={"api_key": [], "redis": url, **paths})
+
+
+def _check_address(host: str, port: int) -> str:
+    try:
+        address = socket.gethostbyname(host)
+        socket.create_server((address, port)).close()
+    except OSError as error:
+        reason = (
+            "no such host" if isinstance(error, socket.gaierror) else os.strerror(error.errno or 0)
+        )
+        raise SetupError(
+            f"Cannot listen on {host}:{port}: {reason}. See --host and --port."
+        ) from None
+    return address
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}"
+
+
+def _is_healthy(host: str, port: int) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with suppress(OSError), direct.open(f"{_url(host, port)}/health", timeout=2):
+        return True
+    return False
+
+
+def _last_error(message: str) -> str:
+    lines = [line.strip() for line in message.splitlines() if "Error: " in line]
+    return lines[-1].partition("Error: ")[2] if lines else message
+
+
+def _greet(host: str, port: int, is_open: bool) -> None:
+    url = _url(host, port)
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
+    key = "" if is_open else ' -H "Authorization: Bearer $KEY"'
+    print(f"\nwarmfleet is ready at {url}/v1, with its dashboard at {url}/\n")
+    print(f"  curl {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d '{body}'")
+    print(flush=True)

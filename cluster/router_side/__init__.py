@@ -1,0 +1,1 @@
+"""What a router's process runs, to keep requests going on the workers."""

@@ -1,0 +1,221 @@
+"""One job from its arrival to its end, across however many workers that takes.
+
+A flight holds the prompt and every token received, so any worker can continue it. It books the
+prompt when it first hears of an admission, and all later work as recomputed.
+"""
+
+import asyncio
+import logging
+import time
+from array import array
+from dataclasses import dataclass
+from typing import Protocol
+
+from warmfleet.cluster.router_side.worker_client import WorkerClient
+from warmfleet.router.backend import Job, Refusal, Sources
+from warmfleet.router.counting.ledger import Ledger
+from warmfleet.router.routing.hashing import hash_prompt
+from warmfleet.router.routing.placement import Placement
+from warmfleet.worker.protocol import Choice, Output, PromptScores, Request
+
+log = logging.getLogger(__name__)
+
+_MAX_UNREAD_OUTPUTS = 1024  # Past this, the worker pauses the request until its reader catches up.
+
+
+@dataclass(eq=False)
+class Leg:
+    """A flight's stay on one worker."""
+
+    id: int
+    flight: "Flight"
+    worker: WorkerClient
+    placement: Placement
+
+
+class Control(Protocol):
+    """What a flight needs from its dispatcher."""
+
+    ledger: Ledger
+
+    def ground(self, flight: "Flight") -> None:
+        """Take a flight off its worker, or out of the queue."""
+
+    async def settle(self, flight: "Flight") -> None:
+        """Record a closed flight."""
+
+
+class Flight:
+    def __init__(
+        self, job: Job, root: bytes, block_size: int, timeout_s: float, control: Control
+    ) -> None:
+        self.job = job
+        self.root = root
+        self._tokens = array("I", job.tokens)
+        self.hashes = hash_prompt(root, self._tokens, block_size)
+        self.worker_id = ""
+        self.sources = Sources()
+        self.leg: Leg | None = None
+        self.generated: list[list[int]] = [[] for _ in range(job.n)]
+        self.is_admitted = False
+        self.refused_by: set[str] = set()
+        self.lost_workers = 0  # Since its last token.
+        self.arrived_s = time.monotonic()
+        self._control = control
+        self._ledger = control.ledger
+        self._open_choices = set(range(job.n))
+        self._scored_until = 1
+        self._news: list[PromptScores | Output] = []
+        self._reader: asyncio.Future[None] | None = None
+        self._refusal: Refusal | None = None
+        self._ending = "stop"
+        self._is_paused = self._is_closed = False
+        self._num_counted = 0
+        self._admitted_s = self._first_token_s = self._last_token_s = 0.0
+        late = Refusal(504, f"The request passed its deadline of {timeout_s:g} s.", code="timeout")
+        self._deadline = asyncio.get_running_loop().call_later(timeout_s, self.fail, late)
+
+    # What the HTTP layer calls.
+
+    async def read(self) -> list[PromptScores | Output]:
+        while not self._news and self._open_choices and not self._refusal:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        if self._refusal and not self._news:
+            raise self._refusal
+        news, self._news = self._news, []
+        if self._is_paused:
+            self._pause(False)
+        return news
+
+    def count(self, num_tokens: int) -> None:
+        self._num_counted += num_tokens
+        self._ledger.count(self.job.tenant, "output_tokens", num_tokens)
+
+    def stop(self, choice: int) -> None:
+        self._news = [n for n in self._news if not (isinstance(n, Output) and n.choice == choice)]
+        if choice in self._open_choices:
+            if self.leg:
+                self.leg.worker.link.send("abort", self.leg.id, choice)
+            self._end_choice(choice)
+
+    async def close(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._deadline.cancel()
+        if self._open_choices:
+            self._ending = "error" if self._refusal else "abort"
+            self._control.ground(self)
+        if self.is_admitted:
+            self._book_end()
+            await self._control.settle(self)
+
+    # What the dispatcher calls.
+
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self._open_choices)
+
+    def request(self, request_id: int) -> Request:
+        """What is still to do."""
+        job, self._is_paused = self.job, False
+        return Request(
+            id=request_id,
+            root=self.root,
+            tokens=self._tokens,
+            hashes=self.hashes,
+            sampling=job.sampling,
+            choices=[
+                Choice(number, self.generated[number]) for number in sorted(self._open_choices)
+            ],
+            prompt_logprobs=job.prompt_logprobs if self._scored_until < len(job.tokens) else None,
+            priority=job.priority,
+            cache_prompt=job.cache_prompt,
+            retain_s=job.retain_s,
+            retain_tokens=job.retain_tokens,
+        )
+
+    def admit(self, leg: Leg, sources: Sources) -> None:
+        job, placement = self.job, leg.placement
+        if self.is_admitted:
+            resumed = sum(len(self.generated[choice]) for choice in self._open_choices)
+            again = len(job.tokens) - sources.cached + resumed
+            self._ledger.count(job.tenant, "failovers")
+            self._ledger.count(job.tenant, "recomputed_tokens", again)
+            log.info("request=%s resumed on worker=%s", job.request_id, leg.worker.id)
+            return
+        self.is_admitted, self._admitted_s = True, time.monotonic()
+        self.worker_id, self.sources = leg.worker.id, sources
+        self._ledger.book_prompt(job.tenant, sources, placement.expected_tokens)
+        log.info(
+            "request=%s worker=%s reason=%s prompt=%d expected=%d cached=%d",
+            *(job.request_id, self.worker_id, placement.reason, len(job.tokens)),
+            *(placement.expected_tokens, sources.cached),
+        )
+
+    def take_scores(self, scores: PromptScores) -> None:
+        """Keep those that an earlier worker did not already give."""
+        if fresh := scores.scores[self._scored_until - scores.start :]:
+            self._tell(PromptScores(scores.request_id, self._scored_until, fresh))
+            self._scored_until += len(fresh)
+
+    def take_output(self, output: Output, now_s: float) -> None:
+        if output.choice not in self._open_choices:
+            return
+        if not self._first_token_s:
+            self._first_token_s = now_s
+            self._ledger.observe("time_to_first_token_seconds", now_s - self.arrived_s)
+        elif now_s > self._last_token_s:
+            self._ledger.observe("inter_token_latency_seconds", now_s - self._last_token_s)
+        self._last_token_s, self.lost_workers = now_s, 0
+        if output.token is not None:
+            self.generated[output.choice].append(output.token)
+        self._tell(output)
+        if output.finish:
+            self._ending = output.finish
+            self._end_choice(output.choice)
+        elif len(self._news) > _MAX_UNREAD_OUTPUTS and not self._is_paused:
+            self._pause(True)
+
+    def fail(self, refusal: Refusal) -> None:
+        if self._open_choices and not self._refusal and not self._is_closed:
+            self._refusal = refusal
+            self._deadline.cancel()
+            if not self.is_admitted and refusal.status != 400:
+                self._ledger.count(self.job.tenant, "rejected")
+            self._control.ground(self)
+            self._wake()
+
+    def _end_choice(self, choice: int) -> None:
+        self._open_choices.remove(choice)
+        if not self._open_choices:
+            self._control.ground(self)
+            self._wake()
+
+    def _tell(self, news: PromptScores | Output) -> None:
+        self._news.append(news)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    def _pause(self, paused: bool) -> None:
+        self._is_paused = paused
+        if self.leg:
+            self.leg.worker.link.send("pause", self.leg.id, paused)
+
+    def _book_end(self) -> None:
+        observe, num_tokens = self._ledger.observe, self._num_counted
+        self._ledger.count(self.job.tenant, f"ended_{self._ending}")
+        observe("request_prompt_tokens", len(self.job.tokens))
+        observe("request_generation_tokens", num_tokens)
+        observe("request_queue_time_seconds", self._admitted_s - self.arrived_s)
+        observe("e2e_request_latency_seconds", time.monotonic() - self.arrived_s)
+        if self._first_token_s:
+            decode_s = self._last_token_s - self._first_token_s
+            observe("request_prefill_time_seconds", max(self._first_token_s - self._admitted_s, 0))
+            observe("request_decode_time_seconds", decode_s)
+            if (longest := max(map(len, self.generated))) > 1:
+                observe("request_time_per_output_token_seconds", decode_s / (longest - 1))

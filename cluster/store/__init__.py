@@ -1,0 +1,1 @@
+"""All that talks to Redis: the index and the ledger."""

@@ -1,0 +1,1 @@
+"""What a worker's process runs around its engine."""

@@ -1,0 +1,181 @@
+"""The one inner loop: a few rows times 32 columns, summed in registers.
+
+Weights, keys and values all pass through it as the right-hand matrix, stored so that one load
+gives 16 columns. With a bfloat16 dot instruction each column holds a pair of depths side by side,
+and the rows are bfloat16. Otherwise the rows are float32, and the columns are widened on loading.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from warmfleet.kernels.cpu.simd.native import (
+    F32,
+    HAS_AVX512,
+    I8,
+    I32,
+    I64,
+    Address,
+    call,
+    instruction,
+)
+from warmfleet.kernels.cpu.simd.squeeze import GROUP_WORDS, NUM_BASES, emit_decode, emit_vectors
+from warmfleet.kernels.cpu.simd.vectors import (
+    BRAIN_FLOAT,
+    FLOATS,
+    LANES,
+    WORDS,
+    emit_fma,
+    emit_load,
+    spread,
+)
+
+TILE_ROWS = 8 if HAS_AVX512 else 6
+TILE_COLUMNS = 2 * LANES
+_MAX_SUMS = 16 if HAS_AVX512 else 6  # Vectors that fit in registers beside the operands
+
+
+class Rows(NamedTuple):
+    start: Any  # A pointer
+    pitch: Any  # Elements from one row to the next
+
+
+class Walk(NamedTuple):
+    """A path down 32 columns of a matrix. Distances are in bytes."""
+
+    start: Any  # A pointer to the first 16 columns
+    gap: Any  # From those to the other 16
+    stride: Any  # From one step to the next
+
+
+@instruction(types.none)
+def multiply(
+    code: Any,
+    output: Any,  # Rows of float32
+    adding: Any,  # Whether to add to `output` or to overwrite it
+    left: Any,  # Rows
+    num_rows: Any,  # 1 to TILE_ROWS
+    right: Any,  # A Walk, or a pointer to a squeezed panel
+    ahead: Any,  # A Walk that is only prefetched, so that memory is busy while we compute
+    num_steps: Any,  # At least 1. A step takes 4 bytes of each left row.
+) -> None:
+    squeezed = isinstance(right, Address)
+    if squeezed and Rows(*left).start.element != types.uint16:
+        return  # Only pairs are ever squeezed.
+    done = code.append_basic_block("multiplied")
+    switch = code.switch(num_rows, done)
+    for count in range(1, TILE_ROWS + 1):
+        case = code.append_basic_block(f"rows{count}")
+        switch.add_case(I64(count), case)
+        code.position_at_end(case)
+        for halves in [(0, 1)] if 2 * count <= _MAX_SUMS else [(0,), (1,)]:
+            sums = {
+                (row, half): cgutils.alloca_once_value(code, FLOATS(None))
+                for row in range(count)
+                for half in halves
+            }
+            if squeezed:
+                _emit_squeezed_loop(code, sums, Rows(*left), right, Walk(*ahead), num_steps)
+            else:
+                _emit_loop(code, sums, Rows(*left), Walk(*right), Walk(*ahead), num_steps)
+            _emit_output(code, sums, Rows(*output), adding)
+        code.branch(done)
+    code.position_at_end(done)
+
+
+def _emit_loop(
+    code: Any, sums: dict[tuple[int, int], Any], left: Rows, right: Walk, ahead: Walk, steps: Any
+) -> None:
+    halves = sorted({half for _, half in sums})
+    with _repeat(code, steps) as step:
+        columns = {}
+        for half in halves:
+            if _prefetches(sums):
+                _prefetch(code, _place(code, ahead, step, half))
+            source = _place(code, right, step, half)
+            paired = left.start.element == types.uint16
+            columns[half] = (
+                code.load(source.to(code, WORDS), align=2) if paired else emit_load(code, source)
+            )
+        _emit_step(code, sums, left, step, columns)
+
+
+def _emit_squeezed_loop(
+    code: Any, sums: dict[tuple[int, int], Any], left: Rows, panel: Address, ahead: Walk, steps: Any
+) -> None:
+    bases = emit_vectors(code, panel, 2)
+    with _repeat(code, code.lshr(steps, I64(1))) as group:
+        for third in range(3 if _prefetches(sums) else 0):
+            _prefetch(code, _place(code, ahead, group, third))
+        codes = panel.plus(code, code.add(I64(NUM_BASES), code.mul(group, I64(GROUP_WORDS))))
+        vectors = emit_decode(code, codes, bases)
+        for i in range(2):
+            step = code.add(code.mul(group, I64(2)), I64(i))
+            _emit_step(code, sums, left, step, dict(enumerate(vectors[2 * i : 2 * i + 2])))
+
+
+def _emit_step(
+    code: Any, sums: dict[tuple[int, int], Any], left: Rows, step: Any, columns: dict[int, Any]
+) -> None:
+    paired = left.start.element == types.uint16
+    top = left.start.plus_bytes(code, code.mul(step, I64(4)))
+    for (row, half), slot in sums.items():
+        source = top.plus(code, code.mul(left.pitch, I64(row)))
+        factor = spread(code, code.load(source.to(code, I32 if paired else F32)))
+        product = _emit_dot if paired else emit_fma
+        code.store(product(code, columns[half], factor, code.load(slot)), slot)
+
+
+def _emit_output(code: Any, sums: dict[tuple[int, int], Any], output: Rows, adding: Any) -> None:
+    targets = {
+        slot: output.start.plus(code, code.add(code.mul(output.pitch, I64(row)), I64(half * LANES)))
+        for (row, half), slot in sums.items()
+    }
+    with code.if_then(adding):
+        for slot, target in targets.items():
+            code.store(code.fadd(code.load(slot), emit_load(code, target)), slot)
+    for slot, target in targets.items():
+        code.store(code.load(slot), target.to(code, FLOATS), align=4)
+
+
+@contextmanager
+def _repeat(code: Any, count: Any) -> Iterator[Any]:
+    """Emit a loop of at least one turn. Unrolled, it would run out of registers."""
+    before, body = code.block, code.append_basic_block("turn")
+    code.branch(body)
+    code.position_at_end(body)
+    index = code.phi(I64)
+    index.add_incoming(I64(0), before)
+    yield index
+    following, after = code.add(index, I64(1)), code.append_basic_block("repeated")
+    index.add_incoming(following, code.block)
+    branch = code.cbranch(code.icmp_signed("<", following, count), body, after)
+    hint = code.module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(code.module, [], name=str(len(code.module.metadata)))
+    loop.operands = (loop, hint)  # LLVM knows a loop's hints by their naming themselves first.
+    branch.set_metadata("llvm.loop", loop)
+    code.position_at_end(after)
+
+
+def _prefetches(sums: dict[tuple[int, int], Any]) -> bool:
+    """With one or two rows the loads run far enough ahead, and the hardware does better alone."""
+    return max(row for row, _ in sums) >= 2
+
+
+def _place(code: Any, walk: Walk, step: Any, half: int) -> Address:
+    distance = code.add(code.mul(step, walk.stride), code.mul(walk.gap, I64(half)))
+    return Address(code.add(walk.start.value, distance), walk.start.element)
+
+
+def _prefetch(code: Any, address: Address) -> None:
+    for_reading, second_level, data = I32(0), I32(2), I32(1)
+    target = address.to(code, I8)
+    call(code, "llvm.prefetch.p0", ir.VoidType(), target, for_reading, second_level, data)
+
+
+def _emit_dot(code: Any, a: Any, b: Any, sums: Any) -> Any:
+    pairs = (code.bitcast(words, ir.VectorType(BRAIN_FLOAT, 2 * LANES)) for words in (a, b))
+    return call(code, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)

@@ -1,0 +1,1 @@
+"""OpenAI's and Anthropic's formats. Each turns a body into a query, and events into a reply."""

@@ -1,0 +1,1 @@
+"""The ledger, and the metrics and advice that are read from it."""

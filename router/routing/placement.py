@@ -1,0 +1,170 @@
+"""One router's decisions: where each prompt goes, what that books, and why its tokens missed."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from warmfleet.router.backend import Sources
+from warmfleet.router.routing.index import Index, RecentHashes, count_leading
+from warmfleet.router.routing.rules import RULES, Prompt, Rule, Seat, Worker
+from warmfleet.worker.protocol import Admitted, Capacity, Load
+
+
+@dataclass(eq=False)
+class Placement:
+    worker_id: str
+    reason: str
+    expected_tokens: int  # The hit, in whole blocks, a pull included.
+    pull_from: str | None
+    pull_blocks: int  # The prefix's length at `pull_from`.
+    # The rest is the placer's own.
+    worker: Worker = field(repr=False)
+    prompt: Prompt = field(repr=False)
+    cache_prompt: bool
+    held_blocks: int  # At the decision, by the chosen worker,
+    announced_blocks: int  # of which it had announced this many,
+    elsewhere_blocks: int  # and by any other.
+    is_reported: bool = False
+    is_computed: bool = False
+
+    @property
+    def uncached_tokens(self) -> int:
+        return self.prompt.num_tokens - self.expected_tokens
+
+
+class Placer:
+    def __init__(
+        self, block_size: int, routing: str | Rule = "affinity", kv_pull: bool = True
+    ) -> None:
+        self.index = Index()
+        self._block_size = block_size
+        self._rule = RULES[routing]() if isinstance(routing, str) else routing
+        self._kv_pull = kv_pull
+        self._workers: dict[str, Worker] = {}
+        self._seat = Seat()
+
+    def set_routers(self, own_id: str, router_ids: Iterable[str]) -> None:
+        """Say who else places prompts on these workers, so that each can make way for the rest."""
+        everyone = sorted({own_id, *router_ids})
+        self._seat = Seat(everyone.index(own_id), len(everyone))
+
+    def add_worker(self, worker_id: str, capacity: Capacity) -> None:
+        self._workers[worker_id] = Worker(worker_id, capacity, self.index.holdings(worker_id))
+
+    def remove_worker(self, worker_id: str) -> None:
+        """Send it nothing more. What it announced stays until the index drops it."""
+        self.forget(worker_id)
+        self._workers.pop(worker_id, None)
+        if not self.index.holdings(worker_id).followed:
+            self.index.drop(worker_id)
+
+    def report(self, worker_id: str, load: Load) -> None:
+        if worker := self._workers.get(worker_id):
+            worker.load = load
+
+    def forget(self, worker_id: str) -> None:
+        """Stop expecting hits from the prompts that this router has sent to a worker."""
+        if worker_id in self._workers:
+            self.index.holdings(worker_id).expected = RecentHashes()
+
+    def num_booked(self, worker_id: str) -> int:
+        return self._workers[worker_id].num_booked if worker_id in self._workers else 0
+
+    def place(
+        self,
+        hashes: Sequence[int],
+        num_tokens: int,
+        now_s: float,
+        *,
+        cache_prompt: bool = True,
+        exclude: Collection[str] = (),
+    ) -> Placement | None:
+        """Choose a worker and book the prompt there. Every placement must be finished, once."""
+        workers = self._candidates(num_tokens, exclude)
+        if not workers:
+            return None
+        hashes = hashes if cache_prompt else ()
+        pullable = 0
+        for worker in workers if self._kv_pull else ():
+            pullable = count_leading(hashes, worker.holdings.has_announced, pullable)
+        prompt = Prompt(hashes, num_tokens, self._block_size, now_s, pullable, self._seat)
+        worker, reason = self._rule(prompt, workers)
+        held = prompt.held_blocks(worker)
+        source = _pull_source(prompt, workers) if prompt.pulled_tokens(worker, held) else None
+        placement = Placement(
+            worker_id=worker.id,
+            reason=reason,
+            expected_tokens=min((pullable if source else held) * self._block_size, num_tokens - 1),
+            pull_from=source.id if source else None,
+            pull_blocks=pullable if source else 0,
+            worker=worker,
+            prompt=prompt,
+            cache_prompt=cache_prompt,
+            held_blocks=held,
+            announced_blocks=count_leading(hashes, worker.holdings.has_announced),
+            elsewhere_blocks=prompt.longest_held(
+                w for w in self._workers.values() if w is not worker
+            ),
+        )
+        self._book(placement)
+        return placement
+
+    def received(self, placement: Placement) -> None:
+        """The worker's reports include this request from now on."""
+        if not placement.is_reported:
+            placement.is_reported = True
+            placement.worker.unreported_requests -= 1
+            placement.worker.unreported_tokens -= placement.uncached_tokens
+
+    def admit(self, placement: Placement, admitted: Admitted) -> Sources:
+        """Give each token of the prompt its one source."""
+        self.received(placement)
+        prompt, cached = placement.prompt, admitted.cached
+        hit = Sources(admitted.device, admitted.host, admitted.peer)
+        if not placement.cache_prompt:
+            return hit._replace(required=prompt.num_tokens - cached)
+        last = max(prompt.num_tokens - 1, cached)
+        # What the worker had announced and then did not find, it has evicted since.
+        known = max(cached // self._block_size, placement.elsewhere_blocks)
+        known = max(known, placement.announced_blocks)
+        seen_blocks = count_leading(prompt.hashes, self.index.was_evicted, known)
+        elsewhere_end = min(max(placement.elsewhere_blocks * self._block_size, cached), last)
+        evicted_end = min(max(seen_blocks * self._block_size, elsewhere_end), last)
+        return hit._replace(
+            elsewhere=elsewhere_end - cached,
+            evicted=evicted_end - elsewhere_end,
+            new=last - evicted_end,
+            required=prompt.num_tokens - last,
+        )
+
+    def first_token(self, placement: Placement) -> None:
+        placement.is_computed = True
+
+    def finish(self, placement: Placement) -> None:
+        self.received(placement)
+        worker = placement.worker
+        worker.num_booked -= 1
+        if not placement.is_computed:
+            worker.holdings.expected.discard(placement.prompt.hashes[placement.held_blocks :])
+
+    def _candidates(self, num_tokens: int, exclude: Collection[str]) -> list[Worker]:
+        """Prefer those that the prompt fits. If none does, any of them can word the refusal."""
+        for worker in self._workers.values():
+            worker.holdings = self.index.holdings(worker.id)  # The index may have dropped it.
+        workers = [worker for worker in self._workers.values() if worker.id not in exclude]
+        return [w for w in workers if num_tokens <= w.capacity.max_model_len] or workers
+
+    def _book(self, placement: Placement) -> None:
+        worker = placement.worker
+        worker.num_booked += 1
+        worker.unreported_requests += 1
+        worker.unreported_tokens += placement.uncached_tokens
+        if placement.pull_from:
+            worker.last_pull_s = placement.prompt.now_s
+        room = worker.capacity.num_blocks + worker.capacity.num_host_blocks
+        worker.holdings.expect(placement.prompt.hashes, room)
+
+
+def _pull_source(prompt: Prompt, workers: list[Worker]) -> Worker:
+    last_block = prompt.hashes[prompt.pullable_blocks - 1]
+    holders = [worker for worker in workers if worker.holdings.has_announced(last_block)]
+    return min(holders, key=lambda worker: worker.queued_tokens)

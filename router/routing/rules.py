@@ -1,0 +1,261 @@
+"""The rules that choose a worker for a prompt. Costs are in tokens of prefill."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import compress, count
+from math import inf
+from typing import NamedTuple
+
+from warmfleet.router.routing.index import Holdings, count_leading
+from warmfleet.worker.protocol import Capacity, Load
+
+RECOMPUTE_WEIGHT = 8.0  # Computing a token also delays those behind, and evicts another.
+MOVE_TOKENS = 1024  # Leaving a holder also loses the partial block and the unannounced answer.
+REQUEST_TOKENS = 64  # What each open request adds to a worker's load.
+CONTEXT_WEIGHT = 0.01  # And each token that its decode steps must read.
+STALL_WEIGHT = 0.1  # A prefill stalls every answer that is streaming beside it.
+HOME_SLACK = 0.1  # The extra load at which a prompt leaves its home, as a share of its length.
+BLIND_HOME_SLACK = 2.0  # The same without an index, when the home may well hold the prompt.
+CROWD_FACTOR, CROWD_MARGIN = 1.5, 8  # Open requests are bounded at factor × mean + margin.
+UNSEEN_WEIGHT = 8.0  # Scales the guess at what other routers have just sent to a worker.
+BURST_PROMPTS = 20  # A router judges over this many prompts how bursty the traffic is.
+MIN_PULL_TOKENS = 256  # Fewer are not worth a round trip.
+PULL_HEADROOM = 2  # A worker pulls only if the prompt fits beside this many times what is in use.
+UNMEASURED_PULL_COST = 0.25
+PULL_RETRY_S = 30.0  # A measurement that forbids pulling is tested again this often.
+MIN_HEAT_PROMPTS = 100  # A small fleet still judges a head over this many prompts.
+MAX_FORKS = 50_000
+
+
+@dataclass(eq=False)
+class Worker:
+    """A worker as one router sees it: its last report, plus what that report cannot include."""
+
+    id: str
+    capacity: Capacity
+    holdings: Holdings
+    load: Load = Load()  # noqa: RUF009
+    num_booked: int = 0
+    unreported_requests: int = 0
+    unreported_tokens: int = 0
+    last_pull_s: float = -inf
+
+    @property
+    def num_requests(self) -> int:
+        return self.load.num_running + self.load.num_waiting + self.unreported_requests
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.load.queued_tokens + self.unreported_tokens
+
+    def pull_cost(self, now_s: float) -> float:
+        """The time to pull a token over the time to compute it."""
+        if not (self.load.pull_tokens_per_s and self.load.prefill_tokens_per_s):
+            return UNMEASURED_PULL_COST
+        cost = self.load.prefill_tokens_per_s / self.load.pull_tokens_per_s
+        is_due = cost >= 1 and now_s - self.last_pull_s >= PULL_RETRY_S
+        return UNMEASURED_PULL_COST if is_due else cost
+
+
+class Seat(NamedTuple):
+    """A router's place among the routers."""
+
+    number: int = 0
+    num_routers: int = 1
+
+
+@dataclass(frozen=True)
+class Prompt:
+    hashes: Sequence[int]  # Empty if it may not use the cache.
+    num_tokens: int
+    block_size: int
+    now_s: float
+    pullable_blocks: int  # The longest prefix that some worker could send.
+    seat: Seat
+
+    def held_blocks(self, worker: Worker, known: int = 0) -> int:
+        return count_leading(self.hashes, worker.holdings.holds, known)
+
+    def ends_at(self, worker: Worker, num_blocks: int, known: int) -> bool:
+        """Whether `held_blocks(worker, known)` is `num_blocks`, in two lookups."""
+        holds, hashes = worker.holdings.holds, self.hashes
+        reaches = num_blocks == known or holds(hashes[num_blocks - 1])
+        return reaches and not (num_blocks < len(hashes) and holds(hashes[num_blocks]))
+
+    def longest_held(self, workers: Iterable[Worker]) -> int:
+        longest = 0
+        for worker in workers:
+            longest = self.held_blocks(worker, longest)
+        return longest
+
+    def pulled_tokens(self, worker: Worker, held_blocks: int) -> int:
+        """How many tokens this worker would pull: none, unless that beats computing them."""
+        num_tokens = (self.pullable_blocks - held_blocks) * self.block_size
+        if num_tokens < MIN_PULL_TOKENS or worker.pull_cost(self.now_s) >= 1:
+            return 0
+        # Nothing holds pulled blocks until admission, so a worker short of memory would lose them.
+        in_use = worker.load.held_blocks * self.block_size + worker.queued_tokens
+        room = worker.capacity.num_blocks * self.block_size - PULL_HEADROOM * in_use
+        return num_tokens if self.num_tokens <= room else 0
+
+
+Rule = Callable[[Prompt, list[Worker]], tuple[Worker, str]]  # The choice, and the reason in a word.
+
+
+@dataclass(slots=True)
+class Fork:
+    """A block after which prompts have gone different ways."""
+
+    branches: int = 1
+    heat: float = 1.0  # Counts the prompts that pass through it, and fades with those that don't.
+    last_prompt: int = 0
+
+
+class Heads:
+    """Learns the prefixes, such as system prompts, that every worker will need.
+
+    A head has more branches than there are workers, and more than half a worker's share of recent
+    prompts. Without the second condition, every document would in time be copied everywhere.
+    """
+
+    def __init__(self) -> None:
+        self._forks: OrderedDict[int, Fork] = OrderedDict()
+        self._num_prompts = 0
+
+    def observe(self, hashes: Sequence[int], known_blocks: int, num_workers: int) -> int:
+        """Take note of a prompt, of which the fleet knows a part, and return its head's length."""
+        self._num_prompts += 1
+        if 0 < known_blocks < len(hashes):
+            self._branch(hashes[known_blocks - 1])
+        fading = 1 - 1 / max(2 * num_workers**2, MIN_HEAT_PROMPTS)
+        head = 0
+        # The last block is never part of the head, so that there is always a key to hash.
+        depths = range(min(known_blocks, len(hashes) - 1))
+        for at in compress(depths, map(self._forks.__contains__, hashes)):
+            fork = self._forks[hashes[at]]
+            fork.heat = fork.heat * fading ** (self._num_prompts - fork.last_prompt) + 1
+            fork.last_prompt = self._num_prompts
+            if min(fork.branches, fork.heat) > num_workers:
+                head = at + 1
+        return head
+
+    def _branch(self, block: int) -> None:
+        self._forks.setdefault(block, Fork(last_prompt=self._num_prompts)).branches += 1
+        self._forks.move_to_end(block)
+        if len(self._forks) > MAX_FORKS:
+            self._forks.popitem(last=False)
+
+
+class Affinity:
+    """Go where the queue plus the weighted work is least; among near equals, go by the hash.
+
+    A widely shared head will be needed everywhere, so every worker counts as holding it. That is
+    how a hot prefix spreads, and why an idle fleet does not fill one worker's cache alone.
+    """
+
+    def __init__(self) -> None:
+        self._heads = Heads()
+        self._unreported_tokens = 0.0  # A moving mean, over this router's decisions.
+
+    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+        longest = prompt.longest_held(workers)
+        head = self._heads.observe(prompt.hashes, longest, len(workers))
+        costs = _costs(prompt, _uncrowded(workers), head, longest)
+        is_held = longest > head
+        is_blind = not all(worker.holdings.followed for worker in workers)
+        if prompt.seat.num_routers > 1 and not is_blind:  # Blind routers agree by the hash.
+            unseen = self._unseen_tokens(prompt, workers)
+            for worker in _dealt_to_others(prompt, list(costs)):
+                if not is_held or not worker.holdings.holds(prompt.hashes[longest - 1]):
+                    costs[worker] += unseen
+        bound = min(costs.values()) + (0 if is_held else _home_slack(prompt, head, is_blind))
+        key = prompt.hashes[head] if prompt.hashes else prompt.num_tokens
+        chosen = _rendezvous(key, [worker for worker, cost in costs.items() if cost <= bound])
+        if is_held:
+            return chosen, "prefix" if prompt.held_blocks(chosen, head) == longest else "load"
+        return chosen, "hash" if chosen is _rendezvous(key, workers) else "load"
+
+    def _unseen_tokens(self, prompt: Prompt, workers: list[Worker]) -> float:
+        """Guess what other routers have sent to each of their workers since the last reports.
+
+        They probably have as much on the way as this one usually has, which is nothing in quiet
+        traffic. Charging it keeps routers from all rushing to the same emptiest worker.
+        """
+        unreported = sum([worker.unreported_tokens for worker in workers])
+        self._unreported_tokens += (unreported - self._unreported_tokens) / BURST_PROMPTS
+        share = min(1, prompt.seat.num_routers / len(workers))
+        return UNSEEN_WEIGHT * share * self._unreported_tokens
+
+
+def _costs(prompt: Prompt, workers: list[Worker], head: int, longest: int) -> dict[Worker, float]:
+    costs, held = {}, head
+    for worker in workers:
+        if longest > head and not prompt.ends_at(worker, held, head):  # Most match alike.
+            held = prompt.held_blocks(worker, head)
+        work: float = prompt.num_tokens - held * prompt.block_size
+        if pulled := prompt.pulled_tokens(worker, held):
+            work -= pulled * (1 - worker.pull_cost(prompt.now_s))
+        load, num_requests = worker.load, worker.num_requests
+        costs[worker] = (
+            worker.queued_tokens
+            + REQUEST_TOKENS * num_requests
+            + CONTEXT_WEIGHT * load.context_tokens
+            + (RECOMPUTE_WEIGHT + STALL_WEIGHT * num_requests) * work
+            + (MOVE_TOKENS if held < longest else 0)
+        )
+    return costs
+
+
+def _dealt_to_others(prompt: Prompt, workers: list[Worker]) -> list[Worker]:
+    """Deal the workers out among the routers, emptiest first, by reports that all of them have."""
+    own, num_routers = prompt.seat
+    hands = min(num_routers, len(workers))
+    ranked = sorted(workers, key=lambda w: (w.load.queued_tokens, w.load.context_tokens, w.id))
+    return [worker for rank, worker in enumerate(ranked) if rank % hands != own % hands]
+
+
+def _uncrowded(workers: list[Worker]) -> list[Worker]:
+    counts = [worker.num_requests for worker in workers]
+    bound = CROWD_FACTOR * sum(counts) / len(counts) + CROWD_MARGIN
+    return [worker for worker, size in zip(workers, counts, strict=True) if size < bound]
+
+
+def _home_slack(prompt: Prompt, head: int, is_blind: bool) -> float:
+    if not prompt.hashes:
+        return 0
+    own_tokens = prompt.num_tokens - head * prompt.block_size
+    return BLIND_HOME_SLACK * own_tokens + MOVE_TOKENS if is_blind else HOME_SLACK * own_tokens
+
+
+def _rendezvous(key: int, workers: list[Worker]) -> Worker:
+    """Every router gets the same answer, and a change of fleet moves only that worker's keys."""
+    return max(workers, key=lambda w: blake2b(f"{key} {w.id}".encode(), digest_size=8).digest())
+
+
+class RoundRobin:
+    def __init__(self) -> None:
+        self._turns = count()
+
+    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+        return workers[next(self._turns) % len(workers)], "turn"
+
+
+class LeastLoaded:
+    """The fewest queued tokens, then the fewest requests; equals take turns."""
+
+    def __init__(self) -> None:
+        self._take_turns = RoundRobin()
+
+    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+        least = min((worker.queued_tokens, worker.num_requests) for worker in workers)
+        equals = [w for w in workers if (w.queued_tokens, w.num_requests) == least]
+        return self._take_turns(prompt, equals)[0], "load"
+
+
+RULES: dict[str, Callable[[], Rule]] = {
+    "affinity": Affinity,
+    "round-robin": RoundRobin,
+    "least-loaded": LeastLoaded,
+}

@@ -1,0 +1,1 @@
+"""Turns logits into tokens: penalties, grammars, the draw and logprobs."""

@@ -1,0 +1,164 @@
+"""Draw the next token of every sequence in a batch, each by its own settings."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from warmfleet.kernels.sampling import SamplingKernels, noise_keys
+from warmfleet.worker.protocol import Sampling
+from warmfleet.worker.runner.transfer import download, upload
+from warmfleet.worker.sampling.logprobs import PendingScores, score
+from warmfleet.worker.sampling.penalties import Penalties, apply_penalties, penalizes
+from warmfleet.worker.step import Draw, Drawn
+
+if TYPE_CHECKING:
+    from warmfleet.worker.sampling.grammars import Constraint, Grammars
+
+MAX_TEMPERATURE = 1e10  # It or its inverse changes no draw any more, and float32 holds both.
+TOO_EARLY = -1e30  # Finite, so that a grammar with nothing left to say can still end its text.
+
+
+class Row(NamedTuple):
+    """One draw, with its sequence's tokens. It needs them only if its sampling needs history."""
+
+    draw: Draw
+    position: int
+    tokens: Sequence[int]
+    newest: Sequence[int] = ()  # The token after `tokens`, if the engine has yet to collect it.
+
+    def since(self, position: int) -> list[int]:
+        return [*self.tokens[position : self.position], *self.newest]
+
+
+class PendingDraws(NamedTuple):
+    """Drawn tokens on their way to the host."""
+
+    tokens: Tensor
+    scores: PendingScores | None
+    num_top: dict[int, int]  # For each row that is scored.
+    errors: dict[int, str]
+
+    def read(self) -> list[Drawn]:
+        drawn = [Drawn(token) for token in self.tokens.tolist()]
+        scores = self.scores.read() if self.scores else []
+        for (row, num_top), found in zip(self.num_top.items(), scores, strict=True):
+            drawn[row] = Drawn(drawn[row].token, found._replace(top=found.top[:num_top]))
+        for row, error in self.errors.items():
+            drawn[row] = Drawn(drawn[row].token, error=error)
+        return drawn
+
+
+class Sampler:
+    def __init__(
+        self, folder: Path, vocab_size: int, device: torch.device, kernels: SamplingKernels
+    ) -> None:
+        self._folder = folder
+        self._vocab_size = vocab_size
+        self._mask_bytes = 4 * -(-vocab_size // 32)
+        self._device = device
+        self._kernels = kernels
+        self._penalties: dict[int, Penalties] = {}
+        self._constraints: dict[int, Constraint] = {}
+        no_masks = torch.empty(0, self._mask_bytes, dtype=torch.uint8, device=device)
+        no_rows = torch.empty(0, dtype=torch.int64, device=device)
+        kernels.forbid(torch.empty(1, vocab_size, device=device), no_rows, no_masks)  # Compiles it.
+
+    def ready(self, sampling: Sampling) -> bool:
+        return sampling.grammar is None or self._grammars.ready(sampling.grammar)
+
+    def release(self, sequence_id: int) -> None:
+        self._penalties.pop(sequence_id, None)
+        self._constraints.pop(sequence_id, None)
+
+    def draw(self, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, PendingDraws]:
+        """Return the tokens on the device, and their news for the host. `logits` is spoiled."""
+        wanted = (row.draw.sampling.logprobs for row in rows)
+        num_top = {index: count for index, count in enumerate(wanted) if count is not None}
+        if num_top:
+            scored = upload(np.array(list(num_top)), self._device)
+            logprobs = (logits if len(num_top) == len(rows) else logits[scored]).log_softmax(1)
+        self._penalize(logits, rows)
+        self._bias(logits, rows)
+        errors = self._constrain(logits, rows)
+        tokens = self._choose(logits, rows)
+        scores = score(logprobs, tokens[scored], max(num_top.values())) if num_top else None
+        return tokens, PendingDraws(download(tokens), scores, num_top, errors)
+
+    def _penalize(self, logits: Tensor, rows: Sequence[Row]) -> None:
+        states = {}
+        for index, row in enumerate(rows):
+            draw = row.draw
+            if penalizes(draw.sampling):
+                if draw.sequence_id not in self._penalties:
+                    prompt = row.tokens[: draw.num_prompt_tokens]
+                    self._penalties[draw.sequence_id] = Penalties(draw.sampling, prompt)
+                state = states[index] = self._penalties[draw.sequence_id]
+                state.extend(row.since(state.position))
+        if states:
+            apply_penalties(logits, states)
+
+    def _bias(self, logits: Tensor, rows: Sequence[Row]) -> None:
+        places, amounts = [], []
+        for row, (draw, position, _, _) in enumerate(rows):
+            biases = draw.sampling.logit_bias
+            if position - draw.num_prompt_tokens < draw.sampling.min_tokens:
+                biases = [*biases, *((token, TOO_EARLY) for token in draw.sampling.stop_token_ids)]
+            for token, amount in biases:
+                if 0 <= token < self._vocab_size:  # Any other id would land in another row.
+                    places.append(row * self._vocab_size + token)
+                    amounts.append(amount)
+        if places:
+            index = upload(np.array(places), self._device)
+            logits.view(-1).index_add_(0, index, upload(np.array(amounts, "f4"), self._device))
+
+    def _constrain(self, logits: Tensor, rows: Sequence[Row]) -> dict[int, str]:
+        """Apply each grammar's mask. A GPU is still busy with the forward pass meanwhile."""
+        bound = [i for i, row in enumerate(rows) if row.draw.sampling.grammar is not None]
+        errors: dict[int, str] = {}
+        if not bound:
+            return errors
+        masks = np.zeros((len(bound), self._mask_bytes), np.uint8)
+        for index, mask in zip(bound, masks, strict=True):
+            draw = rows[index].draw
+            stop_ids = [t for t in draw.sampling.stop_token_ids if 0 <= t < self._vocab_size]
+            try:
+                constraint = self._constraint(draw)
+                constraint.extend(rows[index].since(constraint.position))
+                constraint.fill(mask, stop_ids)
+            except ValueError as error:
+                errors[index] = f"the grammar failed: {error}"
+                mask[:] = 0xFF
+        device = self._device
+        self._kernels.forbid(logits, upload(np.array(bound), device), upload(masks, device))
+        return errors
+
+    def _constraint(self, draw: Draw) -> "Constraint":
+        if draw.sequence_id not in self._constraints:
+            assert draw.sampling.grammar is not None
+            started = self._grammars.start(draw.sampling.grammar, draw.num_prompt_tokens)
+            self._constraints[draw.sequence_id] = started
+        return self._constraints[draw.sequence_id]
+
+    def _choose(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
+        settings = np.array([self._settings(row.draw.sampling) for row in rows], np.float32)
+        keys = noise_keys((row.draw.sampling.seed, row.draw.choice, row.position) for row in rows)
+        return self._kernels.pick(
+            logits, upload(settings, self._device), upload(keys, self._device)
+        )
+
+    def _settings(self, sampling: Sampling) -> tuple[float, int, float, float]:
+        if sampling.temperature < 1 / MAX_TEMPERATURE or sampling.top_k == 1:
+            return 0, 0, 1, 0
+        top_k = sampling.top_k if sampling.top_k < self._vocab_size else 0
+        return min(sampling.temperature, MAX_TEMPERATURE), top_k, sampling.top_p, sampling.min_p
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from warmfleet.worker.sampling.grammars import Grammars  # Loads llguidance.
+
+        return Grammars(self._folder, self._vocab_size)

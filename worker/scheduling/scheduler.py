@@ -1,0 +1,293 @@
+"""Decides what each step computes.
+
+Running streams get their one token first. What is left of the step's token budget goes to prompts,
+in order of rank, whether they are running already or can be admitted now. Admission takes the
+blocks for the whole prompt, and leaves room for everyone to grow: to their very end under
+`reserve`, and by a few tokens under `optimistic`, which preempts when that turns out too little.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+from warmfleet.worker.cache.order import AWAITED, Policy
+from warmfleet.worker.cache.prefix import Match, PrefixCache
+from warmfleet.worker.config import SchedulerConfig
+from warmfleet.worker.protocol import Admitted, Recomputed
+from warmfleet.worker.scheduling.sequence import Seq
+from warmfleet.worker.scheduling.waiting import WaitingQueue, by_rank, overtake
+from warmfleet.worker.step import Runner, Scoring, Span
+
+
+@dataclass(slots=True)
+class Plan:
+    """One step's work, with the sequence that each piece is for, and what is left to spend."""
+
+    budget: int
+    score_budget: int  # Scoring runs the output head even for cached tokens.
+    decodes: list[Seq] = field(default_factory=list)
+    prefills: list[Seq] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)  # The decodes, then the prefills.
+    scorings: list[tuple[Seq, Scoring]] = field(default_factory=list)
+    admitted: list[Admitted] = field(default_factory=list)
+    recomputed: list[Recomputed] = field(default_factory=list)
+    promised: int | None = None  # Blocks left for growth; counted when an admission needs it.
+
+
+class Scheduler:
+    def __init__(self, config: SchedulerConfig, cache: PrefixCache, policy: Policy, runner: Runner):
+        self.config = config
+        self.cache = cache
+        self.max_running = min(config.max_running, config.max_batch_tokens)
+        self.waiting = WaitingQueue()
+        self.running: dict[Seq, None] = {}
+        self.prefilling: dict[Seq, None] = {}  # The running ones whose prompt is not yet computed.
+        self.num_preemptions = 0
+        self.policy = policy
+        self._runner = runner
+        self._growth_tokens = config.growth_tokens
+        if config.admission == "reserve":
+            self._growth_tokens = cache.pool.num_blocks * config.block_size
+        self._unready: list[Seq] = []  # Their grammars are being compiled.
+        self._stalled: Seq | None = None  # Found no room, and nothing has freed or shared any.
+
+    @property
+    def can_admit(self) -> bool:
+        head = self.waiting.head
+        has_slot = len(self.running) < self.max_running
+        return has_slot and head is not None and head is not self._stalled
+
+    @property
+    def can_plan_ahead(self) -> bool:
+        """Whether a step can be planned before the results of the one in flight are known."""
+        # A preemption frees blocks, and the step in flight may be writing to them.
+        available = self.cache.pool.num_available
+        return available >= len(self.running) or available >= len(self._outgrown())
+
+    def enqueue(self, seq: Seq) -> None:
+        if seq.job.paused:
+            seq.state = "paused"
+            return
+        seq.state = "waiting"
+        num_tokens = max(len(seq.tokens) - (seq.num_seen or self._lookup(seq).num_tokens), 1)
+        self.waiting.add(seq, num_tokens)
+        sampling = seq.job.request.sampling
+        if sampling.grammar is not None and not self._runner.ready(sampling):
+            self.waiting.follow(seq, seq, 0, num_tokens)  # Only `_wake_ready` wakes it.
+            self._unready.append(seq)
+
+    def withdraw(self, seq: Seq) -> None:
+        """Plan nothing more for a sequence. It keeps its blocks until `release`."""
+        if seq.state == "waiting":
+            self.waiting.remove(seq)
+        elif seq.state == "running":
+            del self.running[seq]
+            self.prefilling.pop(seq, None)
+            self.publish(seq)
+            self.waiting.wake(seq)
+
+    def release(self, seq: Seq) -> None:
+        """Leave a withdrawn sequence's blocks to the cache."""
+        assert seq.num_computed == seq.num_launched, "a step in flight writes to these blocks"
+        if seq.lease is None:
+            return
+        self.publish(seq)
+        request = seq.job.request
+        if request.retain_s > 0 and request.cache_prompt and seq.lease.epoch == self.cache.epoch:
+            stop = len(request.tokens)
+            if request.retain_tokens is not None:
+                stop = min(stop, request.retain_tokens)
+            self.cache.retain(request.root, request.tokens, stop, request.retain_s)
+        assert seq.job.kind is not None
+        self.cache.release(seq.lease, AWAITED if seq.job.seqs else seq.job.kind)
+        seq.num_seen = max(seq.num_seen, seq.num_computed)
+        seq.lease, seq.block_ids, self._stalled = None, [], None
+
+    def requeue(self, seq: Seq) -> None:
+        self.withdraw(seq)
+        self.release(seq)
+        self.enqueue(seq)
+
+    def publish(self, seq: Seq) -> None:
+        assert seq.lease is not None
+        tokens, stop = seq.tokens, seq.num_computed
+        if stop <= tokens.num_prompt or not self.config.cache_outputs:
+            self.cache.publish(seq.lease, tokens.prompt, min(stop, tokens.num_prompt))
+        else:
+            self.cache.publish(seq.lease, tokens, min(stop, len(tokens)))
+
+    def prefilled(self, seq: Seq) -> None:
+        """Share the chunk of a running sequence's prompt that a step has just computed."""
+        self.publish(seq)
+        self._stalled = None
+        if seq.num_computed < seq.prefill_stop:
+            self.waiting.wake(seq, seq.num_computed // self.config.block_size)
+        else:
+            del self.prefilling[seq]
+            self.waiting.wake(seq)
+
+    def reset_cache(self) -> None:
+        self.cache.reset()
+        for seq in self.prefilling:
+            self.waiting.wake(seq)
+
+    def plan(self) -> Plan:
+        plan = Plan(self.config.max_batch_tokens, self.config.max_batch_tokens)
+        self._wake_ready()
+        self._grow(plan)
+        self._plan_decodes(plan)
+        for seq in sorted(self.prefilling, key=by_rank):
+            if seq.num_launched < seq.prefill_stop:
+                self._admit(plan, ahead_of=seq)
+                if plan.budget == 0 and any(other.id > seq.id for other in plan.prefills):
+                    overtake(seq)
+                self._plan_prefill(plan, seq)
+        self._admit(plan)
+        return plan
+
+    def _wake_ready(self) -> None:
+        unready, self._unready = self._unready, []
+        for seq in unready:
+            if seq.state != "waiting" or self._runner.ready(seq.job.request.sampling):
+                self.waiting.wake(seq)
+            else:
+                self._unready.append(seq)
+
+    def _outgrown(self) -> list[Seq]:
+        size = self.config.block_size
+        return [
+            seq
+            for seq in self.running
+            if len(seq.block_ids) * size == seq.num_launched < seq.max_computed
+        ]
+
+    def _grow(self, plan: Plan) -> None:
+        """Give a block to each stream that has filled its last, at the cost of the lowest ranks."""
+        pool = self.cache.pool
+        for seq in self._outgrown():
+            while seq.state == "running" and not pool.num_available:
+                victim = max(self.running, key=by_rank)
+                self.requeue(victim)
+                plan.recomputed.append(Recomputed(victim.job.id, num_preemptions=1))
+                self.num_preemptions += 1
+            if seq.state == "running":
+                seq.block_ids.append(pool.allocate())
+
+    def _plan_decodes(self, plan: Plan) -> None:
+        plan.decodes = [
+            seq for seq in self.running if seq.prefill_stop <= seq.num_launched < seq.max_computed
+        ]
+        for seq in plan.decodes:
+            start = seq.num_launched
+            seq.num_launched = stop = start + 1
+            fields = seq.id, seq.tokens, start, stop, seq.block_ids, seq.draws, seq.keeps_hidden
+            plan.spans.append(tuple.__new__(Span, fields))  # Twice as fast as Span(*fields).
+        plan.budget -= len(plan.decodes)
+
+    def _plan_prefill(self, plan: Plan, seq: Seq) -> None:
+        start = seq.num_launched
+        stop = min(seq.prefill_stop, start + plan.budget)
+        if seq.job.lacks_scores:
+            self._plan_scoring(plan, seq, stop)
+        if seq.job.lacks_scores:
+            stop = min(stop, seq.prefill_stop - 1)  # All scores precede the first token.
+        if stop == start:
+            return
+        draws = list(seq.draws) if stop == seq.prefill_stop else []
+        if draws and not seq.tokens.generated:
+            fresh = (other for other in seq.attached if not other.tokens.generated)
+            draws += [other.draws[0] for other in fresh if other.state != "done"]
+        hidden = seq.keeps_hidden
+        plan.prefills.append(seq)
+        plan.spans.append(Span(seq.id, seq.tokens, start, stop, seq.block_ids, draws, hidden))
+        if start < seq.num_seen:
+            plan.recomputed.append(Recomputed(seq.job.id, min(stop, seq.num_seen) - start))
+        plan.budget -= stop - start
+        seq.num_launched = stop
+
+    def _plan_scoring(self, plan: Plan, seq: Seq, num_hidden: int) -> None:
+        job, request = seq.job, seq.job.request
+        assert request.prompt_logprobs is not None
+        start = job.next_score
+        stop = min(num_hidden + 1, len(request.tokens), start + plan.score_budget)
+        if stop > start:
+            scoring = Scoring(request.tokens, start, stop, seq.block_ids, request.prompt_logprobs)
+            plan.scorings.append((seq, scoring))
+            plan.score_budget -= stop - start
+            job.next_score = stop
+
+    def _admit(self, plan: Plan, ahead_of: Seq | None = None) -> None:
+        while plan.budget and self.can_admit:
+            seq = self.waiting.head
+            assert seq is not None
+            if ahead_of is not None and ahead_of.rank < seq.rank:
+                return
+            match = self._lookup(seq)
+            if self._follow_leader(seq, match):
+                continue
+            if not self._has_room(plan, seq, match):
+                self._stalled = seq
+                return
+            on_host = match.path and self.cache.pool.on_host[match.path[-1]]
+            self._claim(plan, seq, match)
+            if on_host and self._runner.overlaps and plan.spans:
+                # It starts in the next step, so that the others need not wait for its copies.
+                plan.budget -= min(plan.budget, seq.prefill_stop - seq.num_launched)
+            else:
+                self._plan_prefill(plan, seq)
+
+    def _lookup(self, seq: Seq) -> Match:
+        tokens = seq.tokens if seq.tokens.generated else seq.tokens.prompt
+        return self.cache.lookup(seq.job.root, tokens, seq.job.lacks_scores)
+
+    def _follow_leader(self, seq: Seq, match: Match) -> bool:
+        """Wait for whoever is computing this sequence's next whole block, if anyone is."""
+        hashes, index = seq.job.request.hashes, len(match.path)
+        if index >= len(hashes) or match.num_tokens == len(seq.tokens) - 1:
+            return False
+        for leader in self.prefilling:
+            theirs, lease = leader.job.request.hashes, leader.lease
+            if index >= len(theirs) or theirs[index] != hashes[index]:
+                continue
+            assert lease is not None
+            useful = lease.root == seq.job.root and lease.scored >= seq.job.lacks_scores
+            if useful and lease.epoch == self.cache.epoch and lease.num_shared <= index:
+                blocks = range(min(len(hashes), len(theirs)))
+                shared = bisect_left(blocks, True, index + 1, key=lambda i: hashes[i] != theirs[i])
+                num_tokens = max(len(seq.tokens) - shared * self.config.block_size, 1)
+                self.waiting.follow(seq, leader, shared, num_tokens)
+                leader.rank = (min(leader.rank[0], seq.rank[0]), leader.id)
+                return True
+        return False
+
+    def _blocks_ahead(self, seq: Seq, length: int) -> int:
+        """Count the blocks that admission makes sure a sequence of this length can have."""
+        return -(-min(length + self._growth_tokens, seq.max_computed) // self.config.block_size)
+
+    def _has_room(self, plan: Plan, seq: Seq, match: Match) -> bool:
+        cost = self.cache.memory_cost(match, self._blocks_ahead(seq, len(seq.tokens)))
+        spare = self.cache.pool.num_available - cost
+        if spare >= len(self.running) * (self._growth_tokens // self.config.block_size + 1):
+            return True  # However much they are owed.
+        if plan.promised is None:
+            plan.promised = sum(map(self._owed, self.running))
+        return spare >= plan.promised
+
+    def _owed(self, seq: Seq) -> int:
+        return self._blocks_ahead(seq, max(seq.prefill_stop, seq.num_launched)) - len(seq.block_ids)
+
+    def _claim(self, plan: Plan, seq: Seq, match: Match) -> None:
+        job, request = seq.job, seq.job.request
+        hashes = request.hashes if request.cache_prompt else None
+        if job.kind is None:
+            sources = self.cache.sources(match, len(request.tokens) - 1, request.id)
+            plan.admitted.append(Admitted(request.id, *sources))
+            job.kind = self.policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
+        num_blocks = -(-len(seq.tokens) // self.config.block_size)
+        lease = self.cache.claim(match, num_blocks, job.root, hashes, job.lacks_scores)
+        self.waiting.admit(seq)
+        seq.state, seq.lease, seq.block_ids = "running", lease, lease.block_ids
+        seq.prefill_stop, seq.keeps_hidden = len(seq.tokens), lease.scored
+        seq.num_launched = seq.num_computed = match.num_tokens
+        self.running[seq] = self.prefilling[seq] = None
+        if plan.promised is not None:
+            plan.promised += self._owed(seq)

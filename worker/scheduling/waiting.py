@@ -1,0 +1,83 @@
+"""The sequences that wait: for their turn, or for a prefix that another is computing."""
+
+from bisect import bisect_left, insort
+from math import inf
+from operator import attrgetter
+
+from warmfleet.worker.scheduling.sequence import Seq
+
+MAX_OVERTAKEN = 32  # After this many have passed it, a sequence outranks every priority.
+
+by_rank = attrgetter("rank")
+by_age = attrgetter("id")
+
+
+def overtake(seq: Seq) -> None:
+    seq.num_overtaken += 1
+    if seq.num_overtaken >= MAX_OVERTAKEN:
+        seq.rank = (-inf, seq.id)
+
+
+class WaitingQueue:
+    def __init__(self) -> None:
+        self.num_tokens = 0  # What all of them are expected to compute.
+        self._expected: dict[Seq, int] = {}
+        self._ranked: list[Seq] = []
+        self._aged: list[Seq] = []
+        self._leaders: dict[Seq, Seq] = {}
+        self._followers: dict[Seq, dict[Seq, int]] = {}  # With the blocks that each waits for.
+
+    def __len__(self) -> int:
+        return len(self._expected)
+
+    @property
+    def head(self) -> Seq | None:
+        return self._ranked[0] if self._ranked else None
+
+    def add(self, seq: Seq, num_tokens: int) -> None:
+        self._expect(seq, num_tokens)
+        self._line_up(seq)
+
+    def remove(self, seq: Seq) -> None:
+        self.num_tokens -= self._expected.pop(seq)
+        if leader := self._leaders.pop(seq, None):
+            del self._followers[leader][seq]
+        else:
+            self._step_out(seq)
+
+    def admit(self, seq: Seq) -> None:
+        """Remove a sequence whose turn has come, and see that the oldest gets one too."""
+        oldest = self._aged[0]
+        self.remove(seq)
+        if oldest is not seq:
+            self._step_out(oldest)
+            overtake(oldest)
+            self._line_up(oldest)
+
+    def follow(self, seq: Seq, leader: Seq, num_blocks: int, num_tokens: int) -> None:
+        """Set a sequence aside until `leader` has `num_blocks`, which leave it `num_tokens`."""
+        self._step_out(seq)
+        self._expect(seq, num_tokens)
+        self._leaders[seq] = leader
+        self._followers.setdefault(leader, {})[seq] = num_blocks
+
+    def wake(self, leader: Seq, num_blocks: float = inf) -> None:
+        """Line up those who waited for no more than `num_blocks` of this leader."""
+        for seq, wanted in self._followers.pop(leader, {}).items():
+            if wanted <= num_blocks:
+                del self._leaders[seq]
+                self._line_up(seq)
+            else:
+                self._followers.setdefault(leader, {})[seq] = wanted
+
+    def _expect(self, seq: Seq, num_tokens: int) -> None:
+        self.num_tokens += num_tokens - self._expected.get(seq, 0)
+        self._expected[seq] = num_tokens
+
+    def _line_up(self, seq: Seq) -> None:
+        insort(self._ranked, seq, key=by_rank)
+        insort(self._aged, seq, key=by_age)
+
+    def _step_out(self, seq: Seq) -> None:
+        del self._ranked[bisect_left(self._ranked, seq.rank, key=by_rank)]
+        del self._aged[bisect_left(self._aged, seq.id, key=by_age)]
