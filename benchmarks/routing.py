@@ -76,22 +76,22 @@ def random_hashes(random: Random, count: int) -> list[int]:
 def time_decisions(options: argparse.Namespace) -> None:
     """Time all that a placer does for a 32,000-token prompt, with a million index entries."""
     random, placer, num_blocks = Random(0), Placer(LIVE_BLOCK_SIZE), 32_000 // LIVE_BLOCK_SIZE
-    head, everywhere = random_hashes(random, 60), random_hashes(random, num_blocks - 60)
+    common, everywhere = random_hashes(random, 60), random_hashes(random, num_blocks - 60)
     chats = []
     for number in range(64):
-        own = [head + random_hashes(random, num_blocks - 160) for _ in range(8)]
+        own = [common + random_hashes(random, num_blocks - 160) for _ in range(8)]
         chats += own
         placer.add_worker(f"w{number}", Capacity(LIVE_BLOCK_SIZE, 20_000, 0, 131_072, 256))
         placer.index.replace(f"w{number}", set(everywhere).union(*own))
         placer.report(f"w{number}", Load(8, 1, random.randrange(20_000), 100_000, 0, 0, 0, 0, 6e3))
 
     def unknown() -> list[int]:
-        return head + random_hashes(random, num_blocks - 60)
+        return common + random_hashes(random, num_blocks - 60)
 
     cases: list[tuple[str, Callable[[], list[int]], bool]] = [
-        ("every worker holds it", lambda: head + everywhere, True),
+        ("every worker holds it", lambda: common + everywhere, True),
         ("one worker holds most of it", lambda: chats.pop() + random_hashes(random, 100), True),
-        ("only its head is known", unknown, True),
+        ("only its common prefix is known", unknown, True),
         ("the same, while no events arrive", unknown, False),
     ]
     print(f"{sum(placer.index.num_blocks(f'w{n}') for n in range(64)):,} entries")

@@ -135,8 +135,8 @@ def _join(letter: str, settings: Settings, identity: str) -> tuple[Process, Cred
     own_log = logging.getLogger("warmfleet")
     own_log.handlers, own_log.propagate = [handler], False
     own_log.setLevel(logging.INFO)
-    head = str(ray.get_runtime_context().gcs_address).rpartition(":")[0]
-    url = settings.redis and settings.redis.replace("{head}", head)
+    head_node = str(ray.get_runtime_context().gcs_address).rpartition(":")[0]
+    url = settings.redis and settings.redis.replace("{head}", head_node)
     store = Store(url, environment.read_secret(environment.REDIS_PASSWORD), settings.cluster_name)
     return process, Credentials(_cluster_secret(), identity), store
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from operator import attrgetter
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
@@ -48,7 +49,13 @@ class _OldNamesLoader(SourceFileLoader):
             home, _, name = old.partition(":")
             owner, _, member = name.partition(".")
             if home == module.__name__ and member:
-                setattr(getattr(module, owner), member, resolve_name(new))
+                setattr(getattr(module, owner), member, _member(new))
+
+
+def _member(new: str) -> Any:
+    """What stands in for a class's old member: another of its members, or a plain function."""
+    _, _, member = new.partition(":")[2].partition(".")
+    return property(attrgetter(member)) if member else resolve_name(new)
 
 
 def _add_old_names(module: ModuleType) -> None:

@@ -13,16 +13,16 @@ from torch import Tensor
 from warmfleet.kernels.interface import Batch, Heads, Linear
 
 
-class Request(NamedTuple):
+class RequestSlots(NamedTuple):
     rows: slice  # Its tokens among the step's
     start: int
     block_ids: Tensor  # [stop]: the block of each of its positions
     offsets: Tensor  # [stop]: and the place within that block
 
 
-class Plan(NamedTuple):
+class ReferencePlan(NamedTuple):
     heads: Heads
-    requests: list[Request]
+    requests: list[RequestSlots]
 
 
 class ReferenceKernels:
@@ -31,15 +31,15 @@ class ReferenceKernels:
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(F.linear, weight=weight, bias=bias)
 
-    def plan(self, batch: Batch, heads: Heads, block_size: int) -> Plan:
+    def plan(self, batch: Batch, heads: Heads, block_size: int) -> ReferencePlan:
         requests, row = [], 0
         for (start, stop), block_ids in zip(batch.spans.tolist(), batch.block_ids, strict=True):
             positions = torch.arange(stop)
             blocks = torch.tensor(block_ids, dtype=torch.int64)[positions // block_size]
             rows = slice(row, row + stop - start)
-            requests.append(Request(rows, start, blocks, positions % block_size))
+            requests.append(RequestSlots(rows, start, blocks, positions % block_size))
             row = rows.stop
-        return Plan(heads, requests)
+        return ReferencePlan(heads, requests)
 
     def add_norm(
         self, update: Tensor | None, residual: Tensor, weight: Tensor, eps: float
@@ -55,7 +55,7 @@ class ReferenceKernels:
         head_norms: tuple[Tensor, Tensor, float] | None,
         kv: Tensor,
         layer: int,
-        plan: Plan,
+        plan: ReferencePlan,
     ) -> Tensor:
         num_heads, num_kv_heads, head_dim = plan.heads
         by_head = qkv.float().unflatten(1, (-1, head_dim))
@@ -72,7 +72,7 @@ class ReferenceKernels:
             kv[blocks, layer, 1, :, places] = values[rows].to(kv.dtype)
         return rotated.to(qkv.dtype)
 
-    def attend(self, queries: Tensor, kv: Tensor, layer: int, plan: Plan) -> Tensor:
+    def attend(self, queries: Tensor, kv: Tensor, layer: int, plan: ReferencePlan) -> Tensor:
         num_heads, num_kv_heads, head_dim = plan.heads
         output = torch.zeros_like(queries)
         for rows, start, block_ids, offsets in plan.requests:

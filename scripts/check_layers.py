@@ -1,4 +1,7 @@
-"""Fail if a layer imports what it may not. docs/architecture.md gives the reasons."""
+"""Fail if a layer imports what it may not, or if two classes share a name.
+
+docs/architecture.md gives the reasons for the layers.
+"""
 
 import ast
 import sys
@@ -7,6 +10,7 @@ from pathlib import Path
 
 _CLUSTER = ("warmfleet.cluster", "ray", "redis")
 _NOT_ON_A_BARE_MACHINE = (*_CLUSTER, "warmfleet.router", "fastapi", "pydantic", "msgpack")
+LAYERS = ("kernels", "worker", "router", "cluster")
 FORBIDDEN = {
     "kernels": (*_NOT_ON_A_BARE_MACHINE, "warmfleet.worker"),
     "worker": _NOT_ON_A_BARE_MACHINE,
@@ -39,5 +43,15 @@ def breaches(root: Path) -> Iterator[str]:
                     yield f"{path.relative_to(root)}:{line}: {layer}/ may not import {name}"
 
 
+def homonyms(root: Path) -> Iterator[str]:
+    homes: dict[str, Path] = {}
+    for path in sorted(path for layer in LAYERS for path in (root / layer).rglob("*.py")):
+        for node in ast.parse(path.read_bytes()).body:
+            if isinstance(node, ast.ClassDef) and homes.setdefault(node.name, path) != path:
+                other = homes[node.name].relative_to(root)
+                yield f"{path.relative_to(root)}:{node.lineno}: {other} has a {node.name} already"
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(breaches(Path(__file__).parents[1])) or None)
+    root = Path(__file__).parents[1]
+    sys.exit("\n".join([*breaches(root), *homonyms(root)]) or None)

@@ -27,8 +27,8 @@ from warmfleet.worker.protocol import (
     PromptScores,
     Request,
 )
-from warmfleet.worker.scheduling.scheduler import Plan, Scheduler
-from warmfleet.worker.scheduling.sequence import Job, Seq
+from warmfleet.worker.scheduling.scheduler import Schedule, Scheduler
+from warmfleet.worker.scheduling.sequence import Seq, SeqGroup
 from warmfleet.worker.step import Drawn, Runner, Span, Step
 
 
@@ -55,10 +55,10 @@ class Engine:
             max_model_len,
             self.scheduler.max_running,
         )
-        self.jobs: dict[int, Job] = {}
+        self.groups: dict[int, SeqGroup] = {}
         self._config = config
         self._sequence_ids = count()
-        self._in_flight: deque[Plan] = deque()
+        self._in_flight: deque[Schedule] = deque()
         self._progress = Progress([], [], [], [], [])
 
     @property
@@ -66,6 +66,10 @@ class Engine:
         """Whether a step has something to do or to report. Paused requests do not count."""
         scheduler = self.scheduler
         return any((scheduler.running, scheduler.waiting, self._in_flight, *self._progress))
+
+    @property
+    def has_step_in_flight(self) -> bool:
+        return bool(self._in_flight)
 
     def load(self) -> Load:
         scheduler, pool = self.scheduler, self.pool
@@ -84,33 +88,33 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         """Queue a request. A refusal comes back as a failure in the next step's progress."""
-        assert request.id not in self.jobs, "request ids are unique"
+        assert request.id not in self.groups, "request ids are unique"
         if failure := self._refusal(request):
             self._progress.failures.append(failure)
             return
-        job = self.jobs[request.id] = Job(request)
+        group = self.groups[request.id] = SeqGroup(request)
         for choice in sorted(request.choices, key=lambda choice: len(choice.resumed)):
             sequence_id = next(self._sequence_ids)
-            job.seqs[choice.number] = Seq(sequence_id, job, choice, self.capacity.max_model_len)
-        first, *first.attached = job.seqs.values()
+            group.seqs[choice.number] = Seq(sequence_id, group, choice, self.capacity.max_model_len)
+        first, *first.attached = group.seqs.values()
         self.scheduler.enqueue(first)
 
     def abort(self, request_id: int, choice: int | None = None) -> None:
         """End a request or one of its choices. What has ended already is left alone."""
-        if job := self.jobs.get(request_id):
-            for seq in reversed(list(job.seqs.values())):
+        if group := self.groups.get(request_id):
+            for seq in reversed(list(group.seqs.values())):
                 if choice in (None, seq.choice) and seq.state != "done":
                     self._end(seq)
 
     def pause(self, request_id: int, paused: bool) -> None:
         """Hold a request back for a slow reader. Its blocks stay cached while there is room."""
-        job = self.jobs.get(request_id)
-        if job is None or job.paused == paused:
+        group = self.groups.get(request_id)
+        if group is None or group.paused == paused:
             return
         if paused:
             self._land_all()
-        job.paused = paused
-        for seq in job.seqs.values():
+        group.paused = paused
+        for seq in group.seqs.values():
             if seq.state in ("running", "waiting", "paused"):
                 self.scheduler.requeue(seq)
 
@@ -118,32 +122,12 @@ class Engine:
         self.pool.tick(now_s)
         if self._in_flight and not self.scheduler.can_plan_ahead:
             self._land_all()
-        launched = self._launch(self.scheduler.plan())
+        launched = self._launch(self.scheduler.schedule())
         keep_in_flight = 1 if launched and self.runner.overlaps else 0
         while len(self._in_flight) > keep_in_flight:
             self._land(self._in_flight.popleft())
         progress, self._progress = self._progress, Progress([], [], [], [], [])
         return progress
-
-    def num_plain_steps(self) -> int:
-        """Count the coming steps that only decode: no admission, no new block and no ending."""
-        scheduler, size = self.scheduler, self.capacity.block_size
-        if self._in_flight or scheduler.prefilling or scheduler.can_admit:
-            return 0
-        return min(
-            [
-                min(seq.max_computed - 1, len(seq.block_ids) * size) - seq.num_launched
-                for seq in scheduler.running
-            ],
-            default=0,
-        )
-
-    def skip_steps(self, num_steps: int) -> None:
-        """Pass over plain steps as if each drew token 0, for a simulation that needs no text."""
-        assert not self._config.cache_outputs, "the skipped positions have no KV"
-        for seq in self.scheduler.running:
-            seq.tokens.generated += [0] * num_steps
-            seq.num_launched = seq.num_computed = seq.num_computed + num_steps
 
     def take_events(self) -> CacheEvents:
         return self.pool.journal.take()
@@ -237,32 +221,36 @@ class Engine:
         """Make the listed copies now, since a peer's read or write does not wait for a step."""
         if self.pool.copies:
             self._land_all()
-            self._launch(Plan(0, 0))
+            self._launch(Schedule(0, 0))
             self._land_all()
 
-    def _launch(self, plan: Plan) -> bool:
-        self._progress.admitted.extend(plan.admitted)
-        self._progress.recomputed.extend(plan.recomputed)
-        step = Step(self.pool.take_copies(), plan.spans, [scoring for _, scoring in plan.scorings])
+    def _launch(self, schedule: Schedule) -> bool:
+        self._progress.admitted.extend(schedule.admitted)
+        self._progress.recomputed.extend(schedule.recomputed)
+        step = Step(
+            self.pool.take_copies(), schedule.spans, [scoring for _, scoring in schedule.scorings]
+        )
         if not any(step):
             return False
         self.runner.launch(step)
-        self._in_flight.append(plan)
+        self._in_flight.append(schedule)
         return True
 
     def _land_all(self) -> None:
         while self._in_flight:
             self._land(self._in_flight.popleft())
 
-    def _land(self, plan: Plan) -> None:
+    def _land(self, schedule: Schedule) -> None:
         result = self.runner.collect()
-        for (seq, scoring), scores in zip(plan.scorings, result.scores, strict=True):
-            if any(other.state != "done" for other in seq.job.seqs.values()):
-                news = PromptScores(seq.job.id, scoring.start, scores)
+        for (seq, scoring), scores in zip(schedule.scorings, result.scores, strict=True):
+            if any(other.state != "done" for other in seq.group.seqs.values()):
+                news = PromptScores(seq.group.id, scoring.start, scores)
                 self._progress.prompt_scores.append(news)
         drawn = iter(result.drawn)
-        self._land_decodes(plan.decodes, drawn)
-        for seq, span in zip(plan.prefills, plan.spans[len(plan.decodes) :], strict=True):
+        self._land_decodes(schedule.decodes, drawn)
+        for seq, span in zip(
+            schedule.prefills, schedule.spans[len(schedule.decodes) :], strict=True
+        ):
             self._land_prefill(seq, span, drawn)
 
     def _land_decodes(self, seqs: list[Seq], drawn: Iterator[Drawn]) -> None:
@@ -274,10 +262,12 @@ class Engine:
                 continue
             if stop % size == 0:
                 self.scheduler.publish(seq)
-            job, token = seq.job, draw.token
-            if stop < seq.max_computed and token not in job.stop_tokens and draw.error is None:
+            group, token = seq.group, draw.token
+            if stop < seq.max_computed and token not in group.stop_tokens and draw.error is None:
                 seq.tokens.generated.append(token)  # `_accept`, cut short for the usual case.
-                outputs.append(tuple.__new__(Output, (job.id, seq.choice, token, None, draw.score)))
+                outputs.append(
+                    tuple.__new__(Output, (group.id, seq.choice, token, None, draw.score))
+                )
             else:
                 self._accept(seq, draw)
 
@@ -292,7 +282,7 @@ class Engine:
                 if other.state != "done" and other.choice in tokens:
                     self._accept(other, tokens[other.choice])
                 elif other.state != "done" and not other.draws:
-                    request_id = seq.job.id
+                    request_id = seq.group.id
                     self._progress.outputs.append(Output(request_id, other.choice, None, "length"))
                     self._end(other)
                 if other.state == "attached":  # It finds the prompt in the cache.
@@ -303,18 +293,18 @@ class Engine:
 
     def _accept(self, seq: Seq, drawn: Drawn) -> None:
         token, score, error = drawn
-        job, tokens = seq.job, seq.tokens
+        group, tokens = seq.group, seq.tokens
         if error is not None:
-            self._progress.failures.append(Failure(job.id, "invalid", error))
-            self.abort(job.id)
+            self._progress.failures.append(Failure(group.id, "invalid", error))
+            self.abort(group.id)
             return
         tokens.generated.append(token)
         finish: FinishReason | None = None
-        if token in job.stop_tokens:
+        if token in group.stop_tokens:
             finish = "stop"
         elif tokens.num_prompt + len(tokens.generated) >= seq.max_length:
             finish = "length"
-        self._progress.outputs.append(Output(job.id, seq.choice, token, finish, score))
+        self._progress.outputs.append(Output(group.id, seq.choice, token, finish, score))
         if finish:
             self._end(seq)
 
@@ -325,8 +315,8 @@ class Engine:
 
     def _retire(self, seq: Seq) -> None:
         """Let go of a sequence that is done, once no step in flight writes to its blocks."""
-        job = seq.job
-        if seq.num_computed < seq.num_launched or job.seqs.pop(seq.choice, None) is None:
+        group = seq.group
+        if seq.num_computed < seq.num_launched or group.seqs.pop(seq.choice, None) is None:
             return
         self.scheduler.release(seq)
         self.runner.release(seq.id)
@@ -334,7 +324,7 @@ class Engine:
             heir, *heir.attached = heirs
             heir.num_seen = min(seq.num_seen, seq.tokens.num_prompt)
             self.scheduler.enqueue(heir)
-        if not job.seqs:
-            del self.jobs[job.id]
-            if not job.request.cache_prompt:
-                self.cache.discard(job.root)
+        if not group.seqs:
+            del self.groups[group.id]
+            if not group.request.cache_prompt:
+                self.cache.discard(group.root)

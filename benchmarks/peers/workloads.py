@@ -6,7 +6,7 @@ from random import Random
 from statistics import median
 
 from warmfleet.cluster.commands.bench import loads
-from warmfleet.cluster.commands.bench.client import Answer, Client
+from warmfleet.cluster.commands.bench.client import Client, TimedReply
 from warmfleet.cluster.commands.bench.report import summarize
 
 DECODE_BATCHES = (1, 4, 16)
@@ -24,7 +24,7 @@ CHATS = {
 Figures = dict[str, float]
 
 
-async def play(client: Client, sessions: Sequence[loads.Session]) -> list[Answer]:
+async def play(client: Client, sessions: Sequence[loads.Session]) -> list[TimedReply]:
     """Send all sessions at once. An engine that fails or skimps on one gets no figure."""
     answers = await client.play(sessions, len(sessions))
     for answer in answers:
@@ -63,7 +63,7 @@ async def decode(client: Client, batch: int, repeats: int) -> Figures:
     return {f"decode_{batch}": median(rates)}
 
 
-def decode_rate(answers: Sequence[Answer]) -> float:
+def decode_rate(answers: Sequence[TimedReply]) -> float:
     """Tokens a second between the last first token and the first last token: no prefill runs."""
     start_s = max(answer.chunks_s[0] for answer in answers)
     stop_s = min(answer.chunks_s[-1] for answer in answers)
@@ -73,7 +73,7 @@ def decode_rate(answers: Sequence[Answer]) -> float:
     return tokens / (stop_s - start_s)
 
 
-def _tokens_by(answer: Answer, time_s: float) -> float:
+def _tokens_by(answer: TimedReply, time_s: float) -> float:
     """How many tokens had followed the first. They are counted by usage, and placed by chunks."""
     chunks_s = answer.chunks_s
     index = min(bisect_right(chunks_s, time_s), len(chunks_s) - 1) - 1

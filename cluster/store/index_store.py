@@ -1,6 +1,6 @@
 """The global index in Redis: each worker publishes its block set, and each router mirrors them.
 
-A worker has a set of hashes and a head, which holds the number of its last batch and the digest
+A worker has a set of hashes and a header, which holds the number of its last batch and the digest
 of the set after it. Both expire unless renewed, and are its lease. Batches also go to one stream,
 which routers follow. docs/redis.md describes the keys.
 """
@@ -25,18 +25,18 @@ _MAX_BATCH_HASHES = 8192
 _KEPT_BATCHES = 2000
 
 _PUBLISH = """
-local head, blocks, events, workers = unpack(KEYS)
+local header, blocks, events, workers = unpack(KEYS)
 local worker, previous, number, digest, stored, evicted, lease_ms, kept = unpack(ARGV)
 if previous == '' then
   redis.call('UNLINK', blocks)
-elseif redis.call('HGET', head, 'number') ~= previous then
+elseif redis.call('HGET', header, 'number') ~= previous then
   return 0
 end
 for i = 1, #evicted, 8 do redis.call('SREM', blocks, evicted:sub(i, i + 7)) end
 for i = 1, #stored, 8 do redis.call('SADD', blocks, stored:sub(i, i + 7)) end
-redis.call('HSET', head, 'number', number, 'digest', digest)
+redis.call('HSET', header, 'number', number, 'digest', digest)
 redis.call('SADD', workers, worker)
-redis.call('PEXPIRE', head, lease_ms)
+redis.call('PEXPIRE', header, lease_ms)
 redis.call('PEXPIRE', blocks, lease_ms)
 redis.call('XADD', events, 'MAXLEN', '~', kept, '*', 'worker', worker, 'previous', previous,
   'number', number, 'digest', digest, 'stored', stored, 'evicted', evicted)
@@ -126,8 +126,10 @@ class IndexFollower:
         async with redis.pipeline(transaction=False) as pipeline:
             for worker in workers:
                 pipeline.hget(key("head", worker), "number")
-            heads = await pipeline.execute()
-        numbers = {worker: int(head) for worker, head in zip(workers, heads, strict=True) if head}
+            headers = await pipeline.execute()
+        numbers = {
+            worker: int(header) for worker, header in zip(workers, headers, strict=True) if header
+        }
         if expired := set(workers) - numbers.keys():
             await redis.srem(key("workers"), *expired)
         for worker in self._numbers.keys() - numbers.keys():

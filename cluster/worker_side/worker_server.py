@@ -35,7 +35,7 @@ _MIN_PULL_TIMEOUT_S = 2.0
 
 
 @dataclass(eq=False)
-class _Router:
+class _LinkedRouter:
     link: Link
     process: Process
     request_ids: dict[int, int] = field(default_factory=dict)  # The router's ids, to ours.
@@ -43,7 +43,7 @@ class _Router:
 
 @dataclass
 class _Open:
-    router: _Router
+    router: _LinkedRouter
     their_id: int
     choices: set[int]
     pull: asyncio.Task[None] | None = None
@@ -61,7 +61,7 @@ class WorkerServer:
         self._credentials = credentials
         self._engine = EngineThread(self._report, self.close)
         self._index = IndexPublisher(store, process.id)
-        self._routers: list[_Router] = []
+        self._routers: list[_LinkedRouter] = []
         self._open: dict[int, _Open] = {}
         self._request_ids = count()
         self._records: dict[str, Record] = {}
@@ -124,7 +124,7 @@ class WorkerServer:
             elif purpose == "adopt":
                 await self._transfers.serve_adopt(link, *details)
             else:
-                await self._serve_router(_Router(link, Process(*details)))
+                await self._serve_router(_LinkedRouter(link, Process(*details)))
         except LinkRefused as error:
             log.warning("Refused a link: %s", error)
         except LINK_ERRORS:
@@ -132,7 +132,7 @@ class WorkerServer:
         finally:
             link.close()
 
-    async def _serve_router(self, router: _Router) -> None:
+    async def _serve_router(self, router: _LinkedRouter) -> None:
         self._routers.append(router)
         router.link.send(self.process, self._device, self.capacity)
         self._send_status()
@@ -144,7 +144,7 @@ class WorkerServer:
             for request_id in list(router.request_ids.values()):
                 self._abort(request_id, None)
 
-    async def _obey(self, router: _Router, message: tuple[Any, ...]) -> None:
+    async def _obey(self, router: _LinkedRouter, message: tuple[Any, ...]) -> None:
         match message:
             case ("submit", fields, holder, pull_blocks):
                 self._submit(router, unpack_request(fields), holder, pull_blocks)
@@ -167,7 +167,7 @@ class WorkerServer:
                 router.link.send("reply", call_id, self._records)
 
     def _submit(
-        self, router: _Router, request: Request, holder: Address | None, pull_blocks: int
+        self, router: _LinkedRouter, request: Request, holder: Address | None, pull_blocks: int
     ) -> None:
         their_id, request = request.id, request._replace(id=next(self._request_ids))
         router.request_ids[their_id] = request.id
@@ -214,7 +214,7 @@ class WorkerServer:
     def _report(self, step: Progress, load: Load, events: CacheEvents, received: list[int]) -> None:
         self.load = load._replace(pull_tokens_per_s=self._transfers.rate.per_s)
         self._index.add(events)
-        news: defaultdict[_Router, tuple[Any, list[int]]] = defaultdict(_no_news)
+        news: defaultdict[_LinkedRouter, tuple[Any, list[int]]] = defaultdict(_no_news)
         for request_id in received:
             if entry := self._open.get(request_id):
                 news[entry.router][1].append(entry.their_id)

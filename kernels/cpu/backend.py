@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from warmfleet.kernels.cpu.packing import Packed, Packer, allocate, pad
-from warmfleet.kernels.cpu.plan import Ints, Plan, make_plan
+from warmfleet.kernels.cpu.plan import CpuPlan, Ints, make_plan
 from warmfleet.kernels.cpu.simd.native import BFLOAT16, FLOAT16, FLOAT32, HAS_BFLOAT16_DOT
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS
 from warmfleet.kernels.cpu.simd.vectors import LANES
-from warmfleet.kernels.cpu.stage import STAGE, Op, Precision, Stage, Step
+from warmfleet.kernels.cpu.stage import STAGE, Op, Pass, Precision, Stage
 from warmfleet.kernels.cpu.team import Team
 from warmfleet.kernels.interface import Batch, Heads, Layer, Parameters, Projection
 
@@ -36,7 +36,7 @@ class CpuKernels:
             raise ValueError(f"num_threads must be at least 1, not {num_threads}")
         self._team = Team(num_threads)
 
-    def plan(self, batch: Batch, heads: Heads, block_size: int) -> Plan:
+    def plan(self, batch: Batch, heads: Heads, block_size: int) -> CpuPlan:
         return make_plan(batch, heads, block_size, self._team.num_threads)
 
     def fuse(self, parameters: Parameters) -> "CpuModel":
@@ -82,7 +82,7 @@ class CpuModel:
     def new_kv(self, shape: tuple[int, ...]) -> Tensor:
         return allocate(shape, self._dtype)
 
-    def forward(self, tokens: Tensor, kv: Tensor, plan: Plan, rows: Tensor | None) -> Tensor:
+    def forward(self, tokens: Tensor, kv: Tensor, plan: CpuPlan, rows: Tensor | None) -> Tensor:
         token_ids = array("q", tokens.tolist())
         picks = array("q", range(len(token_ids)) if rows is None else rows.tolist())
         self._check(token_ids, picks, kv, plan)
@@ -92,7 +92,7 @@ class CpuModel:
         if num_partials > self._partials.numel():
             self._partials = allocate((2 * num_partials,), torch.float32)
         lists = {"tokens": token_ids, "picks": picks, **plan._asdict()}
-        step = Step(
+        step = Pass(
             num_threads=self._team.num_threads,
             num_rows=len(token_ids),
             num_picked=len(picks),
@@ -123,10 +123,10 @@ class CpuModel:
             num_rows, self._head.panels.shape[0] * TILE_COLUMNS, dtype=torch.float32
         )
         stages = np.array([_stage(Op.PROJECT, source, logits, self._head)], STAGE)
-        self._team.run(stages, Step(self._team.num_threads, num_rows), self._precision)
+        self._team.run(stages, Pass(self._team.num_threads, num_rows), self._precision)
         return _fit(logits, self._vocab_size, torch.float32)
 
-    def _check(self, tokens: Ints, picks: Ints, kv: Tensor, plan: Plan) -> None:
+    def _check(self, tokens: Ints, picks: Ints, kv: Tensor, plan: CpuPlan) -> None:
         """Compiled code checks no bounds."""
         _, num_kv_heads, head_dim = self._heads
         num_blocks, *_, block_size, _ = kv.shape

@@ -21,14 +21,14 @@ TASKS_PER_THREAD = 2
 Ints: TypeAlias = "array[int]"
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     rows: list[int]  # Tokens, by their place in the step
     request: int  # Whose blocks to read
     start: int  # A multiple of 16
     stop: int
 
 
-class Plan(NamedTuple):
+class CpuPlan(NamedTuple):
     """An entry is one token in one piece, and gets one partial result for each head."""
 
     block_ids: Ints  # [requests, max_blocks], of 32 bits; the others have 64
@@ -40,13 +40,13 @@ class Plan(NamedTuple):
     entry_bounds: Ints  # [tokens + 1]: where each token's entries lie in that order
 
 
-def make_plan(batch: Batch, heads: Heads, block_size: int, num_threads: int) -> Plan:
+def make_plan(batch: Batch, heads: Heads, block_size: int, num_threads: int) -> CpuPlan:
     spans, block_ids = batch.spans.tolist(), batch.block_ids.tolist()
     assert all(0 <= start < stop <= len(block_ids[0]) * block_size for start, stop in spans)
     positions = [position for span in spans for position in range(*span)]
     max_tokens = max(1, MAX_PIECE_ROWS * heads.num_kv_heads // heads.num_heads)
     pieces = [
-        Piece(rows, request, start, min(stop, max([positions[row] for row in rows]) + 1))
+        Segment(rows, request, start, min(stop, max([positions[row] for row in rows]) + 1))
         for all_rows, request, start, stop in _regions(spans, block_ids, block_size, max_tokens)
         for rows in [all_rows[i : i + max_tokens] for i in range(0, len(all_rows), max_tokens)]
     ]
@@ -60,7 +60,7 @@ def make_plan(batch: Batch, heads: Heads, block_size: int, num_threads: int) -> 
         for row in rows:
             entries[row].append(len(entry_rows))
             entry_rows.append(row)
-    return Plan(
+    return CpuPlan(
         block_ids=array("I", batch.block_ids.astype("int32", copy=False).tobytes()),
         requests=array("q", [request for request, span in enumerate(spans) for _ in range(*span)]),
         positions=array("q", positions),
@@ -73,7 +73,7 @@ def make_plan(batch: Batch, heads: Heads, block_size: int, num_threads: int) -> 
 
 def _regions(
     spans: list[list[int]], block_ids: list[list[int]], block_size: int, max_tokens: int
-) -> Iterator[Piece]:
+) -> Iterator[Segment]:
     """Walk down the tree of shared prefixes, and cover every request's positions once."""
     firsts = list(accumulate([stop - start for start, stop in spans], initial=0))
     rows = [list(range(firsts[i], firsts[i + 1])) for i in range(len(spans))]
@@ -88,7 +88,7 @@ def _regions(
         for branch in branches.values():
             leader = branch[0]
             if len(branch) == 1:
-                yield Piece(rows[leader], leader, covered, spans[leader][1])
+                yield Segment(rows[leader], leader, covered, spans[leader][1])
                 continue
             limit = min(spans[request][0] for request in branch) // block_size
             shared = depth + _common_length([block_ids[i][depth:limit] for i in branch])
@@ -96,7 +96,7 @@ def _regions(
             if stop - covered < MIN_PIECE_POSITIONS:
                 stop = covered
             else:
-                yield Piece([row for i in branch for row in rows[i]], leader, covered, stop)
+                yield Segment([row for i in branch for row in rows[i]], leader, covered, stop)
             pending.append((branch, shared, stop))
 
 
@@ -105,15 +105,15 @@ def _common_length(lists: list[list[int]]) -> int:
     return next((i for i in range(len(low)) if low[i] != high[i]), len(low))
 
 
-def _cost(piece: Piece) -> int:
+def _cost(piece: Segment) -> int:
     return (len(piece.rows) + 2) * (piece.stop - piece.start)  # Reading costs about two tokens.
 
 
-def _cut(pieces: list[Piece], num_wanted: int) -> Iterator[Piece]:
+def _cut(pieces: list[Segment], num_wanted: int) -> Iterator[Segment]:
     whole = sum(map(_cost, pieces))
     for piece in pieces:
         length = piece.stop - piece.start
         parts = min(-(-_cost(piece) * num_wanted // whole), max(1, length // MIN_PIECE_POSITIONS))
         size = -(-length // (parts * LANES)) * LANES
         for start in range(piece.start, piece.stop, size):
-            yield Piece(piece.rows, piece.request, start, min(start + size, piece.stop))
+            yield Segment(piece.rows, piece.request, start, min(start + size, piece.stop))

@@ -38,7 +38,7 @@ class Stage(NamedTuple):
     picked: int = 0  # Whether it works on the wanted rows alone
 
 
-class Step(NamedTuple):
+class Pass(NamedTuple):
     """What all stages of one pass share."""
 
     num_threads: int
@@ -81,4 +81,4 @@ def _record(fields: Any) -> np.dtype[np.void]:
     return np.dtype([(name, kind) for name, kind in fields.__annotations__.items()], align=True)
 
 
-STAGE, STEP = _record(Stage), _record(Step)
+STAGE, PASS = _record(Stage), _record(Pass)

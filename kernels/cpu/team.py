@@ -29,7 +29,7 @@ from warmfleet.kernels.cpu.simd.native import (
     sleep_us,
     yield_core,
 )
-from warmfleet.kernels.cpu.stage import STEP, Op, Precision, Step
+from warmfleet.kernels.cpu.stage import PASS, Op, Pass, Precision
 
 MAX_TASK_ROWS = 16
 NUM_SPINS, NUM_YIELDS = 10_000, 300  # A few microseconds, then about a hundred
@@ -47,10 +47,10 @@ class Team:
             ).start()
             weakref.finalize(self, inbox.put, None)
 
-    def run(self, stages: NDArray[np.void], step: Step, precision: Precision) -> None:
+    def run(self, stages: NDArray[np.void], step: Pass, precision: Precision) -> None:
         # For each stage: the tasks taken from each thread's share, and in the last row those done.
         counters = np.zeros((self.num_threads + 1, len(stages) + 8), np.int64)
-        job = (stages, np.array([step], STEP), counters, *precision)
+        job = (stages, np.array([step], PASS), counters, *precision)
         for inbox in self._inboxes:
             inbox.put(job)
         _work(0, *job)

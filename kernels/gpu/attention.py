@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmfleet.kernels.gpu.plan import Plan
+from warmfleet.kernels.gpu.plan import GpuPlan
 from warmfleet.kernels.gpu.tuning import FLOAT32
 from warmfleet.kernels.gpu.work import COLUMNS
 
@@ -20,7 +20,7 @@ def attend(
     queries: Tensor,  # [tokens, heads, head_dim]
     kv: Tensor,  # [blocks, layers, 2, kv_heads, block_size, head_dim]
     layer: int,
-    plan: Plan,
+    plan: GpuPlan,
 ) -> Tensor:  # [tokens, heads * head_dim]; the rows of padding are not written
     num_heads, num_kv_heads, head_dim = plan.heads
     assert queries.is_contiguous() and kv.is_contiguous()

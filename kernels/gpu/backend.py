@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from warmfleet.kernels.gpu import attention, pointwise
-from warmfleet.kernels.gpu.plan import Plan, make_plan
+from warmfleet.kernels.gpu.plan import GpuPlan, make_plan
 from warmfleet.kernels.gpu.tuning import Tuning, tuning_for
 from warmfleet.kernels.interface import Batch, Heads, Linear
 
@@ -28,7 +28,7 @@ class TritonKernels:
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         return partial(torch.nn.functional.linear, weight=weight, bias=bias)
 
-    def plan(self, batch: Batch, heads: Heads, block_size: int) -> Plan:
+    def plan(self, batch: Batch, heads: Heads, block_size: int) -> GpuPlan:
         return make_plan(batch, heads, block_size, self.tuning, self.device)
 
 

@@ -13,7 +13,7 @@ from warmfleet.kernels.interface import Batch, Heads
 OVERREAD = 512  # Attention reads block ids up to two turns past the table's end, and drops them.
 
 
-class Plan(NamedTuple):
+class GpuPlan(NamedTuple):
     heads: Heads
     tuning: Tuning
     tables: Tables[Tensor]  # Flat, int32. Their lengths decide the launch grids.
@@ -22,12 +22,12 @@ class Plan(NamedTuple):
 
 def make_plan(
     batch: Batch, heads: Heads, block_size: int, tuning: Tuning, device: torch.device
-) -> Plan:
+) -> GpuPlan:
     tables, num_partials = divide(batch, heads, block_size, tuning)
     lines = Tables(*map(len, tables))
     buffer = torch.empty(_starts(lines)[-1] + OVERREAD, dtype=torch.int32, device=device)
     _upload(tables, lines, buffer)
-    return Plan(heads, tuning, _views(buffer, lines), num_partials)
+    return GpuPlan(heads, tuning, _views(buffer, lines), num_partials)
 
 
 class PaddedPlans:
@@ -50,14 +50,14 @@ class PaddedPlans:
         length = _starts(self._bounds(max_size)[0])[-1] + OVERREAD
         self._buffer = torch.full((length,), -1, dtype=torch.int32, device=device)
 
-    def variants(self, size: int) -> dict[bool, Plan]:
+    def variants(self, size: int) -> dict[bool, GpuPlan]:
         """Return a size's plans, by whether they share. Until the first `load`, all is padding."""
         lines, num_partials = self._bounds(size)
         tables = _views(self._buffer, lines)
         unshared = tables._replace(wide=tables.wide[:0])
-        plans = {False: Plan(self._heads, self._tuning, unshared, lines.narrow)}
+        plans = {False: GpuPlan(self._heads, self._tuning, unshared, lines.narrow)}
         if lines.wide:
-            plans[True] = Plan(self._heads, self._tuning, tables, num_partials)
+            plans[True] = GpuPlan(self._heads, self._tuning, tables, num_partials)
         return plans
 
     def load(self, batch: Batch, size: int) -> bool:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmfleet.kernels.gpu.plan import Plan
+from warmfleet.kernels.gpu.plan import GpuPlan
 
 
 def add_norm(update: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -53,7 +53,7 @@ def rotate_and_store(
     head_norms: tuple[Tensor, Tensor, float] | None,
     kv: Tensor,
     layer: int,
-    plan: Plan,
+    plan: GpuPlan,
 ) -> Tensor:
     num_heads, num_kv_heads, head_dim = plan.heads
     all_heads, half = num_heads + 2 * num_kv_heads, head_dim // 2

@@ -12,7 +12,7 @@ from warmfleet.router.text.pieces import Reasoning, Text
 from warmfleet.worker.protocol import Output, Score
 
 
-class Choice:
+class ChoiceDecoder:
     def __init__(
         self, vocabulary: Vocabulary, options: Options, parser: ReplyParser, starts_text: bool
     ) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from secrets import randbits
 
 from warmfleet.router.api import limits
-from warmfleet.router.api.choice import Choice
+from warmfleet.router.api.choice import ChoiceDecoder
 from warmfleet.router.api.events import Event, Usage
 from warmfleet.router.api.prompts import Prompt, check_tokens, too_long
 from warmfleet.router.api.query import Chat, Query
@@ -104,11 +104,11 @@ def make_job(
     )
 
 
-class _Part:
+class _PromptRun:
     """One prompt of a query, in flight."""
 
     def __init__(
-        self, stream: Stream, prompt: Prompt, choices: list[Choice], first: int, query: Query
+        self, stream: Stream, prompt: Prompt, choices: list[ChoiceDecoder], first: int, query: Query
     ) -> None:
         self.stream = stream
         self.num_open = len(choices)
@@ -162,14 +162,14 @@ class Generation:
         self.finished = False
         self._model = model
         self._query = query
-        self._parts: list[_Part] = []
-        self._reads: dict[asyncio.Task[list[PromptScores | Output]], _Part] = {}
+        self._parts: list[_PromptRun] = []
+        self._reads: dict[asyncio.Task[list[PromptScores | Output]], _PromptRun] = {}
 
     def submit(self, backend: Backend, jobs: Sequence[Job], prompts: Sequence[Prompt]) -> None:
         for job, prompt in zip(jobs, prompts, strict=True):
             choices = [self._new_choice(prompt) for _ in range(job.n)]
             first = len(self._parts) * job.n
-            self._parts.append(_Part(backend.submit(job), prompt, choices, first, self._query))
+            self._parts.append(_PromptRun(backend.submit(job), prompt, choices, first, self._query))
             self.usage.prompt_tokens += len(job.tokens)
             if job.retain_s:
                 self.usage.retained_tokens += job.retain_tokens or len(job.tokens)
@@ -199,7 +199,7 @@ class Generation:
             closes = [part.stream.close() for part in parts]
             await asyncio.shield(asyncio.gather(*self._reads, *closes, return_exceptions=True))
 
-    async def _read_any(self, news: News) -> _Part:
+    async def _read_any(self, news: News) -> _PromptRun:
         """Read every stream at once: one left unread would look like a slow reader."""
         done, _ = await asyncio.wait(self._reads, return_when=asyncio.FIRST_COMPLETED)
         for read in done:
@@ -209,8 +209,8 @@ class Generation:
                 self._reads[asyncio.create_task(part.stream.read())] = part
         return part
 
-    def _new_choice(self, prompt: Prompt) -> Choice:
+    def _new_choice(self, prompt: Prompt) -> ChoiceDecoder:
         chat = self._query.prompt if isinstance(self._query.prompt, Chat) else None
         parser = self._model.markup.parser(prompt.tail, chat.tools if chat else None)
         starts_text = chat is not None and not chat.continue_final_message
-        return Choice(self._model.vocabulary, self._query.options, parser, starts_text)
+        return ChoiceDecoder(self._model.vocabulary, self._query.options, parser, starts_text)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from warmfleet.router.backend import Sources
 from warmfleet.router.routing.index import Index, RecentHashes, count_leading
-from warmfleet.router.routing.rules import RULES, Prompt, Rule, Seat, Worker
+from warmfleet.router.routing.rules import RULES, HashedPrompt, Rule, Seat, WorkerView
 from warmfleet.worker.protocol import Admitted, Capacity, Load
 
 
@@ -17,8 +17,8 @@ class Placement:
     pull_from: str | None
     pull_blocks: int  # The prefix's length at `pull_from`.
     # The rest is the placer's own.
-    worker: Worker = field(repr=False)
-    prompt: Prompt = field(repr=False)
+    worker: WorkerView = field(repr=False)
+    prompt: HashedPrompt = field(repr=False)
     cache_prompt: bool
     held_blocks: int  # At the decision, by the chosen worker,
     announced_blocks: int  # of which it had announced this many,
@@ -39,7 +39,7 @@ class Placer:
         self._block_size = block_size
         self._rule = RULES[routing]() if isinstance(routing, str) else routing
         self._kv_pull = kv_pull
-        self._workers: dict[str, Worker] = {}
+        self._workers: dict[str, WorkerView] = {}
         self._seat = Seat()
 
     def set_routers(self, own_id: str, router_ids: Iterable[str]) -> None:
@@ -48,7 +48,7 @@ class Placer:
         self._seat = Seat(everyone.index(own_id), len(everyone))
 
     def add_worker(self, worker_id: str, capacity: Capacity) -> None:
-        self._workers[worker_id] = Worker(worker_id, capacity, self.index.holdings(worker_id))
+        self._workers[worker_id] = WorkerView(worker_id, capacity, self.index.holdings(worker_id))
 
     def remove_worker(self, worker_id: str) -> None:
         """Send it nothing more. What it announced stays until the index drops it."""
@@ -86,7 +86,7 @@ class Placer:
         pullable = 0
         for worker in workers if self._kv_pull else ():
             pullable = count_leading(hashes, worker.holdings.has_announced, pullable)
-        prompt = Prompt(hashes, num_tokens, self._block_size, now_s, pullable, self._seat)
+        prompt = HashedPrompt(hashes, num_tokens, self._block_size, now_s, pullable, self._seat)
         worker, reason = self._rule(prompt, workers)
         held = prompt.held_blocks(worker)
         source = _pull_source(prompt, workers) if prompt.pulled_tokens(worker, held) else None
@@ -146,7 +146,7 @@ class Placer:
         if not placement.is_computed:
             worker.holdings.expected.discard(placement.prompt.hashes[placement.held_blocks :])
 
-    def _candidates(self, num_tokens: int, exclude: Collection[str]) -> list[Worker]:
+    def _candidates(self, num_tokens: int, exclude: Collection[str]) -> list[WorkerView]:
         """Prefer those that the prompt fits. If none does, any of them can word the refusal."""
         for worker in self._workers.values():
             worker.holdings = self.index.holdings(worker.id)  # The index may have dropped it.
@@ -164,7 +164,7 @@ class Placer:
         worker.holdings.expect(placement.prompt.hashes, room)
 
 
-def _pull_source(prompt: Prompt, workers: list[Worker]) -> Worker:
+def _pull_source(prompt: HashedPrompt, workers: list[WorkerView]) -> WorkerView:
     last_block = prompt.hashes[prompt.pullable_blocks - 1]
     holders = [worker for worker in workers if worker.holdings.has_announced(last_block)]
     return min(holders, key=lambda worker: worker.queued_tokens)

@@ -25,12 +25,12 @@ MIN_PULL_TOKENS = 256  # Fewer are not worth a round trip.
 PULL_HEADROOM = 2  # A worker pulls only if the prompt fits beside this many times what is in use.
 UNMEASURED_PULL_COST = 0.25
 PULL_RETRY_S = 30.0  # A measurement that forbids pulling is tested again this often.
-MIN_HEAT_PROMPTS = 100  # A small fleet still judges a head over this many prompts.
+MIN_HEAT_PROMPTS = 100  # A small fleet still judges how common a prefix is over this many.
 MAX_FORKS = 50_000
 
 
 @dataclass(eq=False)
-class Worker:
+class WorkerView:
     """A worker as one router sees it: its last report, plus what that report cannot include."""
 
     id: str
@@ -67,7 +67,7 @@ class Seat(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Prompt:
+class HashedPrompt:
     hashes: Sequence[int]  # Empty if it may not use the cache.
     num_tokens: int
     block_size: int
@@ -75,22 +75,22 @@ class Prompt:
     pullable_blocks: int  # The longest prefix that some worker could send.
     seat: Seat
 
-    def held_blocks(self, worker: Worker, known: int = 0) -> int:
+    def held_blocks(self, worker: WorkerView, known: int = 0) -> int:
         return count_leading(self.hashes, worker.holdings.holds, known)
 
-    def ends_at(self, worker: Worker, num_blocks: int, known: int) -> bool:
+    def ends_at(self, worker: WorkerView, num_blocks: int, known: int) -> bool:
         """Whether `held_blocks(worker, known)` is `num_blocks`, in two lookups."""
         holds, hashes = worker.holdings.holds, self.hashes
         reaches = num_blocks == known or holds(hashes[num_blocks - 1])
         return reaches and not (num_blocks < len(hashes) and holds(hashes[num_blocks]))
 
-    def longest_held(self, workers: Iterable[Worker]) -> int:
+    def longest_held(self, workers: Iterable[WorkerView]) -> int:
         longest = 0
         for worker in workers:
             longest = self.held_blocks(worker, longest)
         return longest
 
-    def pulled_tokens(self, worker: Worker, held_blocks: int) -> int:
+    def pulled_tokens(self, worker: WorkerView, held_blocks: int) -> int:
         """How many tokens this worker would pull: none, unless that beats computing them."""
         num_tokens = (self.pullable_blocks - held_blocks) * self.block_size
         if num_tokens < MIN_PULL_TOKENS or worker.pull_cost(self.now_s) >= 1:
@@ -101,7 +101,9 @@ class Prompt:
         return num_tokens if self.num_tokens <= room else 0
 
 
-Rule = Callable[[Prompt, list[Worker]], tuple[Worker, str]]  # The choice, and the reason in a word.
+Rule = Callable[
+    [HashedPrompt, list[WorkerView]], tuple[WorkerView, str]
+]  # The choice, and the reason in a word.
 
 
 @dataclass(slots=True)
@@ -113,11 +115,12 @@ class Fork:
     last_prompt: int = 0
 
 
-class Heads:
+class CommonPrefixes:
     """Learns the prefixes, such as system prompts, that every worker will need.
 
-    A head has more branches than there are workers, and more than half a worker's share of recent
-    prompts. Without the second condition, every document would in time be copied everywhere.
+    A prefix is common when more prompts branch from it than there are workers, and it carries more
+    than half a worker's share of recent prompts. Without the second condition, every document
+    would in time be copied everywhere.
     """
 
     def __init__(self) -> None:
@@ -125,21 +128,21 @@ class Heads:
         self._num_prompts = 0
 
     def observe(self, hashes: Sequence[int], known_blocks: int, num_workers: int) -> int:
-        """Take note of a prompt, of which the fleet knows a part, and return its head's length."""
+        """Record a prompt that starts with `known_blocks` cached blocks. Count the common ones."""
         self._num_prompts += 1
         if 0 < known_blocks < len(hashes):
             self._branch(hashes[known_blocks - 1])
         fading = 1 - 1 / max(2 * num_workers**2, MIN_HEAT_PROMPTS)
-        head = 0
-        # The last block is never part of the head, so that there is always a key to hash.
+        common = 0
+        # The last block is never common, so that there is always a key to hash.
         depths = range(min(known_blocks, len(hashes) - 1))
         for at in compress(depths, map(self._forks.__contains__, hashes)):
             fork = self._forks[hashes[at]]
             fork.heat = fork.heat * fading ** (self._num_prompts - fork.last_prompt) + 1
             fork.last_prompt = self._num_prompts
             if min(fork.branches, fork.heat) > num_workers:
-                head = at + 1
-        return head
+                common = at + 1
+        return common
 
     def _branch(self, block: int) -> None:
         self._forks.setdefault(block, Fork(last_prompt=self._num_prompts)).branches += 1
@@ -151,33 +154,33 @@ class Heads:
 class Affinity:
     """Go where the queue plus the weighted work is least; among near equals, go by the hash.
 
-    A widely shared head will be needed everywhere, so every worker counts as holding it. That is
-    how a hot prefix spreads, and why an idle fleet does not fill one worker's cache alone.
+    A common prefix will be needed everywhere, so every worker counts as holding it. That is how a
+    hot prefix spreads, and why an idle fleet does not fill one worker's cache alone.
     """
 
     def __init__(self) -> None:
-        self._heads = Heads()
+        self._common_prefixes = CommonPrefixes()
         self._unreported_tokens = 0.0  # A moving mean, over this router's decisions.
 
-    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+    def __call__(self, prompt: HashedPrompt, workers: list[WorkerView]) -> tuple[WorkerView, str]:
         longest = prompt.longest_held(workers)
-        head = self._heads.observe(prompt.hashes, longest, len(workers))
-        costs = _costs(prompt, _uncrowded(workers), head, longest)
-        is_held = longest > head
+        common = self._common_prefixes.observe(prompt.hashes, longest, len(workers))
+        costs = _costs(prompt, _uncrowded(workers), common, longest)
+        is_held = longest > common
         is_blind = not all(worker.holdings.followed for worker in workers)
         if prompt.seat.num_routers > 1 and not is_blind:  # Blind routers agree by the hash.
             unseen = self._unseen_tokens(prompt, workers)
             for worker in _dealt_to_others(prompt, list(costs)):
                 if not is_held or not worker.holdings.holds(prompt.hashes[longest - 1]):
                     costs[worker] += unseen
-        bound = min(costs.values()) + (0 if is_held else _home_slack(prompt, head, is_blind))
-        key = prompt.hashes[head] if prompt.hashes else prompt.num_tokens
+        bound = min(costs.values()) + (0 if is_held else _home_slack(prompt, common, is_blind))
+        key = prompt.hashes[common] if prompt.hashes else prompt.num_tokens
         chosen = _rendezvous(key, [worker for worker, cost in costs.items() if cost <= bound])
         if is_held:
-            return chosen, "prefix" if prompt.held_blocks(chosen, head) == longest else "load"
+            return chosen, "prefix" if prompt.held_blocks(chosen, common) == longest else "load"
         return chosen, "hash" if chosen is _rendezvous(key, workers) else "load"
 
-    def _unseen_tokens(self, prompt: Prompt, workers: list[Worker]) -> float:
+    def _unseen_tokens(self, prompt: HashedPrompt, workers: list[WorkerView]) -> float:
         """Guess what other routers have sent to each of their workers since the last reports.
 
         They probably have as much on the way as this one usually has, which is nothing in quiet
@@ -189,11 +192,13 @@ class Affinity:
         return UNSEEN_WEIGHT * share * self._unreported_tokens
 
 
-def _costs(prompt: Prompt, workers: list[Worker], head: int, longest: int) -> dict[Worker, float]:
-    costs, held = {}, head
+def _costs(
+    prompt: HashedPrompt, workers: list[WorkerView], common: int, longest: int
+) -> dict[WorkerView, float]:
+    costs, held = {}, common
     for worker in workers:
-        if longest > head and not prompt.ends_at(worker, held, head):  # Most match alike.
-            held = prompt.held_blocks(worker, head)
+        if longest > common and not prompt.ends_at(worker, held, common):  # Most match alike.
+            held = prompt.held_blocks(worker, common)
         work: float = prompt.num_tokens - held * prompt.block_size
         if pulled := prompt.pulled_tokens(worker, held):
             work -= pulled * (1 - worker.pull_cost(prompt.now_s))
@@ -208,7 +213,7 @@ def _costs(prompt: Prompt, workers: list[Worker], head: int, longest: int) -> di
     return costs
 
 
-def _dealt_to_others(prompt: Prompt, workers: list[Worker]) -> list[Worker]:
+def _dealt_to_others(prompt: HashedPrompt, workers: list[WorkerView]) -> list[WorkerView]:
     """Deal the workers out among the routers, emptiest first, by reports that all of them have."""
     own, num_routers = prompt.seat
     hands = min(num_routers, len(workers))
@@ -216,20 +221,20 @@ def _dealt_to_others(prompt: Prompt, workers: list[Worker]) -> list[Worker]:
     return [worker for rank, worker in enumerate(ranked) if rank % hands != own % hands]
 
 
-def _uncrowded(workers: list[Worker]) -> list[Worker]:
+def _uncrowded(workers: list[WorkerView]) -> list[WorkerView]:
     counts = [worker.num_requests for worker in workers]
     bound = CROWD_FACTOR * sum(counts) / len(counts) + CROWD_MARGIN
     return [worker for worker, size in zip(workers, counts, strict=True) if size < bound]
 
 
-def _home_slack(prompt: Prompt, head: int, is_blind: bool) -> float:
+def _home_slack(prompt: HashedPrompt, common: int, is_blind: bool) -> float:
     if not prompt.hashes:
         return 0
-    own_tokens = prompt.num_tokens - head * prompt.block_size
+    own_tokens = prompt.num_tokens - common * prompt.block_size
     return BLIND_HOME_SLACK * own_tokens + MOVE_TOKENS if is_blind else HOME_SLACK * own_tokens
 
 
-def _rendezvous(key: int, workers: list[Worker]) -> Worker:
+def _rendezvous(key: int, workers: list[WorkerView]) -> WorkerView:
     """Every router gets the same answer, and a change of fleet moves only that worker's keys."""
     return max(workers, key=lambda w: blake2b(f"{key} {w.id}".encode(), digest_size=8).digest())
 
@@ -238,7 +243,7 @@ class RoundRobin:
     def __init__(self) -> None:
         self._turns = count()
 
-    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+    def __call__(self, prompt: HashedPrompt, workers: list[WorkerView]) -> tuple[WorkerView, str]:
         return workers[next(self._turns) % len(workers)], "turn"
 
 
@@ -248,7 +253,7 @@ class LeastLoaded:
     def __init__(self) -> None:
         self._take_turns = RoundRobin()
 
-    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+    def __call__(self, prompt: HashedPrompt, workers: list[WorkerView]) -> tuple[WorkerView, str]:
         least = min((worker.queued_tokens, worker.num_requests) for worker in workers)
         equals = [w for w in workers if (w.queued_tokens, w.num_requests) == least]
         return self._take_turns(prompt, equals)[0], "load"

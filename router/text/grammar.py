@@ -36,7 +36,7 @@ class Structure(NamedTuple):
     param: str = "response_format"  # The field to blame in an error.
 
 
-class Grammars:
+class GrammarWriter:
     def __init__(self, tokenizer: Tokenizer, form: ToolFormat | None) -> None:
         self._form = form
         self._special = {  # llguidance also counts an added token in angle brackets as special.
@@ -121,7 +121,7 @@ class Grammars:
             f"calls: {self._literal(form.before)} call {more} {self._literal(form.after)}",
             "call: " + " | ".join(f"call_{i}" for i in range(len(functions))),
             *(
-                f'call_{i}: {_quote(form.head(function["name"]))} {_json_rule(schema)} "}}"'
+                f'call_{i}: {_quote(form.call_start(function["name"]))} {_json_rule(schema)} "}}"'
                 for i, (function, schema) in enumerate(zip(functions, schemas, strict=True))
             ),
         ]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 
 from warmfleet.router.backend import Refusal
-from warmfleet.router.text.grammar import Grammars, Structure
+from warmfleet.router.text.grammar import GrammarWriter, Structure
 from warmfleet.router.text.pieces import Piece, Reasoning, Text
 from warmfleet.router.text.reasoning import ReasoningParser, find_tags, thinking_after
 from warmfleet.router.text.tools import (
@@ -61,7 +61,7 @@ class Markup:
         self._tags = find_tags(template)
         added = tokenizer.get_added_tokens_decoder().items()
         self._added_ids = {token.content: token_id for token_id, token in added}
-        self._grammars = Grammars(tokenizer, self.tool_format)
+        self._grammars = GrammarWriter(tokenizer, self.tool_format)
 
     def prepare(self, messages: Sequence[Message], tools: Tools | None) -> list[Message]:
         """Check that the model will see all of a chat, and shape it for the template."""

@@ -84,7 +84,7 @@ class ToolFormat:
     short_ids: bool = False  # The template insists on call ids of nine letters and digits.
     parallel: bool = True  # The template takes back a turn with several calls.
 
-    def head(self, name: str) -> str:
+    def call_start(self, name: str) -> str:
         """A call's text up to its arguments."""
         return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
 
@@ -146,7 +146,7 @@ def find_format(render: Render, name: str | None) -> ToolFormat | None:
         raise ValueError(f"The tool format {name!r} is not hermes, llama3 or mistral.")
     text = _probe(render, 1)
     for form in candidates:
-        if form.opener + form.before + form.head(_CALLED) in text:
+        if form.opener + form.before + form.call_start(_CALLED) in text:
             return replace(form, parallel=_probe(render, 2).count(_CALLED) >= 2)
     return candidates[0] if name else None
 

@@ -2,20 +2,20 @@ import pytest
 
 from benchmarks.peers import report
 from benchmarks.peers.workloads import decode_rate
-from warmfleet.cluster.commands.bench.client import Answer
+from warmfleet.cluster.commands.bench.client import TimedReply
 
 
 @pytest.mark.parametrize("tokens_per_chunk", [1, 4])
 def test_decode_rate_leaves_out_prefill_and_the_tail(tokens_per_chunk):
     def answer(first_s):
         chunks_s = [first_s + token / 10 for token in range(0, 41, tokens_per_chunk)]
-        return Answer(0, chunks_s=chunks_s, output_tokens=41)
+        return TimedReply(0, chunks_s=chunks_s, output_tokens=41)
 
     assert decode_rate([answer(5), answer(6.03), answer(7.5)]) == pytest.approx(30)
 
 
 def test_requests_served_one_after_another_have_no_batched_rate():
-    answers = [Answer(0, chunks_s=[at, at + 1], output_tokens=2) for at in (0, 2)]
+    answers = [TimedReply(0, chunks_s=[at, at + 1], output_tokens=2) for at in (0, 2)]
     with pytest.raises(RuntimeError, match="never decoded together"):
         decode_rate(answers)
 

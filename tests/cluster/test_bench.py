@@ -14,7 +14,7 @@ from tests.router.reporting import Reporting, cluster_stats, worker_stats
 from tests.router.scripted import serve, shared_length
 from warmfleet.cluster.commands import status
 from warmfleet.cluster.commands.bench import loads
-from warmfleet.cluster.commands.bench.client import MAX_EVENT_BYTES, Answer, connect
+from warmfleet.cluster.commands.bench.client import MAX_EVENT_BYTES, TimedReply, connect
 from warmfleet.cluster.commands.bench.command import bench
 from warmfleet.cluster.commands.bench.report import summarize
 from warmfleet.cluster.commands.remote import Remote
@@ -196,9 +196,9 @@ async def test_a_broken_stream_is_a_failure(stream, words):
 def test_times_are_those_of_the_answers_that_succeeded():
     figures = summarize(
         [
-            Answer(0, 3, [1, 3], prompt_tokens=10, output_tokens=5, cached_tokens=5),
-            Answer(1, 4, [4], prompt_tokens=10, output_tokens=1),
-            Answer(1, 6, [1.1], error="cut off"),
+            TimedReply(0, 3, [1, 3], prompt_tokens=10, output_tokens=5, cached_tokens=5),
+            TimedReply(1, 4, [4], prompt_tokens=10, output_tokens=1),
+            TimedReply(1, 6, [1.1], error="cut off"),
         ]
     )
     assert (figures["ttft_mean_s"], figures["tbt_mean_s"], figures["gap_p99_s"]) == (2, 0.5, 2)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.cluster.rig import prompt, until
 from warmfleet.cluster.store import index_store
-from warmfleet.router.routing.rules import Prompt
+from warmfleet.router.routing.rules import HashedPrompt
 
 KEY = "warmfleet:v1:test:"
 
@@ -100,7 +100,7 @@ async def test_pull_counts_once_as_peer_or_falls_back_to_computing(rig, holder, 
     await rig.ask(tokens)
     await until(rig.index_agrees)
     puller = await rig.add_worker(layout="other" if holder == "other layout" else "toy")
-    monkeypatch.setattr(Prompt, "pulled_tokens", lambda self, worker, held: 400 - 16 * held)
+    monkeypatch.setattr(HashedPrompt, "pulled_tokens", lambda self, worker, held: 400 - 16 * held)
     monkeypatch.setattr(fleet._placer, "_rule", lambda _, workers: (workers[-1], "test"))
     if holder == "emptied":
         monkeypatch.setattr(rig.engines["w0"], "export_blocks", lambda *_: (0, b""))

@@ -70,7 +70,7 @@ async def test_requests_of_a_dead_router_are_aborted(rig):
     rig.step_s = 0.01
     await Reading(doomed, job(prompt(0, 20), 5000)).read()
     rig.kill_router(doomed)
-    await until(lambda: not rig.engines["w0"].jobs, timeout_s=5)
+    await until(lambda: not rig.engines["w0"].groups, timeout_s=5)
 
 
 CAPACITY = Capacity(16, num_blocks=1000, num_host_blocks=0, max_model_len=4096, max_running=10)

@@ -17,7 +17,6 @@ from warmfleet.cluster.commands.replay.simulator import ALL_RULES, Simulator
 from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest, read_trace
 from warmfleet.cluster.router_side.recorder import TraceRecorder
 from warmfleet.worker.config import SchedulerConfig
-from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import hash_blocks
 
 LRU = SchedulerConfig(eviction="lru")
@@ -80,7 +79,7 @@ def test_coasting_changes_no_result(documents, monkeypatch):
     trace = documents._replace(requests=documents.requests[:40])
     settings = {"workers": 4, "routing": "round-robin", "cost": CostModel(context_token_s=0)}
     coasted = run(trace, **settings)
-    monkeypatch.setattr(Engine, "num_plain_steps", lambda self: 0)
+    monkeypatch.setattr(f"{Simulator.__module__}.num_plain_steps", lambda engine: 0)
     stepped = run(trace, **settings)
     for name in ("cached_tokens", "ttft_mean_s", "tbt_mean_s", "tbt_p99_s", "duration_s"):
         assert coasted[name] == pytest.approx(stepped[name])

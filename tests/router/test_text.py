@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from warmfleet.router.api.choice import Choice
+from warmfleet.router.api.choice import ChoiceDecoder
 from warmfleet.router.api.events import join_events
 from warmfleet.router.api.prompts import Prompt, encode_chat
 from warmfleet.router.api.query import Chat, Options
@@ -48,7 +48,7 @@ def sentencepiece(style, added=("<s>", "</s>")):
 
 
 def generate(vocabulary, tokens, starts_text=True, **options):
-    choice = Choice(vocabulary, Options(**options), ReplyParser(), starts_text)
+    choice = ChoiceDecoder(vocabulary, Options(**options), ReplyParser(), starts_text)
     events = []
     for count, token in enumerate(tokens, 1):
         if not choice.finished:
@@ -155,7 +155,7 @@ def test_a_continuation_keeps_its_leading_space():
 def test_an_echo_is_the_text_as_sent_with_offsets_into_it():
     tokenizer, text = sentencepiece("new"), "ab é</s>"
     prompt = Prompt([tokenizer.token_to_id("<s>"), *tokenizer.encode(text).ids], text=text)
-    choice = Choice(Vocabulary(tokenizer, 300), Options(), ReplyParser(), starts_text=False)
+    choice = ChoiceDecoder(Vocabulary(tokenizer, 300), Options(), ReplyParser(), starts_text=False)
     answer = join_events(choice.echo(prompt, [Score(-1.0)] * 5))
     assert answer.text == text
     assert [scored.offset for scored in answer.tokens] == [0, 0, 2, 3, 3, 4]

@@ -33,7 +33,7 @@ def snapshot(engine):
 
 def check_blocks(engine):
     pool = engine.pool
-    seqs = [seq for job in engine.jobs.values() for seq in job.seqs.values()]
+    seqs = [seq for group in engine.groups.values() for seq in group.seqs.values()]
     held = Counter(block for seq in seqs for block in seq.block_ids)
     assert held == {block: count for block, count in enumerate(pool.ref_counts) if count}
     nodes = live_nodes(engine)

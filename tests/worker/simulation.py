@@ -143,7 +143,7 @@ class Simulation(Client):
         return self.random.choices(range(VOCAB_SIZE), k=size)
 
     def _any_request(self):
-        return self.random.choice([*self.engine.jobs, -1])
+        return self.random.choice([*self.engine.groups, -1])
 
     def _abort(self):
         request_id, choice = self._any_request(), self.random.choice([None, None, 0, 1, 2, 3])
@@ -205,10 +205,10 @@ class Simulation(Client):
         if planned and spent < budget and not (restores and self.runner.overlaps):
             assert not scheduler.can_admit, "compute was left unspent"
             for seq in scheduler.prefilling:
-                served = seq.num_launched >= seq.prefill_stop or seq.job.lacks_scores
+                served = seq.num_launched >= seq.prefill_stop or seq.group.lacks_scores
                 assert served, "compute was left unspent"
         for seq in scheduler.running:
-            request, span = seq.job.request, planned.get(seq.id)
+            request, span = seq.group.request, planned.get(seq.id)
             streams = seq not in scheduler.prefilling and seq.num_launched < seq.max_computed
             assert span or not streams or not planned, "a stream was stalled"
             if span:
@@ -276,7 +276,7 @@ class Simulation(Client):
         engine = self.engine
         invariants.check_contents(engine)
         assert not any(self._open.values()), "a choice was never finished"
-        assert not engine.jobs and not self.runner.sampling_state and not self.runner.in_flight
+        assert not engine.groups and not self.runner.sampling_state and not self.runner.in_flight
         assert engine.load()[:5] == (0, 0, 0, 0, 0)
         assert all(spell(engine, node)[0] in ROOTS for node in live_nodes(engine))
         for request_id, answer in self.answers.items():

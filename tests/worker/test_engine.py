@@ -8,6 +8,7 @@ from tests.worker.invariants import snapshot
 from tests.worker.test_founding_cases import both_modes, text
 from tests.worker.toy import ROOT, Client, entries_of, to_bytes
 from warmfleet.worker.protocol import Choice
+from warmfleet.worker.scheduling.fast_forward import num_plain_steps, skip_steps
 from warmfleet.worker.scheduling.waiting import MAX_OVERTAKEN
 from warmfleet.worker.step import Drawn, StepResult
 
@@ -315,8 +316,8 @@ def test_skipping_plain_steps_equals_taking_them():
     for client in clients:
         client.submit(text(0, 20), 30)
         client.step()
-    assert skipping.engine.num_plain_steps() == 12  # Up to the end of its second block.
-    skipping.engine.skip_steps(12)
+    assert num_plain_steps(skipping.engine) == 12  # Up to the end of its second block.
+    skip_steps(skipping.engine, 12)
     run_steps(stepping, 12)
     assert skipping.engine.load() == stepping.engine.load()
 

@@ -35,7 +35,7 @@ def test_no_traffic_breaks_an_invariant():
 def count_a_hit_at_every_check(original, self, plan, seq, match):
     fits = original(self, plan, seq, match)
     if not fits:
-        plan.admitted.append(Admitted(seq.job.request.id, match.num_tokens, 0, 0))
+        plan.admitted.append(Admitted(seq.group.request.id, match.num_tokens, 0, 0))
     return fits
 
 

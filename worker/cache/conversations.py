@@ -30,7 +30,7 @@ MAX_TRIALS = 4096  # Past this many, older evidence fades.
 MIN_MISSED_SHARE = 0.25  # Of the blocks that turns come back for. Below it, the policy is LRU.
 FADING = 0.998  # So the last 500 or so turns decide that share.
 MAX_VISITS = 2**15
-MAX_RETURNS = 1  # A block that more prompts continue from is a shared head, not a conversation.
+MAX_RETURNS = 1  # A block that more prompts continue from is a common prefix, not a chat.
 MARGIN_TOKENS = 16  # Chat templates rewrite a prompt's very end, so a return need not match that.
 
 
@@ -156,7 +156,7 @@ class ConversationPolicy(Policy):
 
     def _remember(self, visit: Visit, mark: int) -> None:
         earlier = self._marked.get(mark)
-        if earlier is None or earlier.num_returns <= MAX_RETURNS:  # A shared head stays one.
+        if earlier is None or earlier.num_returns <= MAX_RETURNS:  # A common prefix stays one.
             visit.mark, self._marked[mark] = mark, visit
         self._by_age[0].append(visit)
         if sum(map(len, self._by_age)) > MAX_VISITS:

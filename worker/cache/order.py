@@ -2,7 +2,7 @@
 
 Each kind of block has a queue in order of last use, and the policy says which end of which queue is
 worth least. A block never leaves before its children: one whose turn comes too soon is parked, and
-goes to the head of its queue when its last child has gone.
+goes to the front of its queue when its last child has gone.
 """
 
 from array import array

@@ -92,7 +92,7 @@ class BlockPool:
 
     def release(self, blocks: Sequence[int], kind: int) -> None:
         ref_counts, retained = self.ref_counts, self.retention.until_s
-        for block in reversed(blocks):  # So that a tail is evicted before its head.
+        for block in reversed(blocks):  # So that a sequence is evicted from its end.
             ref_counts[block] = count = ref_counts[block] - 1
             assert count >= 0, "a block was released twice"
             if count:

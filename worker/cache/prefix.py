@@ -1,7 +1,7 @@
 """The prefix cache, as a sequence meets it: look up, claim, publish, release.
 
 Whole blocks are shared. A partial block is a leaf that only its author appends to; anyone else who
-matches its head, or the head of a whole block, gets a copy.
+matches its start, or the start of a whole block, gets a copy.
 """
 
 from bisect import bisect_left
@@ -23,7 +23,7 @@ class Match(NamedTuple):
     """The longest cached prefix. It is good until the cache next changes."""
 
     path: list[int]  # The nodes of its whole blocks.
-    source: int | None  # The node whose head supplies the rest.
+    source: int | None  # The node whose first tokens supply the rest.
     num_tokens: int
 
 

@@ -30,9 +30,9 @@ class HiddenStore:
         """Store the rows for positions from `start` on. They end what their blocks hold."""
         done = 0
         for place, low, high in self._split(block_ids, start, start + len(hidden)):
-            head = [(at, rows[: low - at]) for at, rows in self._pieces.get(place, ()) if at < low]
+            kept = [(at, rows[: low - at]) for at, rows in self._pieces.get(place, ()) if at < low]
             rows = hidden[done : done + high - low].to("cpu", non_blocking=True, copy=True)
-            self._pieces[place] = [*head, (low, rows)]
+            self._pieces[place] = [*kept, (low, rows)]
             done += high - low
 
     def read(self, block_ids: Sequence[int], start: int, stop: int) -> Tensor:

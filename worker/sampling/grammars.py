@@ -56,7 +56,7 @@ class Constraint:
                 mask[token >> 3] |= 1 << (token & 7)
 
 
-class Grammars:
+class GrammarCache:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._folder = folder
         self._vocab_size = vocab_size

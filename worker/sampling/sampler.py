@@ -17,7 +17,7 @@ from warmfleet.worker.sampling.penalties import Penalties, apply_penalties, pena
 from warmfleet.worker.step import Draw, Drawn
 
 if TYPE_CHECKING:
-    from warmfleet.worker.sampling.grammars import Constraint, Grammars
+    from warmfleet.worker.sampling.grammars import Constraint, GrammarCache
 
 MAX_TEMPERATURE = 1e10  # It or its inverse changes no draw any more, and float32 holds both.
 TOO_EARLY = -1e30  # Finite, so that a grammar with nothing left to say can still end its text.
@@ -158,7 +158,7 @@ class Sampler:
         return min(sampling.temperature, MAX_TEMPERATURE), top_k, sampling.top_p, sampling.min_p
 
     @cached_property
-    def _grammars(self) -> "Grammars":
-        from warmfleet.worker.sampling.grammars import Grammars  # Loads llguidance.
+    def _grammars(self) -> "GrammarCache":
+        from warmfleet.worker.sampling.grammars import GrammarCache  # Loads llguidance.
 
-        return Grammars(self._folder, self._vocab_size)
+        return GrammarCache(self._folder, self._vocab_size)

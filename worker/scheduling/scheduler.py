@@ -19,11 +19,11 @@ from warmfleet.worker.step import Runner, Scoring, Span
 
 
 @dataclass(slots=True)
-class Plan:
+class Schedule:
     """One step's work, with the sequence that each piece is for, and what is left to spend."""
 
     budget: int
-    score_budget: int  # Scoring runs the output head even for cached tokens.
+    score_budget: int  # Scoring computes logits even for cached tokens.
     decodes: list[Seq] = field(default_factory=list)
     prefills: list[Seq] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)  # The decodes, then the prefills.
@@ -52,9 +52,9 @@ class Scheduler:
 
     @property
     def can_admit(self) -> bool:
-        head = self.waiting.head
+        first = self.waiting.first
         has_slot = len(self.running) < self.max_running
-        return has_slot and head is not None and head is not self._stalled
+        return has_slot and first is not None and first is not self._stalled
 
     @property
     def can_plan_ahead(self) -> bool:
@@ -64,13 +64,13 @@ class Scheduler:
         return available >= len(self.running) or available >= len(self._outgrown())
 
     def enqueue(self, seq: Seq) -> None:
-        if seq.job.paused:
+        if seq.group.paused:
             seq.state = "paused"
             return
         seq.state = "waiting"
         num_tokens = max(len(seq.tokens) - (seq.num_seen or self._lookup(seq).num_tokens), 1)
         self.waiting.add(seq, num_tokens)
-        sampling = seq.job.request.sampling
+        sampling = seq.group.request.sampling
         if sampling.grammar is not None and not self._runner.ready(sampling):
             self.waiting.follow(seq, seq, 0, num_tokens)  # Only `_wake_ready` wakes it.
             self._unready.append(seq)
@@ -91,14 +91,14 @@ class Scheduler:
         if seq.lease is None:
             return
         self.publish(seq)
-        request = seq.job.request
+        request = seq.group.request
         if request.retain_s > 0 and request.cache_prompt and seq.lease.epoch == self.cache.epoch:
             stop = len(request.tokens)
             if request.retain_tokens is not None:
                 stop = min(stop, request.retain_tokens)
             self.cache.retain(request.root, request.tokens, stop, request.retain_s)
-        assert seq.job.kind is not None
-        self.cache.release(seq.lease, AWAITED if seq.job.seqs else seq.job.kind)
+        assert seq.group.kind is not None
+        self.cache.release(seq.lease, AWAITED if seq.group.seqs else seq.group.kind)
         seq.num_seen = max(seq.num_seen, seq.num_computed)
         seq.lease, seq.block_ids, self._stalled = None, [], None
 
@@ -130,24 +130,24 @@ class Scheduler:
         for seq in self.prefilling:
             self.waiting.wake(seq)
 
-    def plan(self) -> Plan:
-        plan = Plan(self.config.max_batch_tokens, self.config.max_batch_tokens)
+    def schedule(self) -> Schedule:
+        schedule = Schedule(self.config.max_batch_tokens, self.config.max_batch_tokens)
         self._wake_ready()
-        self._grow(plan)
-        self._plan_decodes(plan)
+        self._grow(schedule)
+        self._plan_decodes(schedule)
         for seq in sorted(self.prefilling, key=by_rank):
             if seq.num_launched < seq.prefill_stop:
-                self._admit(plan, ahead_of=seq)
-                if plan.budget == 0 and any(other.id > seq.id for other in plan.prefills):
+                self._admit(schedule, ahead_of=seq)
+                if schedule.budget == 0 and any(other.id > seq.id for other in schedule.prefills):
                     overtake(seq)
-                self._plan_prefill(plan, seq)
-        self._admit(plan)
-        return plan
+                self._plan_prefill(schedule, seq)
+        self._admit(schedule)
+        return schedule
 
     def _wake_ready(self) -> None:
         unready, self._unready = self._unready, []
         for seq in unready:
-            if seq.state != "waiting" or self._runner.ready(seq.job.request.sampling):
+            if seq.state != "waiting" or self._runner.ready(seq.group.request.sampling):
                 self.waiting.wake(seq)
             else:
                 self._unready.append(seq)
@@ -160,35 +160,35 @@ class Scheduler:
             if len(seq.block_ids) * size == seq.num_launched < seq.max_computed
         ]
 
-    def _grow(self, plan: Plan) -> None:
+    def _grow(self, schedule: Schedule) -> None:
         """Give a block to each stream that has filled its last, at the cost of the lowest ranks."""
         pool = self.cache.pool
         for seq in self._outgrown():
             while seq.state == "running" and not pool.num_available:
                 victim = max(self.running, key=by_rank)
                 self.requeue(victim)
-                plan.recomputed.append(Recomputed(victim.job.id, num_preemptions=1))
+                schedule.recomputed.append(Recomputed(victim.group.id, num_preemptions=1))
                 self.num_preemptions += 1
             if seq.state == "running":
                 seq.block_ids.append(pool.allocate())
 
-    def _plan_decodes(self, plan: Plan) -> None:
-        plan.decodes = [
+    def _plan_decodes(self, schedule: Schedule) -> None:
+        schedule.decodes = [
             seq for seq in self.running if seq.prefill_stop <= seq.num_launched < seq.max_computed
         ]
-        for seq in plan.decodes:
+        for seq in schedule.decodes:
             start = seq.num_launched
             seq.num_launched = stop = start + 1
             fields = seq.id, seq.tokens, start, stop, seq.block_ids, seq.draws, seq.keeps_hidden
-            plan.spans.append(tuple.__new__(Span, fields))  # Twice as fast as Span(*fields).
-        plan.budget -= len(plan.decodes)
+            schedule.spans.append(tuple.__new__(Span, fields))  # Twice as fast as Span(*fields).
+        schedule.budget -= len(schedule.decodes)
 
-    def _plan_prefill(self, plan: Plan, seq: Seq) -> None:
+    def _plan_prefill(self, schedule: Schedule, seq: Seq) -> None:
         start = seq.num_launched
-        stop = min(seq.prefill_stop, start + plan.budget)
-        if seq.job.lacks_scores:
-            self._plan_scoring(plan, seq, stop)
-        if seq.job.lacks_scores:
+        stop = min(seq.prefill_stop, start + schedule.budget)
+        if seq.group.lacks_scores:
+            self._plan_scoring(schedule, seq, stop)
+        if seq.group.lacks_scores:
             stop = min(stop, seq.prefill_stop - 1)  # All scores precede the first token.
         if stop == start:
             return
@@ -197,59 +197,59 @@ class Scheduler:
             fresh = (other for other in seq.attached if not other.tokens.generated)
             draws += [other.draws[0] for other in fresh if other.state != "done"]
         hidden = seq.keeps_hidden
-        plan.prefills.append(seq)
-        plan.spans.append(Span(seq.id, seq.tokens, start, stop, seq.block_ids, draws, hidden))
+        schedule.prefills.append(seq)
+        schedule.spans.append(Span(seq.id, seq.tokens, start, stop, seq.block_ids, draws, hidden))
         if start < seq.num_seen:
-            plan.recomputed.append(Recomputed(seq.job.id, min(stop, seq.num_seen) - start))
-        plan.budget -= stop - start
+            schedule.recomputed.append(Recomputed(seq.group.id, min(stop, seq.num_seen) - start))
+        schedule.budget -= stop - start
         seq.num_launched = stop
 
-    def _plan_scoring(self, plan: Plan, seq: Seq, num_hidden: int) -> None:
-        job, request = seq.job, seq.job.request
+    def _plan_scoring(self, schedule: Schedule, seq: Seq, num_hidden: int) -> None:
+        group, request = seq.group, seq.group.request
         assert request.prompt_logprobs is not None
-        start = job.next_score
-        stop = min(num_hidden + 1, len(request.tokens), start + plan.score_budget)
+        start = group.next_score
+        stop = min(num_hidden + 1, len(request.tokens), start + schedule.score_budget)
         if stop > start:
             scoring = Scoring(request.tokens, start, stop, seq.block_ids, request.prompt_logprobs)
-            plan.scorings.append((seq, scoring))
-            plan.score_budget -= stop - start
-            job.next_score = stop
+            schedule.scorings.append((seq, scoring))
+            schedule.score_budget -= stop - start
+            group.next_score = stop
 
-    def _admit(self, plan: Plan, ahead_of: Seq | None = None) -> None:
-        while plan.budget and self.can_admit:
-            seq = self.waiting.head
+    def _admit(self, schedule: Schedule, ahead_of: Seq | None = None) -> None:
+        while schedule.budget and self.can_admit:
+            seq = self.waiting.first
             assert seq is not None
             if ahead_of is not None and ahead_of.rank < seq.rank:
                 return
             match = self._lookup(seq)
             if self._follow_leader(seq, match):
                 continue
-            if not self._has_room(plan, seq, match):
+            if not self._has_room(schedule, seq, match):
                 self._stalled = seq
                 return
             on_host = match.path and self.cache.pool.on_host[match.path[-1]]
-            self._claim(plan, seq, match)
-            if on_host and self._runner.overlaps and plan.spans:
+            self._claim(schedule, seq, match)
+            if on_host and self._runner.overlaps and schedule.spans:
                 # It starts in the next step, so that the others need not wait for its copies.
-                plan.budget -= min(plan.budget, seq.prefill_stop - seq.num_launched)
+                schedule.budget -= min(schedule.budget, seq.prefill_stop - seq.num_launched)
             else:
-                self._plan_prefill(plan, seq)
+                self._plan_prefill(schedule, seq)
 
     def _lookup(self, seq: Seq) -> Match:
         tokens = seq.tokens if seq.tokens.generated else seq.tokens.prompt
-        return self.cache.lookup(seq.job.root, tokens, seq.job.lacks_scores)
+        return self.cache.lookup(seq.group.root, tokens, seq.group.lacks_scores)
 
     def _follow_leader(self, seq: Seq, match: Match) -> bool:
         """Wait for whoever is computing this sequence's next whole block, if anyone is."""
-        hashes, index = seq.job.request.hashes, len(match.path)
+        hashes, index = seq.group.request.hashes, len(match.path)
         if index >= len(hashes) or match.num_tokens == len(seq.tokens) - 1:
             return False
         for leader in self.prefilling:
-            theirs, lease = leader.job.request.hashes, leader.lease
+            theirs, lease = leader.group.request.hashes, leader.lease
             if index >= len(theirs) or theirs[index] != hashes[index]:
                 continue
             assert lease is not None
-            useful = lease.root == seq.job.root and lease.scored >= seq.job.lacks_scores
+            useful = lease.root == seq.group.root and lease.scored >= seq.group.lacks_scores
             if useful and lease.epoch == self.cache.epoch and lease.num_shared <= index:
                 blocks = range(min(len(hashes), len(theirs)))
                 shared = bisect_left(blocks, True, index + 1, key=lambda i: hashes[i] != theirs[i])
@@ -263,31 +263,31 @@ class Scheduler:
         """Count the blocks that admission makes sure a sequence of this length can have."""
         return -(-min(length + self._growth_tokens, seq.max_computed) // self.config.block_size)
 
-    def _has_room(self, plan: Plan, seq: Seq, match: Match) -> bool:
+    def _has_room(self, schedule: Schedule, seq: Seq, match: Match) -> bool:
         cost = self.cache.memory_cost(match, self._blocks_ahead(seq, len(seq.tokens)))
         spare = self.cache.pool.num_available - cost
         if spare >= len(self.running) * (self._growth_tokens // self.config.block_size + 1):
             return True  # However much they are owed.
-        if plan.promised is None:
-            plan.promised = sum(map(self._owed, self.running))
-        return spare >= plan.promised
+        if schedule.promised is None:
+            schedule.promised = sum(map(self._owed, self.running))
+        return spare >= schedule.promised
 
     def _owed(self, seq: Seq) -> int:
         return self._blocks_ahead(seq, max(seq.prefill_stop, seq.num_launched)) - len(seq.block_ids)
 
-    def _claim(self, plan: Plan, seq: Seq, match: Match) -> None:
-        job, request = seq.job, seq.job.request
+    def _claim(self, schedule: Schedule, seq: Seq, match: Match) -> None:
+        group, request = seq.group, seq.group.request
         hashes = request.hashes if request.cache_prompt else None
-        if job.kind is None:
+        if group.kind is None:
             sources = self.cache.sources(match, len(request.tokens) - 1, request.id)
-            plan.admitted.append(Admitted(request.id, *sources))
-            job.kind = self.policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
+            schedule.admitted.append(Admitted(request.id, *sources))
+            group.kind = self.policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
         num_blocks = -(-len(seq.tokens) // self.config.block_size)
-        lease = self.cache.claim(match, num_blocks, job.root, hashes, job.lacks_scores)
+        lease = self.cache.claim(match, num_blocks, group.root, hashes, group.lacks_scores)
         self.waiting.admit(seq)
         seq.state, seq.lease, seq.block_ids = "running", lease, lease.block_ids
         seq.prefill_stop, seq.keeps_hidden = len(seq.tokens), lease.scored
         seq.num_launched = seq.num_computed = match.num_tokens
         self.running[seq] = self.prefilling[seq] = None
-        if plan.promised is not None:
-            plan.promised += self._owed(seq)
+        if schedule.promised is not None:
+            schedule.promised += self._owed(seq)

@@ -1,4 +1,4 @@
-"""A request's state inside the engine: one `Job`, and one `Seq` for each of its choices."""
+"""A request's state inside the engine: one `SeqGroup`, and one `Seq` for each of its choices."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -46,7 +46,7 @@ class History(Sequence[int]):
         return [*self.prompt[start:], *self.generated[: stop - split]]
 
 
-class Job:
+class SeqGroup:
     def __init__(self, request: Request) -> None:
         self.id = request.id
         self.request = request
@@ -68,10 +68,12 @@ class Job:
 class Seq:
     """One choice's tokens, and how far they are computed."""
 
-    def __init__(self, sequence_id: int, job: Job, choice: Choice, max_model_len: int) -> None:
-        request = job.request
+    def __init__(
+        self, sequence_id: int, group: SeqGroup, choice: Choice, max_model_len: int
+    ) -> None:
+        request = group.request
         self.id = sequence_id  # Ids grow with the time of arrival.
-        self.job = job
+        self.group = group
         self.choice = choice.number
         self.tokens = History(request.tokens, choice.resumed)
         self.max_length = min(len(request.tokens) + request.sampling.max_tokens, max_model_len)

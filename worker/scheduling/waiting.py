@@ -31,7 +31,7 @@ class WaitingQueue:
         return len(self._expected)
 
     @property
-    def head(self) -> Seq | None:
+    def first(self) -> Seq | None:
         return self._ranked[0] if self._ranked else None
 
     def add(self, seq: Seq, num_tokens: int) -> None:

@@ -17,7 +17,7 @@ MAX_EVENT_BYTES = 1 << 20
 
 
 @dataclass
-class Answer:
+class TimedReply:
     """One request, as the client saw it. Token counts are the server's own, from `usage`."""
 
     sent_s: float
@@ -42,9 +42,9 @@ class Client:
         sessions: Iterable[Session],
         concurrency: int,
         on_answer: Callable[[], object] = lambda: None,
-    ) -> list[Answer]:
+    ) -> list[TimedReply]:
         """Run each session at its time, or as soon after as fewer than `concurrency` run."""
-        answers: list[Answer] = []
+        answers: list[TimedReply] = []
         room = asyncio.Semaphore(concurrency)
 
         async def run(session: Session) -> None:
@@ -61,7 +61,7 @@ class Client:
                 group.create_task(run(session))
         return answers
 
-    async def _converse(self, session: Session) -> AsyncIterator[Answer]:
+    async def _converse(self, session: Session) -> AsyncIterator[TimedReply]:
         messages = [{"role": "system", "content": session.system}] if session.system else []
         for prompt in session.prompts:
             messages.append({"role": "user", "content": prompt})
@@ -72,7 +72,7 @@ class Client:
             messages.append({"role": "assistant", "content": text})
             yield answer
 
-    async def _ask(self, route: str, session: Session, **prompt: object) -> tuple[Answer, str]:
+    async def _ask(self, route: str, session: Session, **prompt: object) -> tuple[TimedReply, str]:
         body = {
             "model": self.model,
             "max_tokens": session.output_tokens,
@@ -83,7 +83,7 @@ class Client:
             **prompt,
         }
         data = orjson.dumps(body)
-        answer, pieces = Answer(perf_counter()), list[str]()
+        answer, pieces = TimedReply(perf_counter()), list[str]()
         try:
             async with self.http.post(f"{self.url}/v1/{route}", data=data) as response:
                 await _read(response, answer, pieces)
@@ -118,7 +118,7 @@ async def connect(
         yield Client(http, remote.url, model, ignore_eos)
 
 
-async def _read(response: aiohttp.ClientResponse, answer: Answer, pieces: list[str]) -> None:
+async def _read(response: aiohttp.ClientResponse, answer: TimedReply, pieces: list[str]) -> None:
     if response.status != 200:
         body = await response.content.read(MAX_EVENT_BYTES)
         raise RemoteError(describe_refusal(f"HTTP {response.status}", body))
@@ -137,7 +137,7 @@ async def _read(response: aiohttp.ClientResponse, answer: Answer, pieces: list[s
         raise RemoteError("the stream had no usage")
 
 
-def _take(event: dict[str, Any], now_s: float, answer: Answer, pieces: list[str]) -> None:
+def _take(event: dict[str, Any], now_s: float, answer: TimedReply, pieces: list[str]) -> None:
     if event.get("error"):
         raise RemoteError(describe_refusal("in the stream", orjson.dumps(event)))
     for choice in event.get("choices") or ():

@@ -25,14 +25,14 @@ DEFAULT_CONCURRENCY = 16
 MAX_CONCURRENCY = 1000  # Each is a socket, and a process usually has 1,024 files.
 
 
-class Load(StrEnum):
+class Workload(StrEnum):
     RANDOM = "random"
     SHARED_PREFIX = "shared-prefix"
     MULTI_TURN = "multi-turn"
 
 
 @dataclass(frozen=True)
-class Plan:
+class Experiment:
     sessions: Callable[[], Iterable[loads.Session]]  # Each call gives the same traffic.
     num_requests: int
     concurrency: int
@@ -55,7 +55,7 @@ def bench(
     urls: Annotated[
         list[str] | None, Argument(help="One server, or two to compare.", show_default=DEFAULT_URL)
     ] = None,
-    load: Annotated[Load, Option(help="The kind of traffic.")] = Load.RANDOM,
+    load: Annotated[Workload, Option(help="The kind of traffic.")] = Workload.RANDOM,
     trace: Annotated[
         Path | None, Option(help="Play this Mooncake trace in place of --load.")
     ] = None,
@@ -97,7 +97,7 @@ def bench(
     try:
         remotes = _remotes(urls or [DEFAULT_URL], api_key or [""])
         recorded = read_trace(trace, block_size) if trace else None
-        num_requests = count * turns if load is Load.MULTI_TURN else count
+        num_requests = count * turns if load is Workload.MULTI_TURN else count
         if recorded:
             recorded = recorded._replace(requests=recorded.requests[:requests])
             num_requests = len(recorded.requests)
@@ -106,15 +106,15 @@ def bench(
             rng = Random(seed)
             if recorded:
                 made = loads.traced(rng, recorded, speed, shrink)
-            elif load is Load.MULTI_TURN:
+            elif load is Workload.MULTI_TURN:
                 made = loads.chats(rng, count, prompt_tokens, output_tokens, prefix_tokens, turns)
             else:
-                shared = prefix_tokens if load is Load.SHARED_PREFIX else 0
+                shared = prefix_tokens if load is Workload.SHARED_PREFIX else 0
                 made = loads.completions(rng, count, prompt_tokens, output_tokens, shared)
             return loads.at_rate(Random(seed), made, rate) if rate else made
 
         concurrency = concurrency or (MAX_CONCURRENCY if rate or trace else DEFAULT_CONCURRENCY)
-        plan = Plan(sessions, num_requests, concurrency, model, ignore_eos, timeout)
+        plan = Experiment(sessions, num_requests, concurrency, model, ignore_eos, timeout)
         results = asyncio.run(_run(plan, remotes))
     except (RemoteError, TraceError) as error:
         typer.echo(f"error: {error}", err=True)
@@ -135,7 +135,7 @@ def _remotes(urls: list[str], keys: list[str]) -> list[Remote]:
     return [Remote.parse(url, key) for url, key in zip(urls, keys * 2, strict=False)]
 
 
-async def _run(plan: Plan, remotes: list[Remote]) -> list[dict[str, Any]]:
+async def _run(plan: Experiment, remotes: list[Remote]) -> list[dict[str, Any]]:
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import MofNCompleteColumn, Progress

@@ -9,7 +9,7 @@ import numpy as np
 from rich.table import Table
 from rich.text import Text
 
-from warmfleet.cluster.commands.bench.client import Answer
+from warmfleet.cluster.commands.bench.client import TimedReply
 
 # A figure's key, its label, the factor to its unit, and its format.
 ROWS = [
@@ -30,7 +30,7 @@ ROWS = [
 ]
 
 
-def summarize(answers: Sequence[Answer]) -> dict[str, Any]:
+def summarize(answers: Sequence[TimedReply]) -> dict[str, Any]:
     """A failed request adds to the duration and to nothing else. What is unknown is None."""
     good = [answer for answer in answers if answer.error is None]
     duration_s = max(a.ended_s for a in answers) - min(a.sent_s for a in answers)

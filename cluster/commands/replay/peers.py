@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from warmfleet.router.routing.index import count_leading
-from warmfleet.router.routing.rules import Prompt, RoundRobin, Rule, Worker
+from warmfleet.router.routing.rules import HashedPrompt, RoundRobin, Rule, WorkerView
 
 
 class Peer:
@@ -16,18 +16,18 @@ class Peer:
         self._take_turns = RoundRobin()
 
     def lowest(
-        self, prompt: Prompt, workers: list[Worker], score: Callable[[Worker], float]
-    ) -> tuple[Worker, str]:
+        self, prompt: HashedPrompt, workers: list[WorkerView], score: Callable[[WorkerView], float]
+    ) -> tuple[WorkerView, str]:
         scores = {worker: score(worker) for worker in workers}
         least = min(scores.values())
         return self._take_turns(prompt, [w for w in workers if scores[w] == least])[0], "score"
 
 
-def matched_tokens(prompt: Prompt, worker: Worker) -> int:
+def matched_tokens(prompt: HashedPrompt, worker: WorkerView) -> int:
     return prompt.held_blocks(worker) * prompt.block_size
 
 
-def prefill_tokens(prompt: Prompt, worker: Worker) -> float:
+def prefill_tokens(prompt: HashedPrompt, worker: WorkerView) -> float:
     """The queue and this prompt's uncached part, less what a pull saves where pulls are on."""
     held = prompt.held_blocks(worker)
     saved = prompt.pulled_tokens(worker, held) * (1 - worker.pull_cost(prompt.now_s))
@@ -37,8 +37,8 @@ def prefill_tokens(prompt: Prompt, worker: Worker) -> float:
 class Dynamo(Peer):
     """The fewest blocks to prefill, plus the blocks of the requests that run there."""
 
-    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
-        def blocks(worker: Worker) -> float:
+    def __call__(self, prompt: HashedPrompt, workers: list[WorkerView]) -> tuple[WorkerView, str]:
+        def blocks(worker: WorkerView) -> float:
             tokens = prefill_tokens(prompt, worker) + worker.unreported_tokens
             return tokens / prompt.block_size + worker.load.held_blocks
 
@@ -48,11 +48,11 @@ class Dynamo(Peer):
 class LlmD(Peer):
     """The highest 2 × matched share + free memory + shortness of the queue, each from 0 to 1."""
 
-    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+    def __call__(self, prompt: HashedPrompt, workers: list[WorkerView]) -> tuple[WorkerView, str]:
         waiting = {worker: worker.num_requests - worker.load.num_running for worker in workers}
         fewest, most = min(waiting.values()), max(waiting.values())
 
-        def score(worker: Worker) -> float:
+        def score(worker: WorkerView) -> float:
             matched = prompt.held_blocks(worker) / max(len(prompt.hashes), 1)
             free = 1 - worker.load.held_blocks / worker.capacity.num_blocks
             short = (most - waiting[worker]) / (most - fewest) if most > fewest else 1
@@ -64,7 +64,7 @@ class LlmD(Peer):
 class SGLang(Peer):
     """The best match if it passes 30% and the loads are in balance; else the lowest load."""
 
-    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+    def __call__(self, prompt: HashedPrompt, workers: list[WorkerView]) -> tuple[WorkerView, str]:
         loads = [worker.num_requests for worker in workers]
         is_balanced = max(loads) - min(loads) <= 64 or max(loads) <= 1.5 * min(loads)
         best = max(matched_tokens(prompt, worker) for worker in workers)
@@ -81,7 +81,7 @@ class RayPrefix(Peer):
         self._sent: defaultdict[str, set[int]] = defaultdict(set)
         self._sent_tokens: Counter[str] = Counter()
 
-    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+    def __call__(self, prompt: HashedPrompt, workers: list[WorkerView]) -> tuple[WorkerView, str]:
         matches = {w: count_leading(prompt.hashes, self._sent[w.id].__contains__) for w in workers}
         best = max(matches.values())
         if best * prompt.block_size > 0.1 * prompt.num_tokens:
@@ -97,7 +97,7 @@ class RayPrefix(Peer):
 class LMetric(Peer):
     """The lowest product of tokens to prefill and batch size."""
 
-    def __call__(self, prompt: Prompt, workers: list[Worker]) -> tuple[Worker, str]:
+    def __call__(self, prompt: HashedPrompt, workers: list[WorkerView]) -> tuple[WorkerView, str]:
         return self.lowest(
             prompt, workers, lambda w: prefill_tokens(prompt, w) * (w.num_requests + 1)
         )

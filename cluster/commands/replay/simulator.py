@@ -26,12 +26,13 @@ from warmfleet.cluster.commands.replay.worker import (
 from warmfleet.router.routing.placement import Placement, Placer
 from warmfleet.router.routing.rules import RULES
 from warmfleet.worker.protocol import CacheEvents, Load, Progress, Request
+from warmfleet.worker.scheduling.fast_forward import num_plain_steps, skip_steps
 
 ALL_RULES = RULES | PEER_RULES
 
 
 @dataclass(slots=True)
-class Flight:
+class SimulatedFlight:
     traced: TraceRequest
     request: Request
     placer: Placer
@@ -55,7 +56,7 @@ class Node:
         self.id = worker_id
         self.runner = VirtualRunner(setup, block_size)
         self.engine = build_engine(setup, self.runner, block_size)
-        self.inbox: list[Flight] = []
+        self.inbox: list[SimulatedFlight] = []
         self.is_awake = False
         self.coast: Coast | None = None
         self.link_free_s = 0.0  # Its pulls take turns.
@@ -71,7 +72,7 @@ class Simulator:
             for _ in range(setup.routers)
         ]
         self._tally = Tally(list(self.nodes))
-        self._flights: dict[int, Flight] = {}
+        self._flights: dict[int, SimulatedFlight] = {}
         self._now_s = 0.0
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = count()
@@ -106,7 +107,9 @@ class Simulator:
         request = engine_request(number, traced, self._trace.block_size)
         placement = placer.place(request.hashes, traced.num_prompt_tokens, self._now_s)
         assert placement is not None
-        flight = self._flights[number] = Flight(traced, request, placer, placement, self._now_s)
+        flight = self._flights[number] = SimulatedFlight(
+            traced, request, placer, placement, self._now_s
+        )
         if not self._setup.serial:
             self._expect_arrival(number + 1)
         node = self.nodes[placement.worker_id]
@@ -117,7 +120,7 @@ class Simulator:
         else:
             self._hand_over(flight)
 
-    def _pull(self, node: Node, holder: Node, flight: Flight) -> float:
+    def _pull(self, node: Node, holder: Node, flight: SimulatedFlight) -> float:
         """Fetch what the holder still has, and return the time at which that is done."""
         prompt = ROOT, flight.request.tokens, flight.request.hashes
         stop = min(holder.engine.cached_blocks(*prompt), flight.placement.pull_blocks)
@@ -126,7 +129,7 @@ class Simulator:
         node.link_free_s = max(node.link_free_s, self._now_s) + seconds
         return node.link_free_s + self._cost.pull_latency_s
 
-    def _hand_over(self, flight: Flight) -> None:
+    def _hand_over(self, flight: SimulatedFlight) -> None:
         node = self.nodes[flight.placement.worker_id]
         node.inbox.append(flight)
         if node.coast:
@@ -152,7 +155,7 @@ class Simulator:
         self._tally.decoded(seconds, num_decoded)
         self._at(self._now_s + seconds, self._end_step, node, received, progress)
 
-    def _end_step(self, node: Node, received: list[Flight], progress: Progress) -> None:
+    def _end_step(self, node: Node, received: list[SimulatedFlight], progress: Progress) -> None:
         for flight in received:
             flight.placer.received(flight.placement)
         self._read(node, progress)
@@ -162,7 +165,7 @@ class Simulator:
             self._at(self._now_s + self._cost.index_delay_s, self._announce, node, events)
         if node.inbox:
             self._start_step(node)
-        elif num_steps := node.engine.num_plain_steps():
+        elif num_steps := num_plain_steps(node.engine):
             mean_context = load.context_tokens + load.num_running * (num_steps + 1) / 2
             step_s = self._cost.seconds(0, load.num_running, mean_context)
             self._coast(node, Coast(self._now_s, step_s, num_steps, load.num_running))
@@ -178,7 +181,7 @@ class Simulator:
     def _end_coast(self, node: Node, coast: Coast) -> None:
         if node.coast is coast:  # Otherwise an arrival has cut it short.
             node.coast = None
-            node.engine.skip_steps(coast.num_steps)
+            skip_steps(node.engine, coast.num_steps)
             self._tally.decoded(coast.step_s, coast.num_steps * coast.num_sequences)
             self._start_step(node)
 
@@ -211,7 +214,7 @@ class Simulator:
             self._tally.rejected += 1
             self._finish(self._flights[failure.request_id])
 
-    def _answered(self, node: Node, flight: Flight, first_token_s: float) -> None:
+    def _answered(self, node: Node, flight: SimulatedFlight, first_token_s: float) -> None:
         room = node.engine.capacity.max_model_len - flight.traced.num_prompt_tokens
         num_tokens = min(flight.traced.num_output_tokens, room)
         self._tally.answered(
@@ -220,7 +223,7 @@ class Simulator:
         cache_answer(node.engine, flight.traced)
         self._finish(flight)
 
-    def _finish(self, flight: Flight) -> None:
+    def _finish(self, flight: SimulatedFlight) -> None:
         flight.placer.finish(flight.placement)
         del self._flights[flight.request.id]
         if self._setup.serial:

@@ -62,7 +62,7 @@ class _PointerModel(models.PrimitiveModel):
         super().__init__(manager, kind, I64)
 
 
-class Address(NamedTuple):
+class PointerValue(NamedTuple):
     """A pointer, as an instruction sees it."""
 
     value: Any
@@ -76,11 +76,11 @@ class Address(NamedTuple):
     def scalar(self) -> Any:
         return F32 if self.element == types.float32 else ir.IntType(self.element.bitwidth)
 
-    def plus(self, code: Any, count: Any) -> "Address":
+    def plus(self, code: Any, count: Any) -> "PointerValue":
         return self.plus_bytes(code, code.mul(count, I64(self.itemsize)))
 
-    def plus_bytes(self, code: Any, count: Any) -> "Address":
-        return Address(code.add(self.value, count), self.element)
+    def plus_bytes(self, code: Any, count: Any) -> "PointerValue":
+        return PointerValue(code.add(self.value, count), self.element)
 
     def to(self, code: Any, kind: Any) -> Any:
         return code.inttoptr(self.value, kind.as_pointer())
@@ -122,7 +122,7 @@ def instruction(result: Any, spelled: Any = None) -> Callable[[Callable[..., Any
 
 def _unwrap(context: Any, code: Any, value: Any, kind: Any) -> Any:
     if isinstance(kind, PointerType):
-        return Address(value, kind.element)
+        return PointerValue(value, kind.element)
     if isinstance(kind, BaseTuple):
         pairs = zip(cgutils.unpack_tuple(code, value), kind, strict=True)
         return tuple(_unwrap(context, code, *pair) for pair in pairs)
@@ -147,7 +147,7 @@ def at(code: Any, address: Any, element: Any) -> Any:
 
 
 @instruction(types.int64)
-def address_of(code: Any, pointer: Address) -> Any:
+def address_of(code: Any, pointer: PointerValue) -> Any:
     return pointer.value
 
 
@@ -165,37 +165,37 @@ def local(code: Any, count: Any, element: Any) -> Any:
 
 
 @instruction(_on_pointers(lambda pointer: pointer), operator.add)
-def _advance(code: Any, pointer: Address, count: Any) -> Any:
+def _advance(code: Any, pointer: PointerValue, count: Any) -> Any:
     return pointer.plus(code, count).value
 
 
 @instruction(_on_pointers(lambda pointer: pointer.element), operator.getitem)
-def _get(code: Any, pointer: Address, index: Any) -> Any:
+def _get(code: Any, pointer: PointerValue, index: Any) -> Any:
     return code.load(pointer.plus(code, index).to(code, pointer.scalar))
 
 
 @instruction(_on_pointers(lambda pointer: types.none), operator.setitem)
-def _set(code: Any, pointer: Address, index: Any, value: Any) -> None:
+def _set(code: Any, pointer: PointerValue, index: Any, value: Any) -> None:
     code.store(value, pointer.plus(code, index).to(code, pointer.scalar))
 
 
 @instruction(types.none)
-def copy(code: Any, target: Address, source: Address, count: Any) -> None:
+def copy(code: Any, target: PointerValue, source: PointerValue, count: Any) -> None:
     cgutils.raw_memcpy(code, target.to(code, I8), source.to(code, I8), count, source.itemsize)
 
 
 @instruction(types.none)
-def clear(code: Any, target: Address, count: Any) -> None:
+def clear(code: Any, target: PointerValue, count: Any) -> None:
     cgutils.memset(code, target.to(code, I8), code.mul(count, I64(target.itemsize)), 0)
 
 
 @instruction(types.int64)
-def fetch_add(code: Any, counter: Address, amount: Any) -> Any:
+def fetch_add(code: Any, counter: PointerValue, amount: Any) -> Any:
     return code.atomic_rmw("add", counter.to(code, I64), amount, "acq_rel")
 
 
 @instruction(types.int64)
-def observe(code: Any, counter: Address) -> Any:
+def observe(code: Any, counter: PointerValue) -> Any:
     """Read a counter, and see all that was written before it was raised."""
     return code.load_atomic(counter.to(code, I64), "acquire", 8)
 

@@ -20,8 +20,8 @@ from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
     I64,
     INT32,
-    Address,
     Pointer,
+    PointerValue,
     address_of,
     at,
     compiled,
@@ -152,11 +152,11 @@ def _widen(bits: int) -> np.float32:
     return np.uint32(bits << 16).view(np.float32)
 
 
-def emit_vectors(code: Any, source: Address, count: int) -> list[Any]:
+def emit_vectors(code: Any, source: PointerValue, count: int) -> list[Any]:
     return [code.load(source.plus(code, I64(i * LANES)).to(code, WORDS)) for i in range(count)]
 
 
-def emit_decode(code: Any, group: Address, bases: list[Any]) -> list[Any]:
+def emit_decode(code: Any, group: PointerValue, bases: list[Any]) -> list[Any]:
     """Emit the four plain vectors of one group."""
     carriers, fourth = emit_vectors(code, group, 3), WORDS(None)
     for carrier, (turn, bits) in zip(carriers, CARRIED, strict=True):
@@ -170,19 +170,19 @@ def emit_decode(code: Any, group: Address, bases: list[Any]) -> list[Any]:
 
 
 @instruction(types.none)
-def _decode(code: Any, target: Address, group: Address, bases: Address) -> None:
+def _decode(code: Any, target: PointerValue, group: PointerValue, bases: PointerValue) -> None:
     _emit_stores(code, target, emit_decode(code, group, emit_vectors(code, bases, 2)))
 
 
 @instruction(types.none)
-def _encode(code: Any, group: Address, source: Address, bases: Address) -> None:
+def _encode(code: Any, group: PointerValue, source: PointerValue, bases: PointerValue) -> None:
     pairs = zip(emit_vectors(code, source, 4), emit_vectors(code, bases, 2) * 2, strict=True)
     *own, fourth = (code.sub(vector, base) for vector, base in pairs)
     carried = (_rotate(code, code.and_(fourth, WORDS(bits)), 32 - turn) for turn, bits in CARRIED)
     _emit_stores(code, group, [code.or_(*pair) for pair in zip(own, carried, strict=True)])
 
 
-def _emit_stores(code: Any, target: Address, vectors: list[Any]) -> None:
+def _emit_stores(code: Any, target: PointerValue, vectors: list[Any]) -> None:
     for i, vector in enumerate(vectors):
         code.store(vector, target.plus(code, I64(i * LANES)).to(code, WORDS))
 

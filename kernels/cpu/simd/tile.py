@@ -18,7 +18,7 @@ from warmfleet.kernels.cpu.simd.native import (
     I8,
     I32,
     I64,
-    Address,
+    PointerValue,
     call,
     instruction,
 )
@@ -62,7 +62,7 @@ def multiply(
     ahead: Any,  # A Walk that is only prefetched, so that memory is busy while we compute
     num_steps: Any,  # At least 1. A step takes 4 bytes of each left row.
 ) -> None:
-    squeezed = isinstance(right, Address)
+    squeezed = isinstance(right, PointerValue)
     if squeezed and Rows(*left).start.element != types.uint16:
         return  # Only pairs are ever squeezed.
     done = code.append_basic_block("multiplied")
@@ -104,7 +104,12 @@ def _emit_loop(
 
 
 def _emit_squeezed_loop(
-    code: Any, sums: dict[tuple[int, int], Any], left: Rows, panel: Address, ahead: Walk, steps: Any
+    code: Any,
+    sums: dict[tuple[int, int], Any],
+    left: Rows,
+    panel: PointerValue,
+    ahead: Walk,
+    steps: Any,
 ) -> None:
     bases = emit_vectors(code, panel, 2)
     with _repeat(code, code.lshr(steps, I64(1))) as group:
@@ -165,12 +170,12 @@ def _prefetches(sums: dict[tuple[int, int], Any]) -> bool:
     return max(row for row, _ in sums) >= 2
 
 
-def _place(code: Any, walk: Walk, step: Any, half: int) -> Address:
+def _place(code: Any, walk: Walk, step: Any, half: int) -> PointerValue:
     distance = code.add(code.mul(step, walk.stride), code.mul(walk.gap, I64(half)))
-    return Address(code.add(walk.start.value, distance), walk.start.element)
+    return PointerValue(code.add(walk.start.value, distance), walk.start.element)
 
 
-def _prefetch(code: Any, address: Address) -> None:
+def _prefetch(code: Any, address: PointerValue) -> None:
     for_reading, second_level, data = I32(0), I32(2), I32(1)
     target = address.to(code, I8)
     call(code, "llvm.prefetch.p0", ir.VoidType(), target, for_reading, second_level, data)

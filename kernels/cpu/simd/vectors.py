@@ -12,7 +12,14 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import models, register_model
 
-from warmfleet.kernels.cpu.simd.native import F32, HAS_BFLOAT16_DOT, I32, Address, call, instruction
+from warmfleet.kernels.cpu.simd.native import (
+    F32,
+    HAS_BFLOAT16_DOT,
+    I32,
+    PointerValue,
+    call,
+    instruction,
+)
 
 Vector = Any
 LANES = 16
@@ -51,7 +58,7 @@ def spread(code: Any, value: Any) -> Any:
     return code.shuffle_vector(single, single, WORDS(None))
 
 
-def emit_load(code: Any, source: Address) -> Any:
+def emit_load(code: Any, source: PointerValue) -> Any:
     if source.element == types.float32:
         return code.load(source.to(code, FLOATS), align=4)
     bits = code.load(source.to(code, SHORTS), align=2)
@@ -78,7 +85,7 @@ splat = instruction(VECTOR)(lambda code, value: spread(code, value))
 
 
 @instruction(types.none)
-def store(code: Any, target: Address, vector: Any) -> None:
+def store(code: Any, target: PointerValue, vector: Any) -> None:
     if target.element == types.int16:
         vector = code.fptrunc(vector, HALVES)
     elif target.element == types.uint16:
