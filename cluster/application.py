@@ -46,9 +46,13 @@ def resolve(settings: Settings, nodes: Nodes) -> Settings:
     model = settings.model or (GPU_MODEL if device == "cuda" else CPU_MODEL)
     settings = settings.model_copy(update={"model": model})
     folder = model_files.fetch(settings, weights=False)
-    own_limit = model_files.load_config(folder).max_model_len
-    if (settings.max_model_len or 0) > own_limit:
-        raise SetupError(f"max_model_len is above the model's own limit of {own_limit}.")
+    config = model_files.load_config(folder)
+    if (settings.max_model_len or 0) > config.max_model_len:
+        raise SetupError(f"max_model_len is above the model's own limit of {config.max_model_len}.")
+    try:
+        config.limited_to(settings.max_model_len)
+    except ValueError as error:
+        raise SetupError(f"Cannot serve {model}: {error}.") from None
     is_folder, template = model_files.is_folder(model), settings.chat_template
     filled = {
         "model": str(folder) if is_folder else model,
@@ -91,7 +95,8 @@ def bind(settings: Settings, engine_factory: str = ENGINE_FACTORY) -> serve.Appl
         max_surge_percent=100,
         graceful_shutdown_timeout_s=settings.request_timeout_s,
     )
-    return router.bind(settings, worker.bind(settings, engine_factory))
+    known = model_files.know_config(model_files.fetch(settings, weights=False))
+    return router.bind(settings, worker.bind(settings, engine_factory, known), known)
 
 
 def _scale(settings: Settings) -> dict[str, Any]:

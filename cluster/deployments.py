@@ -8,6 +8,7 @@ import pkgutil
 import secrets
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any
 
@@ -20,6 +21,7 @@ from ray.serve.request_router import RequestRouter
 from warmfleet.cluster import environment, model_files
 from warmfleet.cluster.autoscaling import pressure
 from warmfleet.cluster.link.connection import Address, Credentials, Process
+from warmfleet.cluster.model_files import KnownConfig, ModelFolder
 from warmfleet.cluster.router_side.fleet import Fleet
 from warmfleet.cluster.settings import Settings
 from warmfleet.cluster.store.client import Store
@@ -27,6 +29,8 @@ from warmfleet.cluster.worker_side.worker_server import WorkerServer
 from warmfleet.worker.config import EngineConfig
 
 log = logging.getLogger(__name__)
+
+_START_ERROR = b"start_error"  # A key in Ray's own store
 
 # Serve builds `WorkerFinder` itself, so this is how it reaches the router in the same process.
 address_listeners: list[Callable[[set[Address]], object]] = []
@@ -50,12 +54,25 @@ class WorkerFinder(RequestRouter):
 
 
 class Worker:
-    async def __init__(self, settings: Settings, engine_factory: str) -> None:  # type: ignore[misc]
-        folder = await asyncio.to_thread(model_files.fetch, settings, weights=True)
-        process, credentials, store = _join("w", settings, model_files.identify(settings, folder))
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, engine_factory: str, known: KnownConfig | None = None
+    ) -> None:
+        try:
+            await self._start(settings, engine_factory, known)
+        except Exception as error:  # Serve tries again, and meanwhile routers can tell why.
+            log.error("A worker could not start: %s", error)
+            _share(_START_ERROR, f"A worker could not start: {error}"[:500].encode())
+            raise
+        _share(_START_ERROR, b"")
+
+    async def _start(
+        self, settings: Settings, engine_factory: str, known: KnownConfig | None
+    ) -> None:
+        self._folder = folder = await asyncio.to_thread(ModelFolder, settings, weights=True)
+        process, credentials, store = _join("w", settings, folder.identity)
         assert settings.device != "auto" and settings.dtype != "auto"
         config = EngineConfig(
-            folder=folder,
+            folder=folder.path,
             device=settings.device,
             dtype=settings.dtype,
             num_threads=settings.threads,
@@ -64,6 +81,7 @@ class Worker:
             gpu_memory_utilization=settings.gpu_memory_utilization,
             workers_on_host=_workers_on_host(settings),
             scheduler=settings.scheduler,
+            model=model_files.load_config(folder.path, known),
         )
         gpus = ",".join(map(str, ray.get_gpu_ids()))
         server = WorkerServer(process, f"cuda:{gpus}" if gpus else "cpu", credentials, store)
@@ -83,6 +101,9 @@ class Worker:
 
     async def check_health(self) -> None:
         self._server.check_health()
+        if not self._server.num_routers:
+            with suppress(OSError):  # A worker that started now could do no better.
+                await _restart_if_changed(self._folder)
 
     async def __del__(self) -> None:
         if hasattr(self, "_server"):
@@ -91,21 +112,24 @@ class Worker:
 
 @serve.ingress()
 class Router:
-    async def __init__(self, settings: Settings, workers: DeploymentHandle) -> None:  # type: ignore[misc]
-        # Workers import this module too, and have no use for a tokenizer.
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, workers: DeploymentHandle, known: KnownConfig | None = None
+    ) -> None:
+        # Workers import this module too, and have no use for the HTTP layer.
         from warmfleet.router.api.app import build_app
         from warmfleet.router.text.model import ServedModel
 
         os.environ["RAYON_NUM_THREADS"] = "1"
-        folder = model_files.fetch(settings, weights=False)
-        process, credentials, store = _join("r", settings, model_files.identify(settings, folder))
+        self._folder = folder = ModelFolder(settings, weights=False)
+        process, credentials, store = _join("r", settings, folder.identity)
         keyring = environment.load_keyring(settings)
         if keyring.is_open and not ip_address(process.node).is_loopback:
             log.warning("WARNING: no API key is set. Anyone who reaches this cluster may use it.")
+        config, template = model_files.load_config(folder.path, known), settings.chat_template
         model = ServedModel.load(
-            folder, settings.model_name, settings.chat_template, settings.tool_format
+            folder.path, settings.model_name, template, settings.tool_format, config.vocab_size
         )
-        max_model_len = settings.max_model_len or model_files.load_config(folder).max_model_len
+        max_model_len = settings.max_model_len or config.max_model_len
         self._fleet = fleet = Fleet(process, settings, credentials, store, max_model_len)
         self._app = build_app(self._fleet, model, keyring)
         loop = asyncio.get_running_loop()
@@ -119,10 +143,26 @@ class Router:
 
     async def check_health(self) -> None:
         self._fleet.check_health()
+        if self._fleet.num_workers:
+            self._fleet.start_error = ""
+            return
+        self._fleet.start_error = (await asyncio.to_thread(_shared, _START_ERROR)).decode()
+        # Until a worker can serve the new files, this router stays up and names the cause.
+        if self._fleet.is_refused:
+            with suppress(OSError):
+                await _restart_if_changed(self._folder)
 
     async def __del__(self) -> None:
         if hasattr(self, "_fleet"):
             await self._fleet.close()
+
+
+async def _restart_if_changed(folder: ModelFolder) -> None:
+    """Replicas that read different files cannot link. One that is left alone must read the new."""
+    if await asyncio.to_thread(folder.has_changed):
+        message = f"The model in {folder.path} has changed: restarting, to serve the new one."
+        log.warning("%s", message)
+        raise RuntimeError(message)
 
 
 def _join(letter: str, settings: Settings, identity: str) -> tuple[Process, Credentials, Store]:
@@ -145,8 +185,16 @@ def _cluster_secret() -> bytes:
     """The operator's, or else one that the first replica draws and Ray's own store keeps."""
     if secret := environment.read_secret(environment.CLUSTER_SECRET):
         return secret.encode()
-    internal_kv._internal_kv_put(b"secret", secrets.token_bytes(32), False, namespace=b"warmfleet")
-    return internal_kv._internal_kv_get(b"secret", namespace=b"warmfleet")
+    _share(b"secret", secrets.token_bytes(32), overwrite=False)
+    return _shared(b"secret")
+
+
+def _share(key: bytes, value: bytes, overwrite: bool = True) -> None:
+    internal_kv._internal_kv_put(key, value, overwrite, namespace=b"warmfleet")
+
+
+def _shared(key: bytes) -> bytes:
+    return internal_kv._internal_kv_get(key, namespace=b"warmfleet") or b""
 
 
 def _workers_on_host(settings: Settings) -> int:

@@ -1,8 +1,9 @@
 """Finds a model's files, on the hub or in a folder, and names exactly which model they are."""
 
-import json
+from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
@@ -14,7 +15,7 @@ from huggingface_hub.errors import (
 
 from warmfleet.cluster.settings import Settings, SetupError
 from warmfleet.worker.config import Dtype
-from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.config import ModelConfig, read_json
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
@@ -46,15 +47,39 @@ def fetch(settings: Settings, *, weights: bool) -> Path:
     raise SetupError(f"The model {model!r} {reason}.")
 
 
-def load_config(folder: Path) -> ModelConfig:
+class KnownConfig(NamedTuple):
+    """A config as the driver read it, which spares every replica the import of transformers."""
+
+    source: bytes  # config.json
+    config: ModelConfig
+
+
+def know_config(folder: Path) -> KnownConfig:
     try:
-        return ModelConfig.load(folder)
-    except (OSError, ValueError) as error:
-        raise SetupError(f"Cannot serve {folder}: {error}") from None
+        source = (folder / "config.json").read_bytes()
+    except OSError:  # The reader names the cause.
+        source = b""
+    return _read_config(folder, source)
+
+
+def load_config(folder: Path, known: KnownConfig | None = None) -> ModelConfig:
+    """Read the folder's config, unless it is still the known one."""
+    if known and known.source == (folder / "config.json").read_bytes():
+        return known.config
+    return know_config(folder).config
+
+
+@lru_cache(maxsize=1)
+def _read_config(folder: Path, source: bytes) -> KnownConfig:
+    try:
+        return KnownConfig(source, ModelConfig.load(folder))
+    except ValueError as error:
+        raise SetupError(f"{str(error)[0].upper()}{str(error)[1:]}") from None
 
 
 def choose_dtype(folder: Path, device: str) -> Dtype:
-    config = json.loads((folder / "config.json").read_bytes())
+    config = read_json(folder / "config.json")
+    config = (config.get("text_config") or {}) | {k: v for k, v in config.items() if v}
     saved = config.get("dtype") or config.get("torch_dtype")
     if device == "cuda":
         return "float16" if saved == "float16" else "bfloat16"
@@ -75,3 +100,22 @@ def identify(settings: Settings, folder: Path) -> str:
                 file.seek(offset)
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()
+
+
+class ModelFolder:
+    """A replica's model, as it was when the replica started."""
+
+    def __init__(self, settings: Settings, *, weights: bool) -> None:
+        self._settings, self.path = settings, fetch(settings, weights=weights)
+        self._stamps = self._stamp()
+        self.identity = self._latest = identify(settings, self.path)
+
+    def has_changed(self) -> bool:
+        """Whether a replica that started now would be another model. It may raise OSError."""
+        if (stamps := self._stamp()) != self._stamps:
+            self._latest, self._stamps = identify(self._settings, self.path), stamps
+        return self._latest != self.identity
+
+    def _stamp(self) -> list[tuple[str, int, int]]:
+        paths = [self.path / "config.json", *sorted(self.path.glob("*.safetensors"))]
+        return [(path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in paths]

@@ -1,20 +1,30 @@
-"""What a model needs from a back end. `reference` is the specification of each operation.
+"""The operations in which a model is written, and what a back end must offer to run them.
+
+A model family writes its forward pass once, as calls of `Operations` on values that it cannot look
+into. The reference and Triton back ends run each call at once (`eager`). The CPU back end makes the
+calls once, at loading, and records them. `reference` is the specification of each operation.
 
 The KV pool is [blocks, layers, 2, kv_heads, block_size, head_dim], so that a block travels as one
 piece. A back end may order one layer's part of a block as it likes, and names that in `layout`.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 import warmfleet.compat  # noqa: F401  (old names keep importing)
 
-Linear = Callable[[Tensor], Tensor]  # [tokens, inputs] -> [tokens, outputs]
-Matrix = TypeVar("Matrix")
+# Each back end has its own types for these three.
+Value = Any  # Activations, with one row for each token
+Routes = Any  # Each token's chosen experts, and their weights
+Matrix = Any  # Weights, in the form in which the back end multiplies by them
+
+# What a matrix is for. A gated one holds the gate's outputs, then as many that they multiply.
+MatrixRole = Literal["plain", "gated", "router"]
 
 
 class Batch(NamedTuple):
@@ -30,74 +40,91 @@ class Heads(NamedTuple):
     head_dim: int
 
 
-class Kernels(Protocol):
-    layout: str
-
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        """Prepare a product with `weight`, [outputs, inputs], which the caller then drops."""
-
-    def plan(self, batch: Batch, heads: Heads, block_size: int) -> Any:
-        """Work out, once a step, what `rotate_and_store` and `attend` need in every layer."""
-
-    def add_norm(
-        self,
-        update: Tensor | None,  # [tokens, hidden]
-        residual: Tensor,  # [tokens, hidden]; `update` is added to it in place
-        weight: Tensor,  # [hidden]
-        eps: float,
-    ) -> Tensor:  # [tokens, hidden]: the RMSNorm of the new residual
-        ...
-
-    def rotate_and_store(
-        self,
-        qkv: Tensor,  # [tokens, (heads + 2 * kv_heads) * head_dim]
-        rotary: Tensor,  # [positions, 2, head_dim / 2], float32: cosines, then sines
-        head_norms: tuple[Tensor, Tensor, float] | None,  # Qwen3's query and key weights, and eps
-        kv: Tensor,  # The whole pool; this step's keys and values are written to it
-        layer: int,
-        plan: Any,
-    ) -> Tensor:  # [tokens, heads, head_dim]: the rotated queries
-        ...
-
-    def attend(
-        self,
-        queries: Tensor,  # [tokens, heads, head_dim]
-        kv: Tensor,  # Positions past a request's stop hold anything, NaN included
-        layer: int,
-        plan: Any,
-    ) -> Tensor:  # [tokens, heads * head_dim]
-        ...
-
-    def gate(
-        self,
-        gate_up: Tensor,  # [tokens, 2 * width]: the gate's half, then the other
-    ) -> Tensor:  # [tokens, width]: silu(gate) * up
-        ...
-
-
 class Projection(NamedTuple):
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None
 
 
-class Layer(NamedTuple, Generic[Matrix]):
-    attention_norm: Tensor
-    qkv: Matrix
-    head_norms: Tensor | None  # [2, head_dim]: Qwen3's, for queries and for keys
-    output: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
+class Norm(NamedTuple):
+    """An RMSNorm."""
 
-
-class Parameters(NamedTuple):
-    heads: Heads
+    weight: Tensor  # [width]
     eps: float
+
+
+class Attention(NamedTuple):
+    """One layer's causal attention, from its queries, keys and values to the heads' outputs."""
+
+    layer: int  # Its place in the KV pool
+    heads: Heads
+    scale: float  # Multiplies the scores before the softmax
+    # [positions, 2, rotary_dim / 2], float32: cosines, then sines. Only the first rotary_dim
+    # elements of a head are rotated, and element i pairs with element i + rotary_dim / 2.
     rotary: Tensor
-    embedding: Tensor
-    layers: Iterable[Layer[Projection]]  # Each is read from disk when it is reached.
-    final_norm: Tensor
-    head: Tensor  # The very object `embedding`, when the two are tied
+    head_norms: tuple[Norm, Norm] | None = None  # For each query and each key, before rotation
+    query_scales: Tensor | None = None  # [positions], float32: multiplies a token's queries
+
+
+class Routing(NamedTuple):
+    """How a mixture of experts turns its router's logits into a choice of experts."""
+
+    num_experts: int
+    top_k: int  # Experts for each token
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True  # Whether the chosen experts' scores are scaled to sum to 1
+    scale: float = 1.0  # Multiplies the weights, after that
+    bias: Tensor | None = None  # [experts]: added to scores for choosing, but not for weighting
+    # Experts form equal groups, each ranked by the sum of its two best, and only the best groups'
+    # experts can be chosen.
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+class Operations(Protocol):
+    """One step's arithmetic. The back end knows the step's tokens, positions and KV pool."""
+
+    def embed(self, table: Matrix, scale: float = 1.0) -> Value:
+        """Each token's row of the table, times `scale`. This starts the residual stream."""
+
+    def norm(self, residual: Value, norm: Norm) -> Value: ...
+
+    def project(self, x: Value, matrix: Matrix) -> Value:
+        """x @ weight.T + bias"""
+
+    def project_gate(self, x: Value, matrix: Matrix) -> Value:
+        """silu(gate) * up, where gate and up are the halves of a gated matrix's projection."""
+
+    def project_add(self, residual: Value, x: Value, matrix: Matrix, scale: float = 1.0) -> Value:
+        """residual + scale * project(x, matrix). It may overwrite `residual`."""
+
+    def attention(self, qkv: Value, attention: Attention) -> Value:
+        """Store this step's keys and values in the pool, and attend to all up to each token.
+
+        A row of `qkv` is the queries, then the keys, then the values.
+        """
+
+    def pick(self, x: Value) -> Value:
+        """Keep only the rows whose output the caller wants. No attention may follow."""
+
+    def route(self, x: Value, router: Matrix, routing: Routing) -> Routes: ...
+
+    def experts_gate(self, x: Value, routes: Routes, experts: Matrix) -> Value:
+        """`project_gate` of each token by each of its experts: top_k rows for a token."""
+
+    def experts_add(
+        self, residual: Value, x: Value, routes: Routes, experts: Matrix, scale: float = 1.0
+    ) -> Value:
+        """`project_add` of each row of `experts_gate` by its expert, times that one's weight."""
+
+
+class Definition(NamedTuple):
+    """A loaded model, as its family hands it to a back end."""
+
+    forward: Callable[[Operations], Value]  # Returns the picked rows' final hidden states, normed
+    unembedding: Matrix
+    logit_scale: float
+    dtype: torch.dtype
+    device: torch.device
 
 
 class Model(Protocol):
@@ -110,12 +137,21 @@ class Model(Protocol):
     def logits(self, hidden: Tensor) -> Tensor: ...
 
 
-@runtime_checkable
-class FusedKernels(Protocol):
-    """A back end that chains the operations of `Kernels` itself, with no return to Python."""
+class MatrixMaker(Protocol):
+    """Puts weights in a back end's own form. The caller then drops the tensors that it gave."""
+
+    def matrix(self, projection: Projection, role: MatrixRole) -> Matrix: ...
+
+    def experts(self, weights: Iterable[Tensor], count: int, role: MatrixRole) -> Matrix:
+        """Take `count` matrices of one shape. Each is read from disk when it is reached."""
+
+
+class Kernels(MatrixMaker, Protocol):
+    """A back end."""
 
     layout: str
 
-    def plan(self, batch: Batch, heads: Heads, block_size: int) -> Any: ...
+    def build(self, definition: Definition) -> Model: ...
 
-    def fuse(self, parameters: Parameters) -> Model: ...
+    def plan(self, batch: Batch, heads: Heads, block_size: int) -> Any:
+        """Work out, once a step, what attention needs in every layer."""

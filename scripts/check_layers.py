@@ -16,7 +16,7 @@ FORBIDDEN = {
     "worker": _NOT_ON_A_BARE_MACHINE,
     "router": (*_CLUSTER, "warmfleet.worker", "warmfleet.kernels", "torch"),
 }
-ALWAYS_ALLOWED = ("warmfleet.worker.protocol",)
+ALWAYS_ALLOWED = ("warmfleet.worker.protocol", "warmfleet.worker.tokenizer")
 
 
 def _imports(path: Path) -> Iterator[tuple[int, str]]:

@@ -5,10 +5,11 @@ from importlib import import_module
 
 import torch
 
-from warmfleet.kernels.interface import FusedKernels, Kernels
+from warmfleet.kernels.interface import Kernels
 from warmfleet.kernels.sampling import SamplingKernels
 from warmfleet.worker.config import EngineConfig
 from warmfleet.worker.engine import Engine
+from warmfleet.worker.model.census import take_census
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.model.weights import Weights, load_weights, random_weights
@@ -22,19 +23,18 @@ GPU_WARM_CONTEXT = 4096  # Long enough for attention to split contexts and to sh
 
 def build_engine(config: EngineConfig) -> Engine:
     """Serve the model in `config.folder`. Whatever a user can put right is a ValueError."""
-    model_config = ModelConfig.load(config.folder)
+    model_config = config.model or ModelConfig.load(config.folder)
     weights = load_weights(config.folder, getattr(torch, config.dtype), config.device)
     model = _load_model(config, model_config, weights, _kernels(config))
-    torch.set_num_threads(
-        1
-    )  # Between operations, torch's threads would spin on the kernels' cores.
+    # Between operations, torch's threads would spin on the kernels' cores.
+    torch.set_num_threads(1)
     return assemble_engine(config, model)
 
 
 def random_engine(
     config: EngineConfig,
     model_config: ModelConfig,
-    kernels: Kernels | FusedKernels,
+    kernels: Kernels,
     **options: bool | None,
 ) -> Engine:
     """An engine with random weights, which reads no file. `options` are `assemble_engine`'s."""
@@ -77,7 +77,7 @@ def assemble_engine(
     return Engine(scheduler, runner, f"{config.dtype} {shape} {model.kernels.layout}")
 
 
-def _kernels(config: EngineConfig) -> Kernels | FusedKernels:
+def _kernels(config: EngineConfig) -> Kernels:
     if config.device == "cpu":
         from warmfleet.kernels.cpu.backend import CpuKernels
 
@@ -95,27 +95,22 @@ def _sampling(config: EngineConfig) -> SamplingKernels:
 
 
 def _max_model_len(config: EngineConfig, model_config: ModelConfig) -> int:
-    wanted, most = config.scheduler.max_model_len, model_config.max_model_len
-    if wanted is not None and wanted > most:
-        raise ValueError(f"--max-model-len {wanted} is more than the model's own {most} tokens")
-    return wanted or most
+    return model_config.limited_to(config.scheduler.max_model_len).max_model_len
 
 
 def _load_model(
-    config: EngineConfig, shape: ModelConfig, weights: Weights, kernels: Kernels | FusedKernels
+    config: EngineConfig, shape: ModelConfig, weights: Weights, kernels: Kernels
 ) -> Transformer:
-    shape = replace(shape, max_model_len=_max_model_len(config, shape))
-    attention = 2 * (shape.num_heads + shape.num_kv_heads) * shape.head_dim
-    tables = shape.vocab_size * (1 if shape.tied_embeddings else 2)
-    num_rows = shape.num_layers * (attention + 3 * shape.intermediate_size) + tables
-    needed = num_rows * shape.hidden_size * getattr(torch, config.dtype).itemsize
+    shape = shape.limited_to(config.scheduler.max_model_len)
+    census = take_census(shape, weights)
+    needed = census.num_weights * getattr(torch, config.dtype).itemsize
     if config.device == "cpu":
         free, memory = free_host_bytes(), "memory"
     else:
         torch.cuda.empty_cache()
         free, memory = torch.cuda.mem_get_info()[0], "GPU memory"
     require(f"the model, in {config.dtype},", needed, free, memory, "choose a smaller one")
-    return Transformer(shape, weights, kernels)
+    return Transformer(shape, census, kernels)
 
 
 def _try_steps(config: EngineConfig, runner: ModelRunner, shape: ModelConfig) -> int | None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from warmfleet.worker.model.config import ModelConfig
+
 Admission = Literal["reserve", "optimistic"]
 Eviction = Literal["conversation", "lru"]
 Dtype = Literal["float32", "bfloat16", "float16"]
@@ -34,3 +36,4 @@ class EngineConfig:
     gpu_memory_utilization: float = 0.9
     workers_on_host: int = 1  # How many workers divide this machine's memory.
     scheduler: SchedulerConfig = SchedulerConfig()
+    model: ModelConfig | None = None  # None reads the folder's, which imports transformers.

@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from benchmarks.peers import report, workloads
-from benchmarks.peers.engines import ENGINES, Launch, Setup
+from benchmarks.peers.engines import ENGINES, Launch, Setup, default_cache_gib
 from benchmarks.peers.limits import measure_limits
 from benchmarks.peers.workloads import DECODE_BATCHES, PREFILL_LENGTHS, Figures, decode, prefill
 from benchmarks.servers import HOST, MODEL, OUT, download, hardware, note, serving
@@ -87,18 +87,19 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     parser.add_argument("--repeats", type=int, default=3, help="a rate is the median of this many")
-    parser.add_argument("--cache-gib", type=int, default=3, help="each engine's KV cache")
+    parser.add_argument("--cache-gib", type=int, help="each engine's KV cache; by default, enough")
     parser.add_argument("--out", type=Path, default=OUT, help="the folder for results and logs")
     parser.add_argument("--prepare", action="store_true", help="only install and fill caches")
     arguments = parser.parse_args()
-    if min(arguments.repeats, arguments.cache_gib) < 1:
+    if arguments.repeats < 1 or (arguments.cache_gib is not None and arguments.cache_gib < 1):
         parser.error("--repeats and --cache-gib must be at least 1")
     return arguments
 
 
 def main() -> None:
     arguments = parse_arguments()
-    setup = Setup(download(arguments.model), arguments.cache_gib)
+    folder = download(arguments.model)
+    setup = Setup(folder, arguments.cache_gib or default_cache_gib(folder))
     try:
         launches = {name: ENGINES[name](setup) for name in arguments.engines}
     except RuntimeError as error:

@@ -1,5 +1,6 @@
 """How each engine is installed and started, in its best set-up for a CPU."""
 
+import math
 import sys
 import tarfile
 from collections.abc import Callable
@@ -27,14 +28,22 @@ class Setup:
 
     @property
     def cache_tokens(self) -> int:
-        config = ModelConfig.load(self.folder)
-        token_bytes = 2 * 2 * config.num_layers * config.num_kv_heads * config.head_dim
-        return (self.cache_gib << 30) // token_bytes
+        return (self.cache_gib << 30) // _token_bytes(self.folder)
 
     @property
     def model_key(self) -> str:
         """Names the model's files. A hub snapshot's folder is named for its revision."""
         return "-".join(self.folder.parts[-3:]).strip("/-")
+
+
+def default_cache_gib(folder: Path) -> int:
+    """Enough for llama.cpp, which divides its cache evenly among its slots, and at least 3."""
+    return max(3, math.ceil(MAX_RUNNING * MAX_MODEL_LEN * _token_bytes(folder) / 2**30))
+
+
+def _token_bytes(folder: Path) -> int:
+    config = ModelConfig.load(folder)
+    return 2 * 2 * config.num_layers * config.num_kv_heads * config.head_dim
 
 
 class Launch(NamedTuple):

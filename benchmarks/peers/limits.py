@@ -1,6 +1,7 @@
 """What these cores can do at best, in the units of the engines' figures."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from pathlib import Path
 from time import perf_counter
 
@@ -8,7 +9,11 @@ import torch
 
 from benchmarks.peers.workloads import DECODE_BATCHES, PREFILL_LENGTHS, Figures
 from benchmarks.servers import cores
+from warmfleet.kernels.interface import MatrixRole, Projection
+from warmfleet.worker.model.census import take_census
 from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.families import find_family
+from warmfleet.worker.model.loader import Loader
 
 BUFFER_BYTES = 1 << 30  # Far larger than any processor's cache.
 PREFILL_ROWS = (512, 2048)  # An engine is free to cut a prompt into chunks of either size.
@@ -30,11 +35,29 @@ def measure_limits(folder: Path) -> dict[str, Figures]:
 
 
 def _shapes(config: ModelConfig) -> list[tuple[int, int]]:
-    """Every matrix of the model as (outputs, inputs), with the output head last."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    layer = [(queries + 2 * keys, hidden), (hidden, queries), (2 * inner, hidden), (hidden, inner)]
-    return [*layer * config.num_layers, (config.vocab_size, hidden)]
+    """Every matrix that one token meets, as (outputs, inputs), with the unembedding last.
+
+    So a mixture's limits are those of a batch whose tokens all choose the same experts.
+    """
+    lister = _ShapeLister(config.options.get("num_experts_per_tok", 0))
+    census = take_census(config, lambda name, shape: torch.empty(shape))
+    family = find_family(config.model_type)(config, Loader(census, lister))
+    return [*lister.shapes[1 if census.tied else 2 :], family.unembedding]
+
+
+class _ShapeLister:
+    def __init__(self, top_k: int) -> None:
+        self.shapes: list[tuple[int, int]] = []
+        self._top_k = top_k
+
+    def matrix(self, projection: Projection, role: MatrixRole) -> tuple[int, int]:
+        outputs, inputs = projection.weight.shape
+        self.shapes.append((outputs, inputs))
+        return outputs, inputs
+
+    def experts(self, weights: Iterable[torch.Tensor], count: int, role: MatrixRole) -> None:
+        for weight in islice(weights, self._top_k):
+            self.matrix(Projection(weight, None), role)
 
 
 def _read_bandwidth() -> float:

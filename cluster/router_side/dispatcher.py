@@ -58,12 +58,14 @@ class Dispatcher:
                 message = f"{flight.lost_workers} workers in a row were lost on this request."
                 flight.fail(Refusal(422, message, code="request_kills_workers"))
 
-    def retry_parked(self) -> None:
+    def retry_parked(self, trouble: str = "") -> None:
+        """With `trouble`, the reason why no worker is coming, only begun answers keep waiting."""
         now_s = time.monotonic()
         for flight, since_s in list(self._parked.items()):
             flight.refused_by.clear()
-            if now_s - since_s > _MAX_WAIT_FOR_WORKER_S:
-                flight.fail(Refusal(503, "No worker is up.", code="no_worker", retry_after_s=10))
+            if now_s - since_s > _MAX_WAIT_FOR_WORKER_S or (trouble and not flight.is_admitted):
+                message = f"No worker is up. {trouble}".strip()
+                flight.fail(Refusal(503, message, code="no_worker", retry_after_s=10))
             else:
                 self.send(flight)
 

@@ -65,6 +65,8 @@ class Fleet:
         self._workers = self._dispatcher.workers
         self._addresses: Collection[Address] = ()
         self._keepers: dict[Address, asyncio.Task[None]] = {}
+        self._refusals: dict[Address, str] = {}  # Why each worker that is up cannot be used
+        self.start_error = ""  # Why the last worker did not start, if its owner knows
         self._was_whole = False
         path = settings.record_trace
         self._recorder = TraceRecorder(path, settings.block_size) if path else None
@@ -91,7 +93,21 @@ class Fleet:
             if address not in self._keepers:
                 self._keepers[address] = asyncio.create_task(self._keep_link(address))
 
+    @property
+    def num_workers(self) -> int:
+        return len(self._workers)
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether some worker is up, and does not belong with this router."""
+        return bool(self._refusals)
+
     # What the HTTP layer calls.
+
+    @property
+    def trouble(self) -> str:
+        """Why there is no worker, when waiting alone may not bring one."""
+        return "" if self._workers else next(iter(self._refusals.values()), self.start_error)
 
     @property
     def healthy(self) -> bool:
@@ -130,19 +146,21 @@ class Fleet:
     # Links.
 
     async def _keep_link(self, address: Address) -> None:
-        refusal = ""
         while address in self._addresses:
             try:
-                await self._listen(
-                    await WorkerClient.open(address, self._credentials, self._process)
-                )
+                worker = await WorkerClient.open(address, self._credentials, self._process)
+                self._refusals.pop(address, None)
+                await self._listen(worker)
             except LinkRefused as error:
-                if refusal != (refusal := str(error)):
+                refusal = f"A worker cannot be used: {error}."
+                if self._refusals.get(address) != refusal:
                     log.warning("Not using the worker at %s:%d: %s", *address, error)
+                self._refusals[address] = refusal
             except LINK_ERRORS:
                 pass
             await asyncio.sleep(_RECONNECT_S)
         del self._keepers[address]
+        self._refusals.pop(address, None)
 
     async def _listen(self, worker: WorkerClient) -> None:
         self._dispatcher.add_worker(worker)
@@ -188,7 +206,7 @@ class Fleet:
                 if worker.link.silent_beats > _WORKER_SILENT_BEATS:
                     worker.link.close()
             self._placer.set_routers(self._process.id, [router.id for router in self._routers()])
-            self._dispatcher.retry_parked()
+            self._dispatcher.retry_parked(self.trouble)
 
     # Figures.
 

@@ -78,6 +78,10 @@ class WorkerServer:
         self.address: Address = (host, self._server.sockets[0].getsockname()[1])
         self._tasks = [asyncio.create_task(job) for job in (self._beat(), self._index.run())]
 
+    @property
+    def num_routers(self) -> int:
+        return len(self._routers)
+
     def check_health(self) -> None:
         if failure := self._engine.failure:
             self.close()

@@ -1,8 +1,10 @@
-"""Products with weights. One task multiplies a band of rows by one panel of 32 columns.
+"""Products with weights, one band of rows by one panel of 32 columns at a time.
 
 A panel is one run of memory, in the order in which the inner loop reads it. While it is in use
 the next one is prefetched, so the same code serves one row and thousands.
 """
+
+from typing import NamedTuple
 
 from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
@@ -20,11 +22,28 @@ from warmfleet.kernels.cpu.simd.native import (
 from warmfleet.kernels.cpu.simd.squeeze import add_strays, restore
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
 from warmfleet.kernels.cpu.simd.vectors import LANES, LOG2_E, exp2, load, minimum, store
-from warmfleet.kernels.cpu.stage import Op, Precision
+from warmfleet.kernels.cpu.stage import Epilogue, Precision
 
 BAND_ROWS = 32 * TILE_ROWS  # A band's inputs stay in the second-level cache.
 MAX_SQUEEZED_ROWS = 6 * TILE_ROWS  # For more, it is cheaper to restore the panel once.
 LEAD_BYTES = 8192  # How far a lone tile prefetches ahead of itself
+
+
+class Panel(NamedTuple):
+    place: int  # Among the panels of its matrix
+    address: int
+    num_bytes: int
+    squeezed: int
+
+
+class Band(NamedTuple):
+    """Rows [top, bottom) of a product. The lists are addresses, and are 0 for a dense layer."""
+
+    top: int
+    bottom: int
+    sources: int  # int64: the row of the source that each reads, if not its own
+    targets: int  # int64: the row of the target that each writes, if not its own
+    weights: int  # float32: a factor for each
 
 
 @compiled
@@ -33,65 +52,87 @@ def panel_address(stage: Record, task: int) -> int:
 
 
 @compiled
+def band_height(num_rows: int) -> int:
+    """Divide rows into as few bands as will do, all of about one height and of whole tiles."""
+    return ceil_div(num_rows, ceil_div(num_rows, BAND_ROWS) * TILE_ROWS) * TILE_ROWS
+
+
+@compiled
 def project(stage: Record, num_rows: int, task: int, upcoming: int, precision: Precision) -> None:
+    """One task of a dense product is one band by one panel."""
+    (band, place), height = divmod(task, stage.num_panels), band_height(num_rows)
+    panel = Panel(place, panel_address(stage, task), stage.panel_bytes, stage.squeezed)
+    rows = Band(band * height, min((band + 1) * height, num_rows), 0, 0, 0)
+    multiply_band(stage, rows, panel, upcoming, precision)
+
+
+@compiled
+def multiply_band(
+    stage: Record, band: Band, panel: Panel, upcoming: int, precision: Precision
+) -> None:
     """`upcoming` is the address of the panel that this thread is likely to need next."""
-    band, panel = divmod(task, stage.num_panels)
-    height = ceil_div(num_rows, ceil_div(num_rows, BAND_ROWS) * TILE_ROWS) * TILE_ROWS
-    top, bottom = band * height, min((band + 1) * height, num_rows)
-    pair, address = 4 // itemsize(precision.operand), panel_address(stage, task)
+    pair, num_tiles = 4 // itemsize(precision.operand), ceil_div(band.bottom - band.top, TILE_ROWS)
     num_steps, half_bytes = stage.width // pair, LANES * pair * itemsize(precision.stored)
-    gate_up = local(TILE_ROWS * TILE_COLUMNS, FLOAT32)
-    restored = local(stage.squeezed * stage.width * TILE_COLUMNS, precision.stored)
-    weights = Walk(at(address, precision.stored), half_bytes, 2 * half_bytes)
-    squeezed = stage.squeezed != 0 and height <= MAX_SQUEEZED_ROWS
-    if stage.squeezed and not squeezed:
-        restore(restored, at(address, INT32), stage.width)
+    sums, offsets = local(TILE_ROWS * TILE_COLUMNS, FLOAT32), local(TILE_ROWS, INT64)
+    restored = local(panel.squeezed * stage.width * TILE_COLUMNS, precision.stored)
+    weights = Walk(at(panel.address, precision.stored), half_bytes, 2 * half_bytes)
+    squeezed = panel.squeezed != 0 and num_tiles * TILE_ROWS <= MAX_SQUEEZED_ROWS
+    if panel.squeezed and not squeezed:
+        restore(restored, at(panel.address, INT32), stage.width)
         weights = Walk(restored, half_bytes, 2 * half_bytes)
-    if height == TILE_ROWS:
-        upcoming = address + LEAD_BYTES
+    if num_tiles == 1:
+        upcoming = panel.address + LEAD_BYTES
+    # The tiles share the prefetching, so that it ends when they do.
     num_turns, touches = (num_steps // 2, 3) if squeezed else (num_steps, 2)
-    pace = ceil_div(stage.panel_bytes, height // TILE_ROWS * num_turns)
-    for row in range(top, bottom, TILE_ROWS):
-        count, adding = min(TILE_ROWS, bottom - row), stage.op == Op.PROJECT_ADD
-        source = at(stage.source, precision.operand) + row * stage.source_pitch
-        left, output = Rows(source, stage.source_pitch), Rows(gate_up, TILE_COLUMNS)
-        if stage.op != Op.PROJECT_GATE:
-            corner = row * stage.target_pitch + panel * TILE_COLUMNS
-            output = Rows(at(stage.target, FLOAT32) + corner, stage.target_pitch)
+    pace = ceil_div(panel.num_bytes, max(num_tiles, 1) * num_turns)
+    left, output = Rows(at(stage.source, precision.operand), offsets), Rows(sums, TILE_COLUMNS)
+    for top in range(band.top, band.bottom, TILE_ROWS):
+        count = min(TILE_ROWS, band.bottom - top)
+        for row in range(count):
+            offsets[row] = _look_up(band.sources, top + row) * stage.source_pitch
         ahead = Walk(at(upcoming, FLOAT32), pace // touches, pace)
         upcoming += pace * num_turns
         if squeezed:
-            multiply(output, adding, left, count, at(address, INT32), ahead, num_steps)
-            add_strays(output, left, count, at(address, INT32), stage.width)
+            multiply(output, False, left, count, at(panel.address, INT32), ahead, num_steps)
+            add_strays(output, left, count, at(panel.address, INT32), stage.width)
         else:
-            multiply(output, adding, left, count, weights, ahead, num_steps)
-        if stage.bias:
-            _add_bias(output, count, at(stage.bias, FLOAT32) + panel * TILE_COLUMNS)
-        if stage.op == Op.PROJECT_GATE:
-            gated = at(stage.target, precision.operand) + row * stage.target_pitch + panel * LANES
-            _gate(Rows(gated, stage.target_pitch), gate_up, count, precision)
+            multiply(output, False, left, count, weights, ahead, num_steps)
+        for row in range(count):
+            _finish_row(stage, band, top + row, panel.place, sums + row * TILE_COLUMNS, precision)
 
 
 @compiled
-def _add_bias(output: Rows, num_rows: int, bias: Pointer) -> None:
-    for row in range(num_rows):
-        for column in range(0, TILE_COLUMNS, LANES):
-            place = output.start + row * output.pitch + column
-            store(place, load(place) + load(bias + column))
+def _look_up(rows: int, row: int) -> int:
+    return at(rows, INT64)[row] if rows else row
 
 
 @compiled
-def _gate(output: Rows, gate_up: Pointer, num_rows: int, precision: Precision) -> None:
-    """A gated panel holds 16 columns of the gate, then the same 16 of the other projection."""
-    for row in range(num_rows):
-        gate, up = load(gate_up + row * TILE_COLUMNS), load(gate_up + row * TILE_COLUMNS + LANES)
-        decay = exp2(minimum(gate * -LOG2_E, 80.0), precision.operand)
-        store(output.start + row * output.pitch, gate * up / (decay + 1.0))
+def _finish_row(
+    stage: Record, band: Band, row: int, place: int, sums: Pointer, precision: Precision
+) -> None:
+    """Apply the bias and the epilogue to one row's 32 sums."""
+    low, high = load(sums), load(sums + LANES)
+    if stage.bias:
+        bias = at(stage.bias, FLOAT32) + place * TILE_COLUMNS
+        low, high = low + load(bias), high + load(bias + LANES)
+    start = _look_up(band.targets, row) * stage.target_pitch
+    if stage.epilogue == Epilogue.GATE:  # A gated panel has 16 of the gate, then the same 16 of up.
+        decay = exp2(minimum(low * -LOG2_E, 80.0), precision.operand)
+        gated = at(stage.target, precision.operand) + start + place * LANES
+        store(gated, low * high / (decay + 1.0))
+        return
+    scale = stage.scale * at(band.weights, FLOAT32)[row] if band.weights else stage.scale
+    target = at(stage.target, FLOAT32) + start + place * TILE_COLUMNS
+    low, high = low * scale, high * scale
+    if stage.epilogue == Epilogue.ADD:
+        low, high = low + load(target), high + load(target + LANES)
+    store(target, low)
+    store(target + LANES, high)
 
 
 @compiled
 def embed(stage: Record, step: Record, row: int, precision: Precision) -> None:
-    """Read a token's column out of a packed table, which the output head may share."""
+    """Read a token's column out of a packed table, which may also be the unembedding."""
     panel, column = divmod(at(step.tokens, INT64)[row], TILE_COLUMNS)
     pair = 4 // itemsize(precision.operand)
     source = at(panel_address(stage, panel), precision.stored)
@@ -105,4 +146,4 @@ def embed(stage: Record, step: Record, row: int, precision: Precision) -> None:
         gathered[index] = source[(index // pair * TILE_COLUMNS + column) * pair + index % pair]
     target = at(stage.target, FLOAT32) + row * stage.target_pitch
     for index in range(0, stage.target_pitch, LANES):
-        store(target + index, load(gathered + index))
+        store(target + index, load(gathered + index) * stage.scale)

@@ -23,6 +23,18 @@ class Packed(NamedTuple):
     width: int  # Inputs, padded to whole pairs
     squeezed: bool
     bias: Tensor | None  # float32
+    inputs: int  # These two are not padded. A gated matrix counts its outputs after gating.
+    outputs: int
+
+
+class PackedExperts(NamedTuple):
+    each: list[Packed]
+    table: Tensor  # [experts, 3], int64, as `Stage.weights` describes it
+
+    @classmethod
+    def of(cls, each: list[Packed]) -> "PackedExperts":
+        rows = [(one.panels.data_ptr(), one.panels.shape[1], int(one.squeezed)) for one in each]
+        return cls(each, torch.tensor(rows, dtype=torch.int64))
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -31,6 +43,10 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     memory = np.empty(size + PAGE_BYTES, np.uint8)
     start = -memory.ctypes.data % PAGE_BYTES
     return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+
+
+def padded(width: int) -> int:
+    return math.ceil(width / TILE_COLUMNS) * TILE_COLUMNS
 
 
 def pad(tensor: Tensor, multiple: int, axis: int = -1) -> Tensor:
@@ -49,16 +65,17 @@ class Packer:
     def pack(self, projection: Projection) -> Packed:
         weight = pad(pad(projection.weight, self._pair), TILE_COLUMNS, axis=-2).contiguous()
         bias = None if projection.bias is None else pad(projection.bias.float(), TILE_COLUMNS)
+        outputs, inputs = projection.weight.shape
         num_panels, width = len(weight) // TILE_COLUMNS, weight.shape[1]
         units = weight.view(torch.int32) if self._pair == 2 else weight  # A pair moves as one.
         ordered = units.view(num_panels, TILE_COLUMNS, -1).transpose(1, 2)
         if self._pair == 2 and width % 4 == 0 and width <= MAX_WIDTH:
             panels = self._room(num_panels, 4 * squeezed_words(width))
             if all(map(_squeeze, panels.split(BATCH_PANELS), ordered.split(BATCH_PANELS))):
-                return Packed(self._claim(panels), width, True, bias)
+                return Packed(self._claim(panels), width, True, bias, inputs, outputs)
         panels = self._room(num_panels, weight.nbytes // num_panels)
         panels.view(ordered.dtype).view(ordered.shape).copy_(ordered)
-        return Packed(self._claim(panels), width, False, bias)
+        return Packed(self._claim(panels), width, False, bias, inputs, outputs)
 
     def pack_gated(self, gate_up: Projection) -> Packed:
         """Give each panel 16 columns of the gate and the 16 that they multiply."""
@@ -69,7 +86,7 @@ class Packer:
 
         weight, bias = gate_up
         bias = None if bias is None else interleave(bias[:, None])[:, 0]
-        return self.pack(Projection(interleave(weight), bias))
+        return self.pack(Projection(interleave(weight), bias))._replace(outputs=len(weight) // 2)
 
     def _room(self, num_panels: int, panel_bytes: int) -> Tensor:
         size = num_panels * panel_bytes

@@ -14,6 +14,7 @@ from warmfleet.kernels.cpu.simd.native import (
     Pointer,
     Record,
     at,
+    ceil_div,
     compiled,
     copy,
     itemsize,
@@ -27,7 +28,7 @@ from warmfleet.kernels.cpu.stage import Precision
 def norm(stage: Record, step: Record, row: int, precision: Precision) -> None:
     source = at(stage.source, FLOAT32) + row * stage.source_pitch
     target = at(stage.target, precision.operand) + row * stage.target_pitch
-    _rms_norm(target, source, at(stage.weights, FLOAT32), stage.width, step.eps)
+    _rms_norm(target, source, at(stage.weights, FLOAT32), stage.width, stage.eps)
 
 
 @compiled
@@ -43,9 +44,9 @@ def _rms_norm(target: Pointer, source: Pointer, weight: Pointer, width: int, eps
 
 @compiled
 def pick(stage: Record, step: Record, row: int) -> None:
-    """Copy one wanted row. Its width and pitches count 4-byte words, whatever it holds."""
-    source = at(stage.source, FLOAT32) + at(step.picks, INT64)[row] * stage.source_pitch
-    copy(at(stage.target, FLOAT32) + row * stage.target_pitch, source, stage.width)
+    """Copy one wanted row. The stage's width is a row's pitch, in 4-byte words of any type."""
+    source = at(stage.source, FLOAT32) + at(step.picks, INT64)[row] * stage.width
+    copy(at(stage.target, FLOAT32) + row * stage.width, source, stage.width)
 
 
 @compiled
@@ -64,24 +65,29 @@ def rotate_and_store(stage: Record, step: Record, row: int, precision: Precision
     """Write one token's keys and values, and its queries, scaled for a softmax in base 2."""
     head_dim, pair = step.head_dim, 4 // itemsize(precision.operand)
     request, position = at(step.requests, INT64)[row], at(step.positions, INT64)[row]
-    angles = at(step.rotary, FLOAT32) + position * step.head_pitch
+    angles = (
+        at(stage.rotary, FLOAT32) + position * ceil_div(stage.rotary_dim, 2 * LANES) * 2 * LANES
+    )
+    scale = LOG2_E * stage.scale
+    if stage.query_scales:
+        scale *= at(stage.query_scales, FLOAT32)[position]
     qkv = at(stage.source, FLOAT32) + row * stage.source_pitch
-    normed, head = local(step.head_pitch + LANES, FLOAT32), local(step.head_pitch, precision.stored)
+    normed = local(step.head_pitch + LANES, FLOAT32)
+    head = local(step.head_pitch + LANES, precision.stored)
     queries = at(stage.target, precision.operand) + row * stage.target_pitch
     slot = position % step.strip_size
     for index in range(step.num_heads + step.num_kv_heads):
         source, kv_head = qkv + index * head_dim, index - step.num_heads
         if stage.weights:  # [2, head_pitch]: the queries' norm, then the keys'
             weight = at(stage.weights, FLOAT32) + (step.head_pitch if kv_head >= 0 else 0)
-            _rms_norm(normed, source, weight, head_dim, step.eps)
+            _rms_norm(normed, source, weight, head_dim, stage.eps)
             source = normed
         if kv_head < 0:
-            scale = LOG2_E / math.sqrt(head_dim)
-            _rotate(queries + index * step.head_pitch, source, angles, step, scale)
+            _rotate(queries + index * step.head_pitch, source, angles, stage, step, scale)
             continue
         plane = stage.layer * step.num_kv_heads + kv_head
         strip = find_strip(step, request, position - slot, plane, precision)
-        _rotate(head, source, angles, step, 1.0)
+        _rotate(head, source, angles, stage, step, 1.0)
         for depth in range(0, head_dim, pair):
             copy(strip + depth * step.strip_size + slot * pair, head + depth, pair)
         source = qkv + (index + step.num_kv_heads) * head_dim
@@ -93,13 +99,17 @@ def rotate_and_store(stage: Record, step: Record, row: int, precision: Precision
 
 
 @compiled
-def _rotate(target: Pointer, source: Pointer, angles: Pointer, step: Record, scale: float) -> None:
-    half = step.head_dim // 2
-    cosines, sines = angles, angles + step.head_pitch // 2
-    # The first half is finished first, because its last store may run over into the second.
+def _rotate(
+    target: Pointer, source: Pointer, angles: Pointer, stage: Record, step: Record, scale: float
+) -> None:
+    half = stage.rotary_dim // 2
+    cosines, sines = angles, angles + ceil_div(half, LANES) * LANES
+    # The three parts are written in order, because each one's last store may run into the next.
     for index in range(0, half, LANES):
         x, y = load(source + index), load(source + half + index)
         store(target + index, (x * load(cosines + index) - y * load(sines + index)) * scale)
     for index in range(0, half, LANES):
         x, y = load(source + index), load(source + half + index)
         store(target + half + index, (y * load(cosines + index) + x * load(sines + index)) * scale)
+    for index in range(stage.rotary_dim, step.head_dim, LANES):
+        store(target + index, load(source + index) * scale)

@@ -4,38 +4,68 @@ A pass through the model is a list of stages, built once. A stage is split into 
 in any order, and starts when the one before has ended. Fields hold sizes and raw addresses.
 """
 
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
 
 class Op(IntEnum):
-    EMBED = 0
-    NORM = 1
-    ROTATE_AND_STORE = 2
-    ATTEND = 3
-    MERGE = 4
-    PICK = 5
-    PROJECT = 6  # The three products come last: target = source x weights,
-    PROJECT_ADD = 7  # target += source x weights,
-    PROJECT_GATE = 8  # and target = silu(gate) * up.
+    EMBED = auto()
+    NORM = auto()
+    ROTATE_AND_STORE = auto()
+    ATTEND = auto()
+    MERGE = auto()
+    PICK = auto()
+    PROJECT = auto()
+    ROUTE = auto()
+    SORT_BY_EXPERT = auto()
+    EXPERTS_GATE = auto()
+    EXPERTS_ADD = auto()
+
+
+class Epilogue(IntEnum):
+    """What a product does with its sums."""
+
+    STORE = auto()  # target = scale * sums
+    ADD = auto()  # target += scale * sums
+    GATE = auto()  # target = silu(gate) * up
 
 
 class Stage(NamedTuple):
+    """An address of 0 means that there is no such thing."""
+
     op: int
+    picked: int = 0  # Whether it works on the wanted rows alone
     source: int = 0
     source_pitch: int = 0  # Elements from one row to the next
     target: int = 0
     target_pitch: int = 0
     width: int = 0  # Elements in a source row
+    scale: float = 1.0
+    eps: float = 0.0
+    # A matrix's panels, a norm's weight, or for experts an int64 table with a row of (weights,
+    # panel_bytes, squeezed) for each
     weights: int = 0
-    bias: int = 0  # 0 when there is none
+    bias: int = 0
+    # Products
+    epilogue: int = 0
     num_panels: int = 0
     panel_bytes: int = 0
     squeezed: int = 0
+    # Attention
     layer: int = 0
-    picked: int = 0  # Whether it works on the wanted rows alone
+    rotary: int = 0  # float32 [positions, 2, rotary_dim / 2 padded to whole vectors]
+    rotary_dim: int = 0
+    query_scales: int = 0
+    # Experts, as `interface.Routing` describes them
+    routes: int = 0  # What SORT_BY_EXPERT wrote
+    num_experts: int = 0
+    top_k: int = 0
+    softmax: int = 0
+    normalize: int = 0
+    num_groups: int = 0
+    top_groups: int = 0
 
 
 class Pass(NamedTuple):
@@ -46,19 +76,16 @@ class Pass(NamedTuple):
     num_picked: int = 0
     tokens: int = 0  # int64
     picks: int = 0  # int64: the wanted rows
-    # The model
+    # The pool
     num_heads: int = 0
     num_kv_heads: int = 0
     head_dim: int = 0
     head_pitch: int = 0  # head_dim, padded to whole tiles
-    rotary: int = 0  # float32 [positions, 2, head_pitch / 2]
-    eps: float = 0.0
-    # The pool
     kv: int = 0
     block_size: int = 0
     block_pitch: int = 0
     strip_size: int = 0  # Positions that are stored together; 16 unless the block size forbids it
-    # The plan, as `plan.Plan` describes it
+    # The plan, as `plan.CpuPlan` describes it
     block_ids: int = 0
     max_blocks: int = 0
     requests: int = 0

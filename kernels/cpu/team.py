@@ -14,6 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.kernels.cpu.attention import attend, merge
+from warmfleet.kernels.cpu.experts import (
+    ADD_TASKS_PER_THREAD,
+    GATE_TASKS_PER_THREAD,
+    experts_add,
+    experts_gate,
+    route,
+    sort_by_expert,
+)
 from warmfleet.kernels.cpu.linear import BAND_ROWS, embed, panel_address, project
 from warmfleet.kernels.cpu.rowwise import norm, pick, rotate_and_store
 from warmfleet.kernels.cpu.simd.native import (
@@ -69,7 +77,7 @@ def _work(thread: int, stages: Any, steps: Any, counters: Any, stored: Any, oper
     for index in range(len(stages)):
         stage, taken = stages[index], at(np.int64(counters.ctypes.data), INT64) + index
         while next_product < len(stages) - 1 and (
-            next_product <= index or stages[next_product].op < Op.PROJECT
+            next_product <= index or stages[next_product].op != Op.PROJECT
         ):
             next_product += 1
         num_tasks, num_done = _count_tasks(stage, step), 0
@@ -80,17 +88,16 @@ def _work(thread: int, stages: Any, steps: Any, counters: Any, stored: Any, oper
                 task = start + fetch_add(taken + owner * pitch, 1)
                 if task >= stop:
                     break
-                if stage.op >= Op.PROJECT:
+                if stage.op == Op.PROJECT:
+                    # Prefetch the next task's weights, or at the end the next product's.
                     after, its_task = stage, task + 1
-                    if its_task == stop and stages[next_product].op >= Op.PROJECT:
+                    if its_task == stop and stages[next_product].op == Op.PROJECT:
                         after = stages[next_product]
                         its_task = _count_tasks(after, step) * thread // num_threads
                     upcoming = panel_address(after, its_task)
                     project(stage, _count_rows(stage, step), task, upcoming, precision)
-                elif stage.op == Op.ATTEND:
-                    attend(stage, step, task, precision)
                 else:
-                    _work_on_rows(stage, step, task, num_tasks, precision)
+                    _do_task(stage, step, task, num_tasks, precision)
                 num_done += 1
         _finish(taken + num_threads * pitch, num_done, num_tasks)
 
@@ -102,30 +109,51 @@ def _count_rows(stage: Record, step: Record) -> int:
 
 @compiled
 def _count_tasks(stage: Record, step: Record) -> int:
+    """This reads no buffer, since a late thread may call it after the stage has ended."""
     num_rows = _count_rows(stage, step)
-    if stage.op >= Op.PROJECT:
+    if stage.op == Op.PROJECT:
         return ceil_div(num_rows, BAND_ROWS) * stage.num_panels
     if stage.op == Op.ATTEND:
         return step.num_pieces * step.num_kv_heads
+    if stage.op == Op.SORT_BY_EXPERT:
+        return 1
+    if stage.op == Op.EXPERTS_GATE:
+        return GATE_TASKS_PER_THREAD * step.num_threads
+    if stage.op == Op.EXPERTS_ADD:
+        return min(ADD_TASKS_PER_THREAD * step.num_threads, stage.num_panels)
     return max(ceil_div(num_rows, MAX_TASK_ROWS), min(num_rows, step.num_threads))
 
 
 @compiled
-def _work_on_rows(
-    stage: Record, step: Record, task: int, num_tasks: int, precision: Precision
-) -> None:
+def _do_task(stage: Record, step: Record, task: int, num_tasks: int, precision: Precision) -> None:
     num_rows = _count_rows(stage, step)
-    for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
-        if stage.op == Op.NORM:
-            norm(stage, step, row, precision)
-        elif stage.op == Op.ROTATE_AND_STORE:
-            rotate_and_store(stage, step, row, precision)
-        elif stage.op == Op.MERGE:
-            merge(stage, step, row, precision)
-        elif stage.op == Op.EMBED:
-            embed(stage, step, row, precision)
-        else:
-            pick(stage, step, row)
+    if stage.op == Op.ATTEND:
+        attend(stage, step, task, precision)
+    elif stage.op == Op.SORT_BY_EXPERT:
+        sort_by_expert(stage, num_rows)
+    elif stage.op == Op.EXPERTS_GATE:
+        experts_gate(stage, num_rows, task, num_tasks, precision)
+    elif stage.op == Op.EXPERTS_ADD:
+        experts_add(stage, num_rows, task, num_tasks, precision)
+    else:
+        for row in range(num_rows * task // num_tasks, num_rows * (task + 1) // num_tasks):
+            _do_row(stage, step, row, precision)
+
+
+@compiled
+def _do_row(stage: Record, step: Record, row: int, precision: Precision) -> None:
+    if stage.op == Op.NORM:
+        norm(stage, step, row, precision)
+    elif stage.op == Op.ROTATE_AND_STORE:
+        rotate_and_store(stage, step, row, precision)
+    elif stage.op == Op.MERGE:
+        merge(stage, step, row, precision)
+    elif stage.op == Op.ROUTE:
+        route(stage, row)
+    elif stage.op == Op.EMBED:
+        embed(stage, step, row, precision)
+    elif stage.op == Op.PICK:
+        pick(stage, step, row)
 
 
 @compiled

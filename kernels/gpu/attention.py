@@ -21,6 +21,7 @@ def attend(
     kv: Tensor,  # [blocks, layers, 2, kv_heads, block_size, head_dim]
     layer: int,
     plan: GpuPlan,
+    scale: float | None = None,  # None is head_dim ** -0.5
 ) -> Tensor:  # [tokens, heads * head_dim]; the rows of padding are not written
     num_heads, num_kv_heads, head_dim = plan.heads
     assert queries.is_contiguous() and kv.is_contiguous()
@@ -44,7 +45,7 @@ def attend(
         grid = (items.numel() // COLUMNS.wide * num_kv_heads, -(-item_tokens * group // tile.rows))
         _attend[grid](
             *(queries, kv, output, partials, log_sums, items, tables.rows, tables.block_ids, layer),
-            SCALE=math.log2(math.e) / math.sqrt(head_dim),
+            SCALE=math.log2(math.e) * (head_dim**-0.5 if scale is None else scale),
             GROUP=group,
             KV_HEADS=num_kv_heads,
             HEAD_DIM=head_dim,

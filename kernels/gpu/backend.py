@@ -1,32 +1,29 @@
 """The GPU back end: Triton kernels between PyTorch's matrix products."""
 
-from functools import partial
-
 import torch
-from torch import Tensor
 
-from warmfleet.kernels.gpu import attention, pointwise
+from warmfleet.kernels.eager import EagerKernels
+from warmfleet.kernels.gpu import attention, pointwise, routing
+from warmfleet.kernels.gpu import experts as grouped
 from warmfleet.kernels.gpu.plan import GpuPlan, make_plan
 from warmfleet.kernels.gpu.tuning import Tuning, tuning_for
-from warmfleet.kernels.interface import Batch, Heads, Linear
+from warmfleet.kernels.interface import Batch, Heads
 
 
-class TritonKernels:
+class TritonKernels(EagerKernels):
     """Runs on the current GPU, or with none on the CPU, which takes TRITON_INTERPRET=1."""
 
-    layout = "token-major"
-
-    add_norm = staticmethod(pointwise.add_norm)
+    norm = staticmethod(pointwise.norm)
+    gate = staticmethod(pointwise.gate)
     rotate_and_store = staticmethod(pointwise.rotate_and_store)
     attend = staticmethod(attention.attend)
-    gate = staticmethod(pointwise.gate)
+    route = staticmethod(routing.route)
+    experts_gate = staticmethod(grouped.experts_gate)
+    experts_add = staticmethod(grouped.experts_add)
 
     def __init__(self, tuning: Tuning | None = None) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.tuning = tuning or _tuning_of(self.device)
-
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        return partial(torch.nn.functional.linear, weight=weight, bias=bias)
 
     def plan(self, batch: Batch, heads: Heads, block_size: int) -> GpuPlan:
         return make_plan(batch, heads, block_size, self.tuning, self.device)

@@ -40,5 +40,21 @@ WIDE_HOPPER = WIDE._replace(keys=128)
 FLOAT32 = NARROW._replace(keys=32, num_warps=8, num_stages=2)
 
 
+class ExpertTile(NamedTuple):
+    """The shape of one program of the experts' grouped product."""
+
+    rows: int  # Tokens that chose one expert
+    columns: int
+    depth: int  # Inputs read in each turn of the loop
+    num_warps: int
+    num_stages: int
+
+
+# The first is for steps in which an average expert's tokens fit it, where memory is the limit.
+FEW_TOKENS = ExpertTile(16, 32, 128, num_warps=4, num_stages=4)
+MANY_TOKENS = ExpertTile(64, 64, 64, num_warps=4, num_stages=3)
+FLOAT32_TOKENS = ExpertTile(16, 32, 32, num_warps=4, num_stages=2)
+
+
 def tuning_for(capability: tuple[int, int], num_processors: int) -> Tuning:
     return Tuning(num_processors, NARROW, WIDE_HOPPER if capability[0] == 9 else WIDE)

@@ -89,7 +89,8 @@ async def list_models(call: Call) -> dict[str, Any]:
 async def health(call: Call) -> dict[str, Any]:
     """200 while requests can be served, and 503 otherwise."""
     if not call.backend.healthy:
-        raise Refusal(503, "The workers are not ready.", retry_after_s=1)
+        trouble = getattr(call.backend, "trouble", "")  # A back end need not know why.
+        raise Refusal(503, f"The workers are not ready. {trouble}".strip(), retry_after_s=1)
     return {"status": "ok"}
 
 

@@ -1,12 +1,10 @@
 """What the router knows of the model: its tokenizer, chat template, end tokens and defaults."""
 
-import json
 from dataclasses import dataclass
 from inspect import signature
 from pathlib import Path
 from typing import Any
 
-import transformers
 from jinja2 import TemplateSyntaxError
 from transformers.tokenization_utils_tokenizers import TokenizersBackend
 
@@ -14,6 +12,7 @@ from warmfleet.router.backend import Refusal
 from warmfleet.router.text.decoder import Vocabulary
 from warmfleet.router.text.encoder import Encoder
 from warmfleet.router.text.markup import Markup
+from warmfleet.worker.tokenizer import end_tokens, load_tokenizer, read_settings
 
 SAMPLING_DEFAULTS = {
     "temperature": 1.0,
@@ -49,20 +48,19 @@ class ServedModel:
         name: str,
         chat_template: str | None = None,
         tool_format: str | None = None,
+        vocab_size: int | None = None,  # None takes it from config.json.
     ) -> "ServedModel":
         """`chat_template` is a template or the path of one. Bad settings raise ValueError."""
-        config = _read_json(folder / "config.json")
-        generation = _read_json(folder / "generation_config.json")
-        tokenizer = _load_tokenizer(folder, config)
+        generation = read_settings(folder, "generation_config.json")
+        tokenizer = load_tokenizer(folder)
         if chat_template is not None:
             tokenizer.chat_template = _read_template(chat_template)
             _check_syntax(tokenizer)
-        vocab_size = config.get("vocab_size", len(tokenizer))
+        if vocab_size is None:
+            vocab_size = read_settings(folder, "config.json").get("vocab_size", len(tokenizer))
         vocabulary = Vocabulary(tokenizer.backend_tokenizer, vocab_size)
         template = f"{tokenizer.chat_template}{tokenizer.bos_token}{tokenizer.eos_token}"
         markers = [marker for marker in vocabulary.special if marker in template]
-        ends = generation.get("eos_token_id", config.get("eos_token_id"))
-        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
 
         def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
             return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
@@ -71,7 +69,7 @@ class ServedModel:
             name=name,
             tokenizer=tokenizer,
             vocab_size=vocab_size,
-            end_tokens=tuple(sorted({token for token in ends if token is not None})),
+            end_tokens=tuple(end_tokens(folder, tokenizer, vocab_size)),
             defaults={
                 key: default if generation.get(key) is None else generation[key]
                 for key, default in SAMPLING_DEFAULTS.items()
@@ -97,26 +95,6 @@ class ServedModel:
         except Exception as error:  # A template is a program, and can fail in any way.
             message = f"The chat template cannot render this request: {str(error)[:300]}"
             raise Refusal(400, message, param="messages") from None
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}
-
-
-def _load_tokenizer(folder: Path, config: dict[str, Any]) -> Any:
-    """Pick the class that `AutoTokenizer` would, since importing that imports torch."""
-    name = _read_json(folder / "tokenizer_config.json").get("tokenizer_class") or ""
-    name = name.removesuffix("Fast")
-    if name == "LlamaTokenizer" and config.get("model_type") == "llama":
-        decoder = _read_json(folder / "tokenizer.json").get("decoder")
-        is_own_class = "ByteLevel" not in str(decoder)
-    else:
-        is_own_class = name in ("GPT2Tokenizer", "Qwen2Tokenizer")
-    tokenizer_class = getattr(transformers, name) if is_own_class else TokenizersBackend
-    tokenizer = tokenizer_class.from_pretrained(folder)
-    tokenizer.backend_tokenizer.no_truncation()
-    tokenizer.backend_tokenizer.no_padding()
-    return tokenizer
 
 
 def _read_template(source: str) -> str:

@@ -4,7 +4,6 @@ A grammar is compiled once, on a thread, and each sequence follows its own copy.
 function of the sequence's output, so a preempted or resumed sequence simply replays its tokens.
 """
 
-import json
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +14,8 @@ from time import thread_time
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
+
+from warmfleet.worker.tokenizer import describe_for_grammars, end_tokens, load_tokenizer
 
 MAX_COMPILED = 64
 MAX_COMPILING = 8
@@ -90,9 +91,7 @@ class GrammarCache:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         """As wide as the model's logits, which are often padded past the tokenizer's last id."""
-        try:
-            config = json.loads((self._folder / "config.json").read_bytes())
-            text = (self._folder / "tokenizer.json").read_text("utf-8-sig")
-        except OSError as error:
-            raise ValueError("structured output needs the model's tokenizer.json") from error
-        return LLTokenizer(text, n_vocab=self._vocab_size, eos_token=config.get("eos_token_id"))
+        tokenizer, size = load_tokenizer(self._folder), self._vocab_size
+        ends = end_tokens(self._folder, tokenizer, size)
+        described = describe_for_grammars(tokenizer.backend_tokenizer, size)
+        return LLTokenizer(described, n_vocab=size, eos_token=ends or None)

@@ -128,19 +128,19 @@ def restore(target: Pointer, panel: Pointer, width: int) -> None:
 @compiled
 def add_strays(
     output: tuple[Pointer, int],
-    left: tuple[Pointer, int],
+    left: tuple[Pointer, Pointer],  # Its start, and each row's offset
     num_rows: int,
     panel: Pointer,
     width: int,
 ) -> None:
     """Correct a product in which every stray was read as its column's base."""
-    (sums, sums_pitch), (factors, factors_pitch) = output, left
+    (sums, sums_pitch), (factors, offsets) = output, left
     stray = panel + NUM_BASES + width // 4 * GROUP_WORDS
     while stray[0] >= 0:
         column, depth = stray[0] // 2 % NUM_BASES, stray[0] // ROW_SIZE * 2 + stray[0] % 2
         error = _widen(stray[1]) - _widen(panel[column])
         for row in range(num_rows):
-            factor = at(address_of(factors), BFLOAT16)[row * factors_pitch + depth]
+            factor = at(address_of(factors), BFLOAT16)[offsets[row] + depth]
             sums[row * sums_pitch + column] = (
                 sums[row * sums_pitch + column] + _widen(factor) * error
             )

@@ -15,6 +15,7 @@ from numba.core import cgutils, types
 from warmfleet.kernels.cpu.simd.native import (
     F32,
     HAS_AVX512,
+    HAS_BFLOAT16_DOT,
     I8,
     I32,
     I64,
@@ -40,7 +41,7 @@ _MAX_SUMS = 16 if HAS_AVX512 else 6  # Vectors that fit in registers beside the 
 
 class Rows(NamedTuple):
     start: Any  # A pointer
-    pitch: Any  # Elements from one row to the next
+    pitch: Any  # Elements from one row to the next, or a pointer to each row's int64 offset
 
 
 class Walk(NamedTuple):
@@ -71,6 +72,7 @@ def multiply(
         case = code.append_basic_block(f"rows{count}")
         switch.add_case(I64(count), case)
         code.position_at_end(case)
+        starts = [_row_start(code, Rows(*left), row) for row in range(count)]
         for halves in [(0, 1)] if 2 * count <= _MAX_SUMS else [(0,), (1,)]:
             sums = {
                 (row, half): cgutils.alloca_once_value(code, FLOATS(None))
@@ -78,16 +80,27 @@ def multiply(
                 for half in halves
             }
             if squeezed:
-                _emit_squeezed_loop(code, sums, Rows(*left), right, Walk(*ahead), num_steps)
+                _emit_squeezed_loop(code, sums, starts, right, Walk(*ahead), num_steps)
             else:
-                _emit_loop(code, sums, Rows(*left), Walk(*right), Walk(*ahead), num_steps)
+                _emit_loop(code, sums, starts, Walk(*right), Walk(*ahead), num_steps)
             _emit_output(code, sums, Rows(*output), adding)
         code.branch(done)
     code.position_at_end(done)
 
 
+def _row_start(code: Any, rows: Rows, row: int) -> PointerValue:
+    if isinstance(rows.pitch, PointerValue):
+        return rows.start.plus(code, code.load(rows.pitch.plus(code, I64(row)).to(code, I64)))
+    return rows.start.plus(code, code.mul(rows.pitch, I64(row)))
+
+
 def _emit_loop(
-    code: Any, sums: dict[tuple[int, int], Any], left: Rows, right: Walk, ahead: Walk, steps: Any
+    code: Any,
+    sums: dict[tuple[int, int], Any],
+    left: list[PointerValue],
+    right: Walk,
+    ahead: Walk,
+    steps: Any,
 ) -> None:
     halves = sorted({half for _, half in sums})
     with _repeat(code, steps) as step:
@@ -96,7 +109,7 @@ def _emit_loop(
             if _prefetches(sums):
                 _prefetch(code, _place(code, ahead, step, half))
             source = _place(code, right, step, half)
-            paired = left.start.element == types.uint16
+            paired = left[0].element == types.uint16
             columns[half] = (
                 code.load(source.to(code, WORDS), align=2) if paired else emit_load(code, source)
             )
@@ -106,7 +119,7 @@ def _emit_loop(
 def _emit_squeezed_loop(
     code: Any,
     sums: dict[tuple[int, int], Any],
-    left: Rows,
+    left: list[PointerValue],
     panel: PointerValue,
     ahead: Walk,
     steps: Any,
@@ -123,12 +136,15 @@ def _emit_squeezed_loop(
 
 
 def _emit_step(
-    code: Any, sums: dict[tuple[int, int], Any], left: Rows, step: Any, columns: dict[int, Any]
+    code: Any,
+    sums: dict[tuple[int, int], Any],
+    left: list[PointerValue],
+    step: Any,
+    columns: dict[int, Any],
 ) -> None:
-    paired = left.start.element == types.uint16
-    top = left.start.plus_bytes(code, code.mul(step, I64(4)))
+    paired = left[0].element == types.uint16
     for (row, half), slot in sums.items():
-        source = top.plus(code, code.mul(left.pitch, I64(row)))
+        source = left[row].plus_bytes(code, code.mul(step, I64(4)))
         factor = spread(code, code.load(source.to(code, I32 if paired else F32)))
         product = _emit_dot if paired else emit_fma
         code.store(product(code, columns[half], factor, code.load(slot)), slot)
@@ -182,5 +198,11 @@ def _prefetch(code: Any, address: PointerValue) -> None:
 
 
 def _emit_dot(code: Any, a: Any, b: Any, sums: Any) -> Any:
+    """Add to each lane's sum the products of its two pairs of bfloat16."""
+    if not HAS_BFLOAT16_DOT:  # As the instruction does it, but for flushing denormals to zero
+        for widen, operand in (code.and_, WORDS(0xFFFF0000)), (code.shl, WORDS(16)):
+            factors = (code.bitcast(widen(words, operand), FLOATS) for words in (a, b))
+            sums = emit_fma(code, *factors, sums)
+        return sums
     pairs = (code.bitcast(words, ir.VectorType(BRAIN_FLOAT, 2 * LANES)) for words in (a, b))
     return call(code, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)

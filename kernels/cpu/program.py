@@ -1,0 +1,224 @@
+"""Records a model's operations as a list of stages, and gives their values memory.
+
+The model's forward function runs once, here, on placeholders. A placeholder takes over the buffer
+of one that no later stage reads, so all layers work in the same few buffers, which stay in cache.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from warmfleet.kernels.cpu.experts import WORDS_PER_PAIR
+from warmfleet.kernels.cpu.packing import Packed, PackedExperts, allocate, pad, padded
+from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS
+from warmfleet.kernels.cpu.simd.vectors import LANES
+from warmfleet.kernels.cpu.stage import STAGE, Epilogue, Op, Stage
+from warmfleet.kernels.interface import Attention, Norm, Routing
+
+MAX_HEAD_DIM = 512  # A task keeps a chunk of keys and values on its stack.
+
+
+@dataclass(frozen=True, eq=False)
+class Placeholder:
+    """Stands for a value while stages are recorded."""
+
+    width: int
+    dtype: torch.dtype
+    picked: bool = False  # Whether it has only the wanted rows
+    rows_per_token: int = 1
+
+    @property
+    def pitch(self) -> int:
+        # The spare tile takes stores that run over, and keeps rows out of one cache set.
+        return padded(self.width) + TILE_COLUMNS
+
+
+class CpuRoutes(NamedTuple):
+    pairs: Placeholder  # Holds an `experts.SortedPairs`
+    top_k: int
+
+
+class Program:
+    """The `Operations` of the CPU. It owns every table and buffer whose address a stage holds."""
+
+    def __init__(self, operand: torch.dtype) -> None:
+        self.attentions: list[Attention] = []
+        self.vocab_size = 0
+        self._operand = operand
+        # Each stage, and the placeholders whose addresses belong in its fields
+        self._stages: list[tuple[Stage, dict[str, Placeholder]]] = []
+        self._tables: dict[tuple[int, ...], tuple[tuple[Tensor, ...], Tensor]] = {}
+        self._buffers: dict[Placeholder, Tensor] = {}
+
+    def embed(self, table: Packed, scale: float = 1.0) -> Placeholder:
+        self.vocab_size, residual = table.outputs, Placeholder(table.inputs, torch.float32)
+        return self._add(product(table)._replace(op=Op.EMBED, scale=scale), residual, residual)
+
+    def norm(self, residual: Placeholder, norm: Norm) -> Placeholder:
+        assert residual.dtype == torch.float32 and residual.width == len(norm.weight)
+        weights = self._table(TILE_COLUMNS, norm.weight)
+        stage = Stage(Op.NORM, width=residual.width, weights=weights, eps=norm.eps)
+        return self._add(stage, residual, self._like(residual, residual.width, self._operand))
+
+    def project(self, x: Placeholder, matrix: Packed) -> Placeholder:
+        self._check_product(x, matrix)
+        return self._add(product(matrix), x, self._like(x, matrix.outputs, torch.float32))
+
+    def project_gate(self, x: Placeholder, matrix: Packed) -> Placeholder:
+        self._check_product(x, matrix)
+        stage = product(matrix)._replace(epilogue=Epilogue.GATE)
+        return self._add(stage, x, self._like(x, matrix.outputs, self._operand))
+
+    def project_add(
+        self, residual: Placeholder, x: Placeholder, matrix: Packed, scale: float = 1.0
+    ) -> Placeholder:
+        self._check_product(x, matrix, residual)
+        return self._add(product(matrix)._replace(epilogue=Epilogue.ADD, scale=scale), x, residual)
+
+    def attention(self, qkv: Placeholder, attention: Attention) -> Placeholder:
+        num_heads, num_kv_heads, head_dim = attention.heads
+        if head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"a head_dim over {MAX_HEAD_DIM} is not supported on a CPU")
+        assert not qkv.picked and qkv.width == (num_heads + 2 * num_kv_heads) * head_dim
+        self.attentions.append(attention)
+        assert attention.heads == self.attentions[0].heads, "all layers share one pool and plan"
+        stage = Stage(
+            Op.ROTATE_AND_STORE,
+            layer=attention.layer,
+            scale=attention.scale,
+            rotary=self._table(LANES, attention.rotary),
+            rotary_dim=2 * attention.rotary.shape[2],
+            query_scales=self._table(1, attention.query_scales),
+        )
+        if attention.head_norms is not None:
+            query, key = attention.head_norms
+            assert query.eps == key.eps
+            weights = self._table(TILE_COLUMNS, query.weight, key.weight)
+            stage = stage._replace(weights=weights, eps=key.eps)
+        queries = self._add(stage, qkv, Placeholder(num_heads * padded(head_dim), self._operand))
+        attended = Placeholder(num_heads * head_dim, self._operand)
+        self._add(Stage(Op.ATTEND, layer=attention.layer), queries, attended)
+        return self._add(Stage(Op.MERGE), queries, attended)
+
+    def pick(self, x: Placeholder) -> Placeholder:
+        assert not x.picked and x.rows_per_token == 1
+        stage = Stage(Op.PICK, width=x.pitch * x.dtype.itemsize // 4)
+        return self._add(stage, x, Placeholder(x.width, x.dtype, picked=True))
+
+    def route(self, x: Placeholder, router: Packed, routing: Routing) -> CpuRoutes:
+        assert router.outputs == routing.num_experts
+        stage = Stage(
+            Op.ROUTE,
+            scale=routing.scale,
+            bias=self._table(1, routing.bias),
+            num_experts=routing.num_experts,
+            top_k=routing.top_k,
+            softmax=routing.scoring == "softmax",
+            normalize=routing.normalize,
+            num_groups=routing.num_groups,
+            top_groups=routing.top_groups,
+        )
+        chosen = self._like(x, 2 * routing.top_k, torch.int64)
+        self._add(stage, self.project(x, router), chosen)
+        pairs = self._like(x, WORDS_PER_PAIR * routing.top_k, torch.int64)
+        self._add(stage._replace(op=Op.SORT_BY_EXPERT), chosen, pairs)
+        return CpuRoutes(pairs, routing.top_k)
+
+    def experts_gate(
+        self, x: Placeholder, routes: CpuRoutes, experts: PackedExperts
+    ) -> Placeholder:
+        self._check_product(x, experts.each[0])
+        gated = Placeholder(experts.each[0].outputs, self._operand, x.picked, routes.top_k)
+        stage = _grouped(experts, routes)._replace(op=Op.EXPERTS_GATE, epilogue=Epilogue.GATE)
+        return self._add(stage, x, gated, routes=routes.pairs)
+
+    def experts_add(
+        self,
+        residual: Placeholder,
+        x: Placeholder,
+        routes: CpuRoutes,
+        experts: PackedExperts,
+        scale: float = 1.0,
+    ) -> Placeholder:
+        self._check_product(x, experts.each[0], residual)
+        assert x.rows_per_token == routes.top_k
+        stage = _grouped(experts, routes)._replace(op=Op.EXPERTS_ADD, epilogue=Epilogue.ADD)
+        return self._add(stage._replace(scale=scale), x, residual, routes=routes.pairs)
+
+    def link(self, num_tokens: int, result: Placeholder) -> NDArray[np.void]:
+        """Allocate buffers for so many tokens, in place of the last ones, and return the stages."""
+        assert self._stages[-1][1]["target"] is result, "the last operation gives the result"
+        last_uses = {
+            value: i for i, (_, uses) in enumerate(self._stages) for value in uses.values()
+        }
+        free: defaultdict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+        self._buffers = buffers = {}
+        linked = []
+        for index, (stage, uses) in enumerate(self._stages):
+            kinds = {v: ((num_tokens * v.rows_per_token, v.pitch), v.dtype) for v in uses.values()}
+            for value, kind in kinds.items():
+                if value not in buffers:
+                    buffers[value] = free[kind].pop() if free[kind] else allocate(*kind).zero_()
+            addresses: dict[str, Any] = {k: buffers[value].data_ptr() for k, value in uses.items()}
+            linked.append(stage._replace(**addresses))
+            for value, kind in kinds.items():
+                if last_uses[value] == index:
+                    free[kind].append(buffers[value])
+        return np.array(linked, STAGE)
+
+    def _add(
+        self, stage: Stage, source: Placeholder, target: Placeholder, **others: Placeholder
+    ) -> Placeholder:
+        stage = stage._replace(
+            picked=target.picked, source_pitch=source.pitch, target_pitch=target.pitch
+        )
+        self._stages.append((stage, {"source": source, "target": target, **others}))
+        return target
+
+    def _like(self, x: Placeholder, width: int, dtype: torch.dtype) -> Placeholder:
+        return Placeholder(width, dtype, x.picked)
+
+    def _check_product(
+        self, x: Placeholder, matrix: Packed, residual: Placeholder | None = None
+    ) -> None:
+        """Compiled code checks no shapes."""
+        assert (x.width, x.dtype) == (matrix.inputs, self._operand)
+        if residual is not None:
+            assert (residual.width, residual.dtype) == (matrix.outputs, torch.float32)
+            assert residual.picked == x.picked
+
+    def _table(self, multiple: int, *tensors: Tensor | None) -> int:
+        """The address of the tensors, end to end, in float32 and with their rows padded.
+
+        Layers that share a tensor share its table.
+        """
+        given = tuple(tensor for tensor in tensors if tensor is not None)
+        if not given:
+            return 0
+        key = (multiple, *map(id, given))
+        if key not in self._tables:
+            parts = [pad(tensor.float(), multiple).contiguous() for tensor in given]
+            self._tables[key] = (given, torch.cat(parts) if len(parts) > 1 else parts[0])
+        return self._tables[key][1].data_ptr()
+
+
+def product(matrix: Packed) -> Stage:
+    return Stage(
+        Op.PROJECT,
+        epilogue=Epilogue.STORE,
+        width=matrix.width,
+        weights=matrix.panels.data_ptr(),
+        bias=0 if matrix.bias is None else matrix.bias.data_ptr(),
+        num_panels=matrix.panels.shape[0],
+        panel_bytes=matrix.panels.shape[1],
+        squeezed=matrix.squeezed,
+    )
+
+
+def _grouped(experts: PackedExperts, routes: CpuRoutes) -> Stage:
+    return product(experts.each[0])._replace(weights=experts.table.data_ptr(), top_k=routes.top_k)
