@@ -54,6 +54,8 @@ class WorkerFinder(RequestRouter):
 
 
 class Worker:
+    """A replica that loads the model and serves links. Serve restarts it if its engine stops."""
+
     async def __init__(  # type: ignore[misc]
         self, settings: Settings, engine_factory: str, known: KnownConfig | None = None
     ) -> None:
@@ -112,6 +114,8 @@ class Worker:
 
 @serve.ingress()
 class Router:
+    """A replica that serves HTTP, with a tokenizer and a `Fleet`."""
+
     async def __init__(  # type: ignore[misc]
         self, settings: Settings, workers: DeploymentHandle, known: KnownConfig | None = None
     ) -> None:

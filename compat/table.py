@@ -86,6 +86,8 @@ RENAMED = {
     "cluster.local:serve": "cluster.local.launch",
     "cluster.commands.replay.trace:TraceRecorder": "cluster.router_side.recorder",
     # Renamed
+    "kernels.interface:FusedKernels": "kernels.interface:Kernels",
+    "kernels.cpu.backend:MAX_HEAD_DIM": "kernels.cpu.program:MAX_HEAD_DIM",
     "kernels.cpu.plan:Plan": "kernels.cpu.plan:CpuPlan",
     "kernels.gpu.plan:Plan": "kernels.gpu.plan:GpuPlan",
     "kernels.reference:Plan": "kernels.reference:ReferencePlan",

@@ -1,8 +1,9 @@
 """The specification of `pick`, which chooses one token from each row of logits, and of `forbid`.
 
-Each token gets Gumbel noise that depends only on the row's key and the token's id. The token with
-the best noisy score among those that min_p, top_k and top_p keep, in that order, is an exact draw
-from the truncated distribution. Tokens with equal logits are kept or dropped together.
+`pick` uses the Gumbel-max trick: add independent Gumbel noise to each logit, and the best noisy
+score is an exact sample from the softmax. Here the noise depends only on the row's key and the
+token's id, so any worker, in any batch, samples the same token. Only the tokens that min_p, top_k
+and top_p keep, in that order, take part. Tokens with equal logits are kept or dropped together.
 """
 
 from collections.abc import Iterable
@@ -70,7 +71,7 @@ def _pick_row(
 
 
 def _gumbel(tokens: Tensor, key: list[int]) -> Tensor:
-    """The best noise comes from the smallest uniform numbers, where floats are densest."""
+    """Gumbel noise, arranged so that its large values, which decide samples, are the most exact."""
     bits = _mix(_mix(tokens ^ key[0]) + key[1])
     uniform = (((bits >> 1).float() + 0.5) * 2**-31).clamp(max=BELOW_ONE)
     return -(-(-uniform.double()).log1p()).log()

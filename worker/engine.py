@@ -1,6 +1,7 @@
 """One worker's engine: requests go in, the scheduler plans, a runner computes, progress comes out.
 
-With a runner that overlaps, each step is planned and launched while the one before is in flight. A
+A step is *launched* when the runner gets it, and *lands* when its results have been read. With a
+runner that overlaps, each step is planned and launched while the one before is in flight. A
 sequence may then turn out to have ended with a span still in flight; it keeps its blocks until that
 step has landed. The engine has no clock and no tensors, and is used from one thread.
 """
@@ -33,6 +34,12 @@ from warmfleet.worker.step import Drawn, Runner, Span, Step
 
 
 class Engine:
+    """Owns a worker's open requests, its cache and scheduler, and the steps in flight.
+
+    Every request ends in one way: each choice gets an output with a finish reason, or the request
+    gets a failure, or it is aborted. Its cache hit is reported once, before its first output.
+    """
+
     def __init__(
         self, config: SchedulerConfig, runner: Runner, layout: str = "", codec: Codec | None = None
     ) -> None:
@@ -119,6 +126,7 @@ class Engine:
                 self.scheduler.requeue(seq)
 
     def step(self, now_s: float) -> Progress:
+        """Run one step, and return all that has happened since the last call."""
         self.pool.tick(now_s)
         if self._in_flight and not self.scheduler.can_plan_ahead:
             self._land_all()
@@ -241,6 +249,7 @@ class Engine:
             self._land(self._in_flight.popleft())
 
     def _land(self, schedule: Schedule) -> None:
+        """Read the results of the oldest step in flight, and advance its sequences."""
         result = self.runner.collect()
         for (seq, scoring), scores in zip(schedule.scorings, result.scores, strict=True):
             if any(other.state != "done" for other in seq.group.seqs.values()):
@@ -264,7 +273,8 @@ class Engine:
                 self.scheduler.publish(seq)
             group, token = seq.group, draw.token
             if stop < seq.max_computed and token not in group.stop_tokens and draw.error is None:
-                seq.tokens.generated.append(token)  # `_accept`, cut short for the usual case.
+                # The same as `_accept`, without the checks that cannot apply here.
+                seq.tokens.generated.append(token)
                 outputs.append(
                     tuple.__new__(Output, (group.id, seq.choice, token, None, draw.score))
                 )
@@ -272,6 +282,7 @@ class Engine:
                 self._accept(seq, draw)
 
     def _land_prefill(self, seq: Seq, span: Span, drawn: Iterator[Drawn]) -> None:
+        """Record a chunk of a prompt. The last chunk also gives each choice its first token."""
         seq.num_computed = span.stop
         if seq.state != "done":
             self.scheduler.prefilled(seq)
@@ -285,7 +296,8 @@ class Engine:
                     request_id = seq.group.id
                     self._progress.outputs.append(Output(request_id, other.choice, None, "length"))
                     self._end(other)
-                if other.state == "attached":  # It finds the prompt in the cache.
+                # This choice queues now, and will hit the prompt just computed.
+                if other.state == "attached":
                     other.num_seen = seq.tokens.num_prompt
                     self.scheduler.enqueue(other)
         if seq.state == "done":

@@ -23,6 +23,11 @@ def _overloaded(message: str) -> Refusal:
 
 
 class Dispatcher:
+    """Owns the question of where each open flight is: on one worker, or parked until one is free.
+
+    Every placement that it books is finished exactly once, in `ground`.
+    """
+
     def __init__(
         self,
         placer: Placer,
@@ -101,6 +106,7 @@ class Dispatcher:
             flight.fail(_overloaded(f"Every worker's queue is full ({limit}). Try again shortly."))
 
     def ground(self, flight: Flight) -> None:
+        """Take a flight off its worker, or out of the parked ones."""
         self._parked.pop(flight, None)
         if flight is self._suspect:
             self._suspect = None

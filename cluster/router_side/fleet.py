@@ -43,6 +43,12 @@ _LOG_EVERY_S = 10.0
 
 
 class Fleet:
+    """The `Backend` of a router. It owns the links, the placer, the ledger and their tasks.
+
+    It keeps one link to every worker that Serve lists. When a link closes or falls silent, the
+    dispatcher is told, and moves that worker's flights.
+    """
+
     def __init__(
         self,
         process: Process,

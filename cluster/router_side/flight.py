@@ -46,6 +46,11 @@ class Control(Protocol):
 
 
 class Flight:
+    """Owns one job's progress: the tokens received so far, and the news that is yet to be read.
+
+    It is on at most one worker at a time, and its prompt enters the ledger at most once.
+    """
+
     def __init__(
         self, job: Job, root: bytes, block_size: int, timeout_s: float, control: Control
     ) -> None:
@@ -118,7 +123,7 @@ class Flight:
         return bool(self._open_choices)
 
     def request(self, request_id: int) -> Request:
-        """What is still to do."""
+        """The request for a new worker, with the tokens that earlier workers generated."""
         job, self._is_paused = self.job, False
         return Request(
             id=request_id,

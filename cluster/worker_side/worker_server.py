@@ -54,6 +54,11 @@ def _no_news() -> tuple[Progress, list[int]]:
 
 
 class WorkerServer:
+    """Owns a worker's links, the thread of its engine, and which router asked for each request.
+
+    News goes only to that router, and when a router's link closes, its requests are aborted.
+    """
+
     def __init__(self, process: Process, device: str, credentials: Credentials, store: Store):
         self.process = process
         self.load = Load()

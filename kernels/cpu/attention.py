@@ -1,8 +1,9 @@
 """Paged attention. One task takes one piece of the plan and one KV head.
 
 Its rows are the piece's tokens times the query heads of that KV head. It walks the keys in chunks
-with a running softmax, and leaves for each row a partial result: the weighted sum of values, the
-highest score and the sum of weights. `merge` then joins each token's partial results.
+with an online softmax, as in FlashAttention, and leaves for each row a partial result: the weighted
+sum of values, the highest score and the sum of weights. `merge` then joins each token's partial
+results.
 """
 
 import math
@@ -172,7 +173,7 @@ def _attend_chunk(
         for row in range(height):
             visible = min(limits[top + row] - position, count)
             line = (scores + row * CHUNK, weights + row * CHUNK, visible, num_strips * LANES)
-            _soften(line, sums + row * (pitch + LANES), pitch, precision)
+            _online_softmax(line, sums + row * (pitch + LANES), pitch, precision)
         run = 1 if in_place else num_strips  # Copied values lie end to end.
         for strip in range(0, num_strips, run):
             left, num_steps = Rows(weights + strip * LANES, CHUNK), run * LANES // pair
@@ -200,10 +201,10 @@ def _look_ahead(
 
 
 @compiled
-def _soften(
+def _online_softmax(
     line: tuple[Pointer, Pointer, int, int], partial: Pointer, pitch: int, precision: Precision
 ) -> None:
-    """Turn one row's scores into weights, and bring its partial result to their scale."""
+    """The online softmax of one row: exponentiate its scores, and rescale its partial result."""
     scores, weights, visible, width = line
     for index in range(max(visible, 0) // LANES * LANES, width, LANES):
         store(scores + index, keep(load(scores + index), visible - index, -math.inf))

@@ -62,6 +62,8 @@ class CpuKernels:
 
 
 class CpuModel:
+    """Owns the recorded stages and their buffers, and checks every index before they run."""
+
     def __init__(self, definition: Definition, team: Team, operand: torch.dtype) -> None:
         self._definition = definition  # Keeps alive the weights, whose addresses stages hold.
         self._team, self._dtype, self._operand = team, definition.dtype, operand
@@ -150,7 +152,7 @@ class CpuModel:
 
 
 def _fit(rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """Cut or pad to a width, and convert. Even an idle torch call is slow after a step."""
+    """Cut or pad to a width, and convert. It avoids torch calls, which run cold after a step."""
     if rows.shape[1] == width and rows.dtype == dtype and rows.is_contiguous():
         return rows
     return pad(rows[:, :width], width).to(dtype).contiguous()

@@ -1,7 +1,8 @@
 """Divides a step's attention into pieces: some tokens against some positions of one request.
 
-Blocks that several requests share make one piece for all of their tokens, and are read once.
-A long context is cut up when there would otherwise be too few pieces to keep the threads busy.
+Blocks that several requests share make one piece for all of their tokens, and are read once
+(cascade attention). A long context is cut up when there would otherwise be too few pieces to keep
+the threads busy (split-KV).
 """
 
 from array import array

@@ -1,8 +1,9 @@
 """`kernels.sampling` for a CPU, with no sort.
 
-Every truncation is a floor on the logit. top_p's floor is never worked out: the noisy winner is
-checked afterwards, and if it lies outside the nucleus, so does every token that is no likelier,
-and the rest race again. Each pass skips the chunks whose best logit rules them out.
+min_p, top_k and top_p each keep the tokens above some logit, their floor. top_p's floor would need
+a sort, so it is found by rejection sampling: take the Gumbel-max winner, and if it lies outside the
+nucleus, so does every token that is no likelier; raise the floor past it and take the next winner.
+Each pass skips the chunks whose best logit rules them out.
 """
 
 import math
@@ -114,7 +115,7 @@ def _kth_best(logits: Floats, peaks: Floats, top: float32, k: float32) -> float3
 def _race(
     logits: Floats, peaks: Floats, best: int, floor: float32, scale: float32, key: NDArray
 ) -> int:
-    """The noisy winner at or above `floor`. A cheap bound spares nearly every token its logs."""
+    """The Gumbel-max winner at or above `floor`. A bound on the noise skips most logarithms."""
     top, first, second = logits[best], key[0], key[1]
     winner, record = best, _gumbel(_uniform(best, first, second))
     for chunk in range(len(peaks)):

@@ -1,7 +1,7 @@
 """Runs a list of stages on several threads, in one call that does not hold the GIL.
 
 Each thread starts on its own share of a stage's tasks, which keeps its reads in order, and then
-takes what is left of the others'. A stage ends when its tasks are done, not when every thread has
+steals what is left of the others'. A stage ends when its tasks are done, not when every thread has
 arrived, so a thread that is late or has lost its core is not waited for unless it holds a task.
 """
 

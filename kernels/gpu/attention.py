@@ -122,8 +122,8 @@ def _attend(
     weighted = tl.zeros([ROWS, DIMS], tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     peak = tl.full([ROWS], float("-inf"), tl.float32)
-    # A wide tile first takes, with no masks, the whole turns that its earliest token sees. A
-    # narrow one gains nothing by that, and would have to fill its pipeline of loads twice.
+    # Keys that all of a wide tile's tokens can see need no causal mask, so they get a loop of their
+    # own. A narrow tile would gain nothing by that, and would fill its pipeline of loads twice.
     if ROWS > 16:
         clear = start + (tl.minimum(stop, tl.load(rows + 1) + 1) - start) // KEYS * KEYS
         weighted, total, peak = _absorb(
@@ -166,7 +166,7 @@ def _absorb(
     DIMS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add keys [start, stop) to a running softmax."""
+    """Add keys [start, stop) to an online softmax, as in FlashAttention."""
     lane = tl.arange(0, KEYS)
     dim = tl.arange(0, DIMS)[None, :]
     in_head = (dim < HEAD_DIM) | (DIMS == HEAD_DIM)

@@ -71,7 +71,7 @@ class PaddedPlans:
 
 
 def _starts(lines: Tables[int]) -> list[int]:
-    """Where each table starts, and the last ends. Triton recompiles for a pointer off 16 bytes."""
+    """Each table's start, then the end. They align to 16 bytes, or Triton would recompile."""
     sizes = (-(-n * columns // 4) * 4 for n, columns in zip(lines, COLUMNS, strict=True))
     return [0, *accumulate(sizes)]
 

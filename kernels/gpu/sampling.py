@@ -1,7 +1,8 @@
-"""`kernels.sampling.pick` in Triton, with no sort and no word to the host.
+"""`kernels.sampling.pick` in Triton, with no sort and no wait for the host.
 
-Every truncation is a floor on the logit. If the noisy winner lies outside top_p's nucleus, so does
-every token that is no likelier, and the rest race again.
+min_p, top_k and top_p each keep the tokens above some logit, their floor. top_p's is found by
+rejection sampling: if the Gumbel-max winner lies outside the nucleus, so does every token that is
+no likelier, and the next winner is taken from the rest.
 """
 
 import torch
@@ -17,7 +18,8 @@ BELOW_ONE = tl.constexpr(sampling.BELOW_ONE)
 LARGEST = tl.constexpr(3e38)
 
 TILE = 4096
-LAUNCH = {"num_warps": 16, "maxnreg": 128}  # Left alone, the compiler stops at 64 and spills.
+# By default the compiler uses only 64 registers, and spills.
+LAUNCH = {"num_warps": 16, "maxnreg": 128}
 
 forbid = sampling.forbid  # Its few passes are cheap on a GPU.
 

@@ -1,4 +1,4 @@
-"""Finds the stretches of blocks that several decoding requests can read together.
+"""Finds the stretches of blocks that several decoding requests share, for cascade attention.
 
 Sorted by their block ids, the requests that share a prefix are neighbours, and each node of their
 prefix tree is a run of neighbours. Nodes nest: a system prompt, a document and the choices of one

@@ -2,7 +2,8 @@
 
 An item is some tokens and a range of keys that all of them read. Prefill, decode, a split context
 and a shared prefix differ only in their items. A token that is in one item gets its output from
-it; a token that is in several gets a partial result from each, and those are merged.
+it; a token that is in several gets a partial result from each, and those are merged. For a long
+context that is known as split-KV or flash decoding, and for a shared prefix as cascade attention.
 """
 
 import math

@@ -72,6 +72,8 @@ class Route:
 
 
 class Call:
+    """Owns one HTTP exchange, and sends exactly one response to it."""
+
     def __init__(
         self, backend: Backend, model: ServedModel, scope: Scope, receive: Receive, send: Send
     ) -> None:

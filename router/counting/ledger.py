@@ -93,7 +93,11 @@ def add_up(records: Iterable[Record]) -> Totals:
 
 
 class Ledger:
-    """One router's own counts, and the newest copy that it has seen of every record."""
+    """Owns one router's counts, and the newest copy that it has seen of every router's record.
+
+    Counts only grow, and each change raises `number`, so two copies of a record with one number are
+    equal.
+    """
 
     def __init__(self, router_id: str) -> None:
         self.router_id = router_id

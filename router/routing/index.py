@@ -66,6 +66,11 @@ class Holdings:
 
 
 class Index:
+    """Owns this router's mirror of every worker's block hashes, and a memory of evicted ones.
+
+    It may be stale, which costs a hit and never an answer: a worker matches the tokens itself.
+    """
+
     def __init__(self) -> None:
         self._workers: dict[str, Holdings] = {}
         self._evicted = RecentHashes()

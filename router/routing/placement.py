@@ -11,6 +11,8 @@ from warmfleet.worker.protocol import Admitted, Capacity, Load
 
 @dataclass(eq=False)
 class Placement:
+    """One decision, from `Placer.place` until `Placer.finish`."""
+
     worker_id: str
     reason: str
     expected_tokens: int  # The hit, in whole blocks, a pull included.
@@ -20,9 +22,9 @@ class Placement:
     worker: WorkerView = field(repr=False)
     prompt: HashedPrompt = field(repr=False)
     cache_prompt: bool
-    held_blocks: int  # At the decision, by the chosen worker,
-    announced_blocks: int  # of which it had announced this many,
-    elsewhere_blocks: int  # and by any other.
+    held_blocks: int  # Leading blocks that the chosen worker was thought to hold
+    announced_blocks: int  # How many of those it had announced
+    elsewhere_blocks: int  # The most that any other worker was thought to hold
     is_reported: bool = False
     is_computed: bool = False
 
@@ -32,6 +34,13 @@ class Placement:
 
 
 class Placer:
+    """Owns one router's view of the workers: the index, their last reports and its own bookings.
+
+    A booking adds a prompt to a worker's load at once, and is taken back when that worker's reports
+    include it, so load is never missed or counted twice. The sources that `admit` gives always add
+    up to the prompt's length.
+    """
+
     def __init__(
         self, block_size: int, routing: str | Rule = "affinity", kv_pull: bool = True
     ) -> None:

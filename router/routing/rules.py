@@ -1,4 +1,8 @@
-"""The rules that choose a worker for a prompt. Costs are in tokens of prefill."""
+"""The rules that choose a worker for a prompt. Costs are in tokens of prefill.
+
+A prompt's *home* is the worker that rendezvous hashing picks for it, on which all routers agree
+without talking. A router is *blind* while it has no index from Redis.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -12,7 +16,9 @@ from warmfleet.router.routing.index import Holdings, count_leading
 from warmfleet.worker.protocol import Capacity, Load
 
 RECOMPUTE_WEIGHT = 8.0  # Computing a token also delays those behind, and evicts another.
-MOVE_TOKENS = 1024  # Leaving a holder also loses the partial block and the unannounced answer.
+# The cost of leaving the worker that holds most of a prompt: it also has a partial block and an
+# answer that the index does not show.
+MOVE_TOKENS = 1024
 REQUEST_TOKENS = 64  # What each open request adds to a worker's load.
 CONTEXT_WEIGHT = 0.01  # And each token that its decode steps must read.
 STALL_WEIGHT = 0.1  # A prefill stalls every answer that is streaming beside it.
@@ -101,9 +107,8 @@ class HashedPrompt:
         return num_tokens if self.num_tokens <= room else 0
 
 
-Rule = Callable[
-    [HashedPrompt, list[WorkerView]], tuple[WorkerView, str]
-]  # The choice, and the reason in a word.
+# Returns the chosen worker, and the reason in a word.
+Rule = Callable[[HashedPrompt, list[WorkerView]], tuple[WorkerView, str]]
 
 
 @dataclass(slots=True)
@@ -197,7 +202,9 @@ def _costs(
 ) -> dict[WorkerView, float]:
     costs, held = {}, common
     for worker in workers:
-        if longest > common and not prompt.ends_at(worker, held, common):  # Most match alike.
+        # Most workers hold as much as the one before, which two lookups confirm. Only the others
+        # need a search.
+        if longest > common and not prompt.ends_at(worker, held, common):
             held = prompt.held_blocks(worker, common)
         work: float = prompt.num_tokens - held * prompt.block_size
         if pulled := prompt.pulled_tokens(worker, held):
@@ -214,7 +221,10 @@ def _costs(
 
 
 def _dealt_to_others(prompt: HashedPrompt, workers: list[WorkerView]) -> list[WorkerView]:
-    """Deal the workers out among the routers, emptiest first, by reports that all of them have."""
+    """The workers that other routers should prefer.
+
+    All routers rank the workers alike, emptiest first, and take them in turn as if dealing cards.
+    """
     own, num_routers = prompt.seat
     hands = min(num_routers, len(workers))
     ranked = sorted(workers, key=lambda w: (w.load.queued_tokens, w.load.context_tokens, w.id))
@@ -235,7 +245,7 @@ def _home_slack(prompt: HashedPrompt, common: int, is_blind: bool) -> float:
 
 
 def _rendezvous(key: int, workers: list[WorkerView]) -> WorkerView:
-    """Every router gets the same answer, and a change of fleet moves only that worker's keys."""
+    """Rendezvous hashing: all routers agree, and a new or lost worker moves only its own keys."""
     return max(workers, key=lambda w: blake2b(f"{key} {w.id}".encode(), digest_size=8).digest())
 
 

@@ -32,6 +32,8 @@ RESERVED_KWARGS = {
 
 @dataclass(frozen=True)
 class ServedModel:
+    """All that a router needs to turn requests into tokens and back. It holds no weights."""
+
     name: str
     tokenizer: Any  # That of `transformers`.
     vocab_size: int  # The rows of the model's embedding.

@@ -13,7 +13,12 @@ from warmfleet.compat.table import RENAMED
 _LINES = Path(__file__).with_name("released_names.txt").read_text().splitlines()[1:]
 RELEASED = {module: names for module, *names in map(str.split, _LINES)}
 # Internals that a redesign replaced.
-REPLACED = {}
+REPLACED = {
+    "kernels.cpu.backend": {"Buffers"},
+    "kernels.gpu.pointwise": {"add_norm"},
+    "kernels.interface": {"Linear", "Layer", "Parameters"},
+    "worker.model.config": {"DEFAULTS"},
+}
 
 
 @pytest.mark.parametrize("path", RELEASED)

@@ -1,4 +1,4 @@
-"""How the cache spells a block's tokens: as bytes that sort next to those that start alike."""
+"""Encodes a block's tokens as the bytes of a key. Keys with a common prefix sort together."""
 
 from array import array
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,11 @@ class Codec:
     """Four bytes a token."""
 
     def pack(self, tokens: Sequence[int], start: int, stop: int) -> bytes:
-        """Spell tokens[start:stop], which begins a block and ends within it."""
+        """Encode tokens[start:stop], which begins a block and ends within it."""
         return array("I", tokens[start:stop]).tobytes()
 
     def pack_blocks(self, tokens: Sequence[int], stop: int, size: int) -> Iterator[bytes]:
-        """Spell each whole block before `stop`, a stretch at a time: a lookup may end early."""
+        """Encode each whole block before `stop`, a stretch at a time: a lookup may end early."""
         stop -= stop % size
         for start in range(0, stop, 32 * size):
             data = array("I", tokens[start : min(start + 32 * size, stop)]).tobytes()

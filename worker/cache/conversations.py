@@ -1,13 +1,15 @@
 """An eviction policy that learns which conversations come back, and how soon.
 
-A prompt's kind is set by its turn number, its conversation's pace and the size of what it adds to
-the turn before. For each kind the policy keeps a life table: of the prompts that reached an age
-unanswered, the share that were continued at that age, whether they were still cached or not. A
-block is worth the best rate of hits for time spent that keeping it can still earn.
+Prompts are sorted into kinds by their turn number, their conversation's pace and the size of what
+they add to the turn before. For each kind the policy estimates a hazard rate, as in survival
+analysis: of the prompts that reached an age with no next turn, the share whose next turn came at
+that age, whether they were still cached or not. A block's worth is its hit density: the most
+expected hits, for each second in the cache, that keeping it can still earn.
 
-A kind with little evidence borrows the table of all kinds together. Equal worth evicts the oldest,
-and that is the way back to LRU: everything is worth the same until there is evidence, and whenever
-LRU would keep most of what turns come back for, since there is then little to win and much to lose.
+A kind with little evidence borrows the estimate of all kinds together. Among blocks of equal worth
+the oldest is evicted, so giving all the same worth makes the policy LRU. It does that until there
+is evidence, and whenever LRU would keep most of what turns come back for, since there is then
+little to win and much to lose.
 """
 
 from bisect import bisect_right
@@ -61,7 +63,7 @@ class LifeTable:
             self.returns[age] /= 2
 
     def chances(self, pooled: "LifeTable") -> list[float]:
-        """Estimate the chance of a return at each age: the pooled one, scaled and then bent."""
+        """Estimate the chance of a return at each age, shrunk towards that of all kinds."""
         if sum(pooled.returns) < MIN_RETURNS:
             return [0.0] * len(AGE_EDGES_S)
         usual = [r / max(n, 1) for r, n in zip(pooled.returns, pooled.trials, strict=True)]
@@ -90,6 +92,8 @@ def best_rates(chances: Sequence[float]) -> list[float]:
 
 
 class ConversationPolicy(Policy):
+    """Owns the record of recent prompts and the estimates made from it. It never holds a block."""
+
     def __init__(self, block_size: int, num_blocks: int) -> None:
         num_histories = 1 + (len(TURN_EDGES) + 1) * (len(PACE_EDGES_S) + 1)
         self.num_kinds = AWAITED + num_histories * (len(NEW_TOKEN_EDGES) + 1)
@@ -141,7 +145,7 @@ class ConversationPolicy(Policy):
         return 0
 
     def _judge_lru(self, earlier: Visit, visit: Visit, num_wanted: int, num_cached: int) -> None:
-        """Count as missed what was, and what LRU would surely have lost in the meantime."""
+        """Estimate LRU's misses: the blocks that did miss, and those it would have evicted."""
         num_kept = min(num_cached, num_wanted)
         if visit.num_stored - earlier.num_stored >= self._num_blocks:
             num_kept = 0

@@ -29,6 +29,8 @@ class Policy:
 
 
 class EvictionOrder:
+    """Owns the queues of one tier's unheld blocks, and names the next to evict."""
+
     def __init__(self, capacity: int, policy: Policy, has_children: Callable[[int], object]):
         # Circular linked lists. Entry `capacity + kind` is both ends of that kind's queue.
         self._ends = range(capacity, capacity + policy.num_kinds + 1)
@@ -39,7 +41,8 @@ class EvictionOrder:
         self._parked: set[int] = set()
         self._policy = policy
         self._has_children = has_children
-        # Blocks that were used together leave together: the entry before that run, and its time.
+        # A run of blocks with one time of last use is evicted as a whole. This remembers the entry
+        # before the current run, and that time.
         self._run = (self._ends[RETAINED], -1.0)
         self.size = 0
 

@@ -17,6 +17,12 @@ from warmfleet.worker.step import Copy, Place
 
 
 class BlockPool:
+    """Owns the block ids of both tiers, their reference counts, the prefix tree and eviction.
+
+    A block's reference count is the number of sequences that hold it, and a held block is never
+    evicted. No node leaves a tier before its children, so what is cached is always a whole prefix.
+    """
+
     def __init__(self, num_blocks: int, num_host_blocks: int, policy: Policy, max_retained: int):
         self.num_blocks = num_blocks
         self.num_host_blocks = num_host_blocks
@@ -77,13 +83,15 @@ class BlockPool:
         """Hold a path's blocks on the device, followed by a private copy of `source`, if any."""
         blocks = [self._hold(node) for node in path if not self.on_host[node]]
         away = path[len(blocks) :]
-        # Out of the eviction order, nothing that is about to be read can be chosen to make room.
+        # Take the blocks that will be read out of the eviction order, so that making room cannot
+        # drop them.
         for node in away:
             self.unheld_host.remove(node)
         if source is not None and self.on_host[source]:
             self.unheld_host.remove(source)
         while len(blocks) < len(path):
-            # Copies out, then copies in, in rounds that cost a full host little of its content.
+            # Restoring a block may first evict another to the host. Doing that in small rounds
+            # reuses the host blocks just freed, so that a full host tier drops little.
             room = max(len(self.free) + len(self.free_host), self.num_host_blocks // 64, 1)
             blocks += self._restore(path[len(blocks) : len(blocks) + room])
         if source is not None:

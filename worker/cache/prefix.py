@@ -15,7 +15,8 @@ from warmfleet.worker.cache.order import AWAITED
 from warmfleet.worker.cache.pool import BlockPool
 from warmfleet.worker.cache.tree import NONE, Parent
 
-# The best match is a key's nearest neighbour. One that has hidden states may lie further off.
+# Siblings are sorted, so the best partial match lies next to the key. A scoring request needs one
+# with hidden states, and looks this many places to each side.
 SCORED_REACH = 16
 
 
@@ -40,6 +41,12 @@ class Lease:
 
 
 class PrefixCache:
+    """Turns tokens into blocks of the pool. It owns no blocks itself: the leases hold them.
+
+    A lookup changes nothing. A published block holds the KV of exactly the tokens on its path from
+    the root, and a whole block is never written again, so any number of sequences can share it.
+    """
+
     def __init__(self, pool: BlockPool, block_size: int, codec: Codec) -> None:
         self.pool = pool
         self.block_size = block_size
@@ -68,7 +75,8 @@ class PrefixCache:
 
     def memory_cost(self, match: Match, num_blocks: int) -> int:
         """Count what a claim takes from the available blocks, which include all unheld ones."""
-        # Whoever holds a block holds those before it.
+        # Blocks that others already hold cost nothing. They form a prefix of the path, so bisection
+        # counts them.
         return num_blocks - bisect_left(match.path, True, key=lambda n: not self.pool.is_held(n))
 
     def sources(self, match: Match, limit: int, request_id: int) -> tuple[int, int, int]:
@@ -172,7 +180,8 @@ class PrefixCache:
         if cover is not None and num_common == self.codec.count(key):
             self.pool.touch(cover)
             return
-        twin = self.pool.tree.find(parent, key)  # It can only be one without hidden states.
+        # A block with these very tokens must lack hidden states, or it would have been the cover.
+        twin = self.pool.tree.find(parent, key)
         if twin is not None:
             self.pool.remove(twin)  # An author that still holds it keeps it as a private block.
         self._remove_covered(parent, key, lease.scored)

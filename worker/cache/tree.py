@@ -53,6 +53,8 @@ class HashJournal:
 
 
 class PrefixTree:
+    """Owns the nodes of a trie over blocks. Only leaves leave, and the journal is told."""
+
     def __init__(self, capacity: int, journal: HashJournal) -> None:
         self.keys = [b""] * capacity
         self.hashes = array("Q", [0]) * capacity

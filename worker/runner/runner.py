@@ -38,6 +38,12 @@ class InFlight(NamedTuple):
 
 
 class ModelRunner:
+    """Owns the tensors: the KV pool, the host tier, stored hidden states and sampling state.
+
+    It decides nothing. It does each step's copies, spans and scorings as if in order, and returns
+    results in the order of the launches, of which at most two are outstanding.
+    """
+
     def __init__(
         self,
         model: Transformer,
@@ -130,7 +136,11 @@ class ModelRunner:
         return Batch(np.array([(span.start, span.stop) for span in spans], np.int32), block_ids)
 
     def _input_tokens(self, spans: Sequence[Span]) -> Tensor:
-        """The spans' tokens, end to end. One that is in flight is first written as ~its row."""
+        """The spans' tokens, end to end.
+
+        A token that the step in flight is still sampling is not known on the host. It is uploaded
+        as the negative number ~row, and replaced on the device by that step's sample in that row.
+        """
         known: list[int] = []
         waiting = False
         for span in spans:
@@ -148,7 +158,8 @@ class ModelRunner:
             return None
         logits = self._model.logits(hidden).contiguous()
         rows = [self._row(span, draw) for span in spans for draw in span.draws]
-        if len(rows) > len(logits):  # Choices that fork from one prompt each spoil their own copy.
+        # Sampling overwrites logits, so each choice of one prompt needs its own copy.
+        if len(rows) > len(logits):
             sources = np.repeat(range(len(logits)), [len(s.draws) for s in spans if s.draws])
             logits = logits[upload(sources, logits.device)]
         self._drawn, pending = self._sampler.draw(logits, rows)

@@ -32,7 +32,7 @@ def score(
 
 
 def _top(logprobs: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The best tokens lie in the chunks with the best maxima, which are far quicker to find."""
+    """A faster top-k: the k best tokens must lie in the k chunks with the highest maxima."""
     num_rows, vocab_size = logprobs.shape
     width = gcd(vocab_size, 128)
     chunks = logprobs.view(num_rows, -1, width)

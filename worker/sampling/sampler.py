@@ -1,4 +1,4 @@
-"""Draw the next token of every sequence in a batch, each by its own settings."""
+"""Samples the next token of every sequence in a batch, each by its own settings."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,8 +19,12 @@ from warmfleet.worker.step import Draw, Drawn
 if TYPE_CHECKING:
     from warmfleet.worker.sampling.grammars import Constraint, GrammarCache
 
-MAX_TEMPERATURE = 1e10  # It or its inverse changes no draw any more, and float32 holds both.
-TOO_EARLY = -1e30  # Finite, so that a grammar with nothing left to say can still end its text.
+# Temperatures are clamped to this and its inverse: beyond them no sample changes, and float32 would
+# overflow.
+MAX_TEMPERATURE = 1e10
+# The logit of a stop token before `min_tokens`. It is finite, so that a grammar that allows nothing
+# else can still end its text.
+TOO_EARLY = -1e30
 
 
 class Row(NamedTuple):
@@ -54,6 +58,8 @@ class PendingDraws(NamedTuple):
 
 
 class Sampler:
+    """Owns each sequence's penalties and place in its grammar, which its tokens can rebuild."""
+
     def __init__(
         self, folder: Path, vocab_size: int, device: torch.device, kernels: SamplingKernels
     ) -> None:
@@ -76,7 +82,7 @@ class Sampler:
         self._constraints.pop(sequence_id, None)
 
     def draw(self, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, PendingDraws]:
-        """Return the tokens on the device, and their news for the host. `logits` is spoiled."""
+        """Return the tokens on the device, and a copy for the host. It overwrites `logits`."""
         wanted = (row.draw.sampling.logprobs for row in rows)
         num_top = {index: count for index, count in enumerate(wanted) if count is not None}
         if num_top:

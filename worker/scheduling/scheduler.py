@@ -1,4 +1,4 @@
-"""Decides what each step computes.
+"""Decides what each step computes: continuous batching, with chunked prefill.
 
 Running streams get their one token first. What is left of the step's token budget goes to prompts,
 in order of rank, whether they are running already or can be admitted now. Admission takes the
@@ -30,10 +30,19 @@ class Schedule:
     scorings: list[tuple[Seq, Scoring]] = field(default_factory=list)
     admitted: list[Admitted] = field(default_factory=list)
     recomputed: list[Recomputed] = field(default_factory=list)
-    promised: int | None = None  # Blocks left for growth; counted when an admission needs it.
+    # Blocks set aside for running sequences to grow into. It is counted only if an admission needs
+    # it.
+    promised: int | None = None
 
 
 class Scheduler:
+    """Owns the waiting queue and the set of running sequences.
+
+    A step never passes `max_batch_tokens` or `max_running`. Every running sequence holds the blocks
+    for all positions launched so far, and a waiting one holds none. A sequence's blocks are
+    released only when no step in flight writes to them.
+    """
+
     def __init__(self, config: SchedulerConfig, cache: PrefixCache, policy: Policy, runner: Runner):
         self.config = config
         self.cache = cache
@@ -48,7 +57,9 @@ class Scheduler:
         if config.admission == "reserve":
             self._growth_tokens = cache.pool.num_blocks * config.block_size
         self._unready: list[Seq] = []  # Their grammars are being compiled.
-        self._stalled: Seq | None = None  # Found no room, and nothing has freed or shared any.
+        # The first in the queue, if it found no room. It is not tried again until blocks are freed
+        # or shared.
+        self._stalled: Seq | None = None
 
     @property
     def can_admit(self) -> bool:
@@ -72,7 +83,8 @@ class Scheduler:
         self.waiting.add(seq, num_tokens)
         sampling = seq.group.request.sampling
         if sampling.grammar is not None and not self._runner.ready(sampling):
-            self.waiting.follow(seq, seq, 0, num_tokens)  # Only `_wake_ready` wakes it.
+            # It follows itself, which sets it aside until `_wake_ready` finds its grammar compiled.
+            self.waiting.follow(seq, seq, 0, num_tokens)
             self._unready.append(seq)
 
     def withdraw(self, seq: Seq) -> None:
@@ -108,6 +120,7 @@ class Scheduler:
         self.enqueue(seq)
 
     def publish(self, seq: Seq) -> None:
+        """Offer all that a sequence has computed to the prefix cache."""
         assert seq.lease is not None
         tokens, stop = seq.tokens, seq.num_computed
         if stop <= tokens.num_prompt or not self.config.cache_outputs:
@@ -153,6 +166,7 @@ class Scheduler:
                 self._unready.append(seq)
 
     def _outgrown(self) -> list[Seq]:
+        """The running sequences whose next token needs a new block."""
         size = self.config.block_size
         return [
             seq
@@ -161,7 +175,7 @@ class Scheduler:
         ]
 
     def _grow(self, schedule: Schedule) -> None:
-        """Give a block to each stream that has filled its last, at the cost of the lowest ranks."""
+        """Give each outgrown sequence a block. With none left, preempt the one that ranks last."""
         pool = self.cache.pool
         for seq in self._outgrown():
             while seq.state == "running" and not pool.num_available:
@@ -189,7 +203,9 @@ class Scheduler:
         if seq.group.lacks_scores:
             self._plan_scoring(schedule, seq, stop)
         if seq.group.lacks_scores:
-            stop = min(stop, seq.prefill_stop - 1)  # All scores precede the first token.
+            # Hold back the last token, so that the prompt's scores all come before the first
+            # output.
+            stop = min(stop, seq.prefill_stop - 1)
         if stop == start:
             return
         draws = list(seq.draws) if stop == seq.prefill_stop else []
@@ -216,6 +232,7 @@ class Scheduler:
             group.next_score = stop
 
     def _admit(self, schedule: Schedule, ahead_of: Seq | None = None) -> None:
+        """Start waiting sequences while there is room, or only those ranked `ahead_of` one."""
         while schedule.budget and self.can_admit:
             seq = self.waiting.first
             assert seq is not None
@@ -240,7 +257,11 @@ class Scheduler:
         return self.cache.lookup(seq.group.root, tokens, seq.group.lacks_scores)
 
     def _follow_leader(self, seq: Seq, match: Match) -> bool:
-        """Wait for whoever is computing this sequence's next whole block, if anyone is."""
+        """Wait for whoever is computing this sequence's next whole block, if anyone is.
+
+        So a prefix that arrives in many requests at once is computed once. The leader takes on its
+        follower's priority, or an urgent request could wait behind a patient one.
+        """
         hashes, index = seq.group.request.hashes, len(match.path)
         if index >= len(hashes) or match.num_tokens == len(seq.tokens) - 1:
             return False
@@ -267,12 +288,13 @@ class Scheduler:
         cost = self.cache.memory_cost(match, self._blocks_ahead(seq, len(seq.tokens)))
         spare = self.cache.pool.num_available - cost
         if spare >= len(self.running) * (self._growth_tokens // self.config.block_size + 1):
-            return True  # However much they are owed.
+            return True  # There is room even if every running sequence grows by all that it may.
         if schedule.promised is None:
             schedule.promised = sum(map(self._owed, self.running))
         return spare >= schedule.promised
 
     def _owed(self, seq: Seq) -> int:
+        """Count the blocks that a running sequence was promised, and has yet to take."""
         return self._blocks_ahead(seq, max(seq.prefill_stop, seq.num_launched)) - len(seq.block_ids)
 
     def _claim(self, schedule: Schedule, seq: Seq, match: Match) -> None:

@@ -47,6 +47,8 @@ class History(Sequence[int]):
 
 
 class SeqGroup:
+    """One request: the choices that share its prompt, and what they have in common."""
+
     def __init__(self, request: Request) -> None:
         self.id = request.id
         self.request = request
@@ -55,7 +57,8 @@ class SeqGroup:
         self.root = request.root if request.cache_prompt else root_hash("private", str(request.id))
         self.stop_tokens = frozenset(request.sampling.stop_token_ids)
         self.seqs: dict[int, Seq] = {}  # By choice, until each is done and has left its blocks.
-        self.kind: int | None = None  # The eviction policy's verdict, from the first admission.
+        # The eviction policy's class for this prompt, set at its first admission.
+        self.kind: int | None = None
         self.next_score = 1  # The first prompt position whose score no step has been asked for.
         self.paused = False
 
@@ -79,7 +82,7 @@ class Seq:
         self.max_length = min(len(request.tokens) + request.sampling.max_tokens, max_model_len)
         draw = Draw(sequence_id, choice.number, len(request.tokens), request.sampling)
         self.draws: tuple[Draw, ...] = (draw,) if len(self.tokens) < self.max_length else ()
-        # The last token that is drawn is never computed.
+        # An answer's last token is sampled but never fed to the model, so it has no KV.
         self.max_computed = self.max_length - 1 if self.draws else len(self.tokens)
         self.state: State = "attached"
         self.rank: tuple[float, int] = (request.priority, sequence_id)  # Lower goes first.
@@ -87,7 +90,7 @@ class Seq:
         self.attached: list[Seq] = []
         self.lease: Lease | None = None
         self.block_ids: list[int] = []  # The lease's own list.
-        self.keeps_hidden = False  # Likewise the lease's, at hand for every step.
+        self.keeps_hidden = False  # A copy of `lease.scored`, which every step reads.
         self.prefill_stop = 0  # Its length when it was last admitted.
         self.num_launched = 0  # Positions that are cached, computed or being computed.
         self.num_computed = 0  # Those of them that are not in flight.

@@ -19,6 +19,12 @@ def overtake(seq: Seq) -> None:
 
 
 class WaitingQueue:
+    """Owns the order of admission: by priority, then by arrival.
+
+    A sequence that follows a leader is out of that order until it is woken. None waits for ever,
+    since one that has been overtaken too often outranks all.
+    """
+
     def __init__(self) -> None:
         self.num_tokens = 0  # What all of them are expected to compute.
         self._expected: dict[Seq, int] = {}

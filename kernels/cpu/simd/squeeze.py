@@ -56,7 +56,7 @@ def squeezed_words(width: int) -> int:
 
 @entry_point
 def squeeze(target: int, source: int, num_panels: int, width: int, num_words: int) -> bool:
-    """Squeeze the panels at `source`, spoiling them. False if one has too many strays."""
+    """Squeeze the panels at `source`, overwriting them. False if one has too many strays."""
     for index in range(num_panels):
         panel, plain = (
             at(target, INT32) + index * num_words,
