@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: serve test lint bench chaos cluster-test gpu-check redis
+.PHONY: serve test lint bench chaos cluster-test mixture-test gpu-check redis
 
 serve: .venv/.serve
 	-@scripts/install-redis
@@ -30,6 +30,9 @@ chaos: .venv/.test redis
 
 cluster-test: .venv/.test redis
 	$(BIN)/python -m tests.hosts.ray_up $(ARGS)
+
+mixture-test: .venv/.test redis
+	WARMFLEET_LONG=1 $(BIN)/pytest -s tests/live/test_trained_mixture.py $(ARGS)
 
 # Installs nothing: it uses .venv if there is one, and else the python3 on PATH.
 gpu-check: $(LINKS)

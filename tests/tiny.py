@@ -1,9 +1,12 @@
 """A tiny random model, saved as transformers saves a real one."""
 
+import json
+from copy import deepcopy
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SHAPE = {
     "num_hidden_layers": 2,
@@ -18,16 +21,50 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+}
 
 
-def save_tiny_model(folder, architecture="llama", max_shard_size="1GB", **config):
-    """Write a float32 model with no tokenizer, and return it as transformers runs it."""
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **SHAPE | config))
+def save_tiny_model(
+    folder, architecture="llama", max_shard_size="1GB", fused=False, wrapper=None, **config
+):
+    """Write a float32 model with no tokenizer, and return it as transformers runs it.
+
+    `fused` saves transformers' own tensors, and not those of the model's publisher. `wrapper` is
+    the keys of a `mistral3` model to put around it.
+    """
+    config = AutoConfig.for_model(architecture, **deepcopy(SHAPE | config))
+    if wrapper is None:
+        model = AutoModelForCausalLM.from_config(config)
+    else:
+        parts = {"text_config": config, "vision_config": VISION | {"head_dim": 8}}
+        whole = AutoConfig.for_model("mistral3", **parts, **wrapper)
+        model = AutoModelForImageTextToText.from_config(whole)
     generator = torch.Generator().manual_seed(0)
     # transformers starts biases at 0 and norms at 1, which would hide a mistake in either.
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
         is_norm = name.endswith("norm.weight")
-        parameter.data = 1 + 0.2 * noise if is_norm else 1.5 * noise / noise.shape[-1] ** 0.5
-    model.save_pretrained(Path(folder), max_shard_size=max_shard_size)
+        tensor.copy_(1 + 0.2 * noise if is_norm else 1.5 * noise / noise.shape[-1] ** 0.5)
+    model.save_pretrained(
+        Path(folder), max_shard_size=max_shard_size, save_original_format=not fused
+    )
     return model.eval()
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, edit):
+    """`edit` changes the dict of tensors in place."""
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    path.unlink()  # A model that is loaded may have mapped it.
+    save_file(tensors, path, {"format": "pt"})

@@ -8,9 +8,28 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.gpu_check import attention_speed, engine, kernels
-from benchmarks.gpu_check.common import DTYPES, HALF, LLAMA_8B, MODELS, ON_GPU, Figure, heads_of
+from benchmarks.gpu_check.common import (
+    DTYPES,
+    HALF,
+    LLAMA_8B,
+    MIXTURE,
+    MODELS,
+    ON_GPU,
+    Figure,
+    heads_of,
+)
 from warmfleet.kernels.gpu.tuning import Tile
-from warmfleet.kernels.interface import Heads
+from warmfleet.kernels.interface import Heads, Routing
+
+# A layer's routing, its hidden size and its experts' width
+EXPERT_LAYERS = (
+    {
+        "Qwen3-30B-A3B": (Routing(128, 8), 2048, 768),
+        "grouped sigmoid": (Routing(40, 6, "sigmoid", num_groups=5, top_groups=2), 1000, 330),
+    }
+    if ON_GPU
+    else {"toy": (Routing(4, 2), 24, 8)}
+)
 
 
 class Check(NamedTuple):
@@ -25,11 +44,17 @@ def correctness() -> Iterator[Check]:
             heads, tag = heads_of(shape), f"{model}, {str(dtype).removeprefix('torch.')}"
             yield Check(f"attention, {tag}", partial(_attend, heads, dtype))
             yield Check(f"rotary and cache write, {tag}", partial(_rotate, heads, dtype))
-            yield Check(f"norm, {tag}", partial(_add_norm, shape.hidden_size, dtype))
+            yield Check(f"norm, {tag}", partial(kernels.check_norm, shape.hidden_size, dtype))
             yield Check(f"gate, {tag}", partial(kernels.check_gate, shape.intermediate_size, dtype))
             yield Check(f"engine's logprobs, {tag}", partial(engine.check_engine, shape, dtype))
         repeats = 50 if ON_GPU else 1
         yield Check(f"sampling, {model}", partial(kernels.check_pick, shape.vocab_size, repeats))
+    for dtype in DTYPES if ON_GPU else [HALF]:
+        tag = str(dtype).removeprefix("torch.")
+        for model, layer in EXPERT_LAYERS.items():
+            yield Check(f"experts, {model}, {tag}", partial(_experts, *layer, dtype))
+    # In 16 bits, rounding may choose another expert than the float32 reference does.
+    yield Check("engine's logprobs, mixture", partial(engine.check_engine, MIXTURE, torch.float32))
     if ON_GPU:
         yield Check("attention, 14 heads of 64 over 2", partial(_attend, Heads(14, 2, 64), HALF))
 
@@ -59,14 +84,17 @@ def _attend(heads: Heads, dtype: torch.dtype) -> float:
 
 
 def _rotate(heads: Heads, dtype: torch.dtype) -> float:
-    cases = [(kernels.SCENES["mixed"], True), (kernels.SCENES["64-bit offsets"], False)]
+    mixed, far = kernels.SCENES["mixed"], kernels.SCENES["64-bit offsets"]
     return max(
-        kernels.check_rotate_and_store(scene, heads, dtype, normed) for scene, normed in cases
+        kernels.check_rotate_and_store(mixed, heads, dtype, True),
+        kernels.check_rotate_and_store(mixed, heads, dtype, True, heads.head_dim // 2),
+        kernels.check_rotate_and_store(far, heads, dtype, False),
     )
 
 
-def _add_norm(width: int, dtype: torch.dtype) -> float:
-    return max(kernels.check_add_norm(width, dtype, adds) for adds in (False, True))
+def _experts(routing: Routing, hidden: int, width: int, dtype: torch.dtype) -> float:
+    sizes = (1, 37, 700) if ON_GPU else (3,)
+    return max(kernels.check_experts(routing, hidden, width, size, dtype) for size in sizes)
 
 
 def _try_tile(

@@ -55,6 +55,12 @@ TOY = replace(
     vocab_size=200,
     max_model_len=256,
 )
+MIXTURE = replace(
+    QWEN3_06B if ON_GPU else TOY,
+    intermediate_size=512 if ON_GPU else 8,
+    model_type="mixtral",
+    options={"num_local_experts": 32 if ON_GPU else 3, "num_experts_per_tok": 8 if ON_GPU else 2},
+)
 MODELS = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-0.6B": QWEN3_06B} if ON_GPU else {"toy": TOY}
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from benchmarks.gpu_check.common import (
 from warmfleet.kernels import sampling
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.sampling import pick
-from warmfleet.kernels.interface import Batch, Heads, Kernels
+from warmfleet.kernels.interface import Attention, Batch, Heads, Norm, Routing
 from warmfleet.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -63,35 +63,59 @@ def check_attend(scene: Scene, heads: Heads, dtype: torch.dtype) -> float:
     return require_close(found.view_as(queries), expected.view_as(queries))
 
 
-def check_rotate_and_store(scene: Scene, heads: Heads, dtype: torch.dtype, normed: bool) -> float:
+def check_rotate_and_store(
+    scene: Scene, heads: Heads, dtype: torch.dtype, normed: bool, rotary_dim: int | None = None
+) -> float:
+    """With `normed`, the heads are normed and the queries are scaled by position."""
     batch, kv = _stage(scene, heads, dtype)
-    num_heads, num_kv_heads, head_dim = heads
+    (num_heads, num_kv_heads, head_dim), num_positions = heads, int(batch.spans.max())
     qkv = noise(_num_tokens(batch), (num_heads + 2 * num_kv_heads) * head_dim, dtype=dtype)
-    angles = 3 * noise(int(batch.spans.max()), head_dim // 2, dtype=torch.float32)
-    rotary = torch.stack([angles.cos(), angles.sin()], dim=1)
-    norms = (noise(head_dim, dtype=dtype), noise(head_dim, dtype=dtype), 0.1) if normed else None
+    angles = 3 * noise(num_positions, (rotary_dim or head_dim) // 2, dtype=torch.float32)
+    attention = Attention(LAYER, heads, 1.0, torch.stack([angles.cos(), angles.sin()], dim=1))
+    if normed:
+        norms = Norm(noise(head_dim, dtype=dtype), 0.1), Norm(noise(head_dim, dtype=dtype), 0.1)
+        scales = 1 + noise(num_positions, dtype=torch.float32).abs()
+        attention = attention._replace(head_norms=norms, query_scales=scales)
     watched = np.union1d(batch.block_ids, [0]).tolist()
 
     results = []
-    back_ends: list[Kernels] = [TritonKernels(), REFERENCE]
-    for kernels in back_ends:
+    for kernels in _back_ends():
         kv[watched] = 1
         plan = kernels.plan(batch, heads, scene.block_size)
         with _poisoned_outputs():
-            queries = kernels.rotate_and_store(qkv, rotary, norms, kv, LAYER, plan)
+            queries = kernels.rotate_and_store(qkv, attention, kv, plan)
         results.append(torch.cat([queries.view(-1, head_dim), kv[watched].view(-1, head_dim)]))
     return require_close(*results)
 
 
-def check_add_norm(width: int, dtype: torch.dtype, adds: bool) -> float:
-    update = noise(3, width, dtype=dtype) if adds else None
-    residual, weight = noise(3, width, dtype=dtype), noise(width, dtype=dtype)
-    residual[0] *= 300  # Its squares overflow float16.
+def check_norm(width: int, dtype: torch.dtype) -> float:
+    x, norm = noise(3, width, dtype=dtype), Norm(noise(width, dtype=dtype), 0.1)
+    x[0] *= 300  # Its squares overflow float16.
+    with _poisoned_outputs():
+        found = TritonKernels().norm(x, norm)
+    return require_close(found, REFERENCE.norm(x, norm))
+
+
+def check_experts(
+    routing: Routing, hidden: int, width: int, num_tokens: int, dtype: torch.dtype
+) -> float:
+    """Route, and take both products."""
+    count, heads = routing.num_experts, Heads(1, 1, 16)
+    x, logits = (
+        noise(num_tokens, hidden, dtype=dtype),
+        noise(num_tokens, count, dtype=torch.float32),
+    )
+    gate_up = noise(count, 2 * width, hidden, dtype=dtype).mul_(hidden**-0.5)
+    down = noise(count, hidden, width, dtype=dtype).mul_(width**-0.5)
+    if routing.scoring == "sigmoid":
+        routing = routing._replace(bias=noise(count, dtype=torch.float32) / 8)
     results = []
-    for kernels in (TritonKernels(), REFERENCE):
-        state = residual.clone()
+    for kernels in _back_ends():
+        plan = kernels.plan(make_batch([(0, num_tokens)], 16), heads, 16)
         with _poisoned_outputs():
-            results.append(torch.cat([kernels.add_norm(update, state, weight, 0.1), state]))
+            routes = kernels.route(logits, routing, plan)
+            gated = kernels.experts_gate(x, routes, gate_up)
+            results.append(kernels.experts_add(x / 16, gated, routes, down, 0.7))
     return require_close(*results)
 
 
@@ -112,6 +136,10 @@ def check_pick(vocab_size: int, repeats: int) -> float:
     arguments = (logits, settings, keys.to(DEVICE))
     differs = pick(*arguments) != sampling.pick(*arguments)
     return require_within(differs.float().mean().item(), 0.01)
+
+
+def _back_ends() -> list[Any]:
+    return [TritonKernels(), REFERENCE]
 
 
 def _stage(scene: Scene, heads: Heads, dtype: torch.dtype) -> tuple[Batch, Tensor]:

@@ -1,7 +1,11 @@
 """Compiles what the launchers would launch, for a GPU that need not be there.
 
-`python -m tests.gpu.compiler 90` prints each kernel's resources as JSON. It is a program of its own
-because a process that has imported Triton's interpreter cannot compile.
+`python -m tests.gpu.compiler 90` prints each kernel's resources as JSON, and with the further word
+`published` does so for the shapes of published models. It is a program of its own because a process
+that has imported Triton's interpreter cannot compile.
+
+The models' tensors are on PyTorch's meta device, where reading a value on the host is an error. So
+a pass that gets through here would never wait for a GPU.
 """
 
 import json
@@ -9,22 +13,32 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu_check.common import DEVICE, Share, make_batch
+from benchmarks.gpu_check.common import DEVICE, LLAMA_8B, Share, make_batch
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.plan import PaddedPlans
 from warmfleet.kernels.gpu.sampling import pick
 from warmfleet.kernels.gpu.tuning import tuning_for
-from warmfleet.kernels.interface import Heads
+from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.transformer import Transformer
 
-# Llama-3.1-8B's shapes with Qwen3's head norms, and Qwen2.5-0.5B's.
-SHAPES = [(Heads(32, 8, 128), 4096, 14336, True), (Heads(14, 2, 64), 896, 4864, False)]
-FIRST_BATCH = make_batch([(4000, 4001), (0, 40)], 16)
+QWEN2_05B = ModelConfig(17, 896, 4864, 14, 2, 64, 151936, 65536)
+EVERY_TYPE = [
+    replace(LLAMA_8B, head_norms=True),
+    QWEN2_05B,
+    replace(
+        QWEN2_05B, model_type="mixtral", options={"num_local_experts": 8, "num_experts_per_tok": 2}
+    ),
+]
+# The smallest and a large step, as a worker's warm-up has them
+FIRST_BATCHES = [make_batch([(4000, 4001)], 16), make_batch([(4000, 4001), (0, 2047)], 16)]
 LATER_BATCHES = [
     make_batch([(0, 1)], 16),
     make_batch([(16, 32), (31, 32), (50_000, 50_003)], 16),
@@ -54,29 +68,22 @@ def pretend_gpu(arch):
     return compiled
 
 
-def launch_all(kernels, plan, layer, dtype, shape):
-    heads, hidden, width, normed = shape
-    num_tokens = plan.tables.tokens.numel() // 2
-    kv = empty(1, 17, 2, heads.num_kv_heads, 16, heads.head_dim, dtype=dtype)
-    qkv = empty(
-        num_tokens, (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim, dtype=dtype
+def launch_steps(kernels, config, dtype, compiled):
+    """Return how many kernels the later steps compile."""
+    config = replace(config, num_layers=17 if config.model_type == "llama" else 4)
+    model = Transformer(
+        config, lambda _, shape: torch.empty(shape, dtype=dtype, device="meta"), kernels
     )
-    gain, rotary = empty(hidden, dtype=dtype), empty(1, dtype=torch.float32)
-    norms = (gain, gain, 1e-6) if normed else None
-    kernels.attend(kernels.rotate_and_store(qkv, rotary, norms, kv, layer, plan), kv, layer, plan)
-    residual = empty(num_tokens, hidden, dtype=dtype)
-    kernels.add_norm(None, residual, gain, 1e-6)
-    kernels.add_norm(residual, residual, gain, 1e-6)
-    kernels.gate(empty(num_tokens, 2 * width, dtype=dtype))
-
-
-def launch_later_steps(kernels, dtype, shape):
-    heads = shape[0]
-    plans = [kernels.plan(batch, heads, 16) for batch in LATER_BATCHES]
-    padded = PaddedPlans(heads, 16, 7, 1000, kernels.tuning, DEVICE)
-    plans += [*padded.variants(1).values(), *padded.variants(7).values()]
-    for plan, layer in zip(plans, [1, 16, 3] * 2, strict=True):
-        launch_all(kernels, plan, layer, dtype, shape)
+    kv, padded = model.new_kv(1, 16), PaddedPlans(model.heads, 16, 7, 1000, kernels.tuning, DEVICE)
+    first, later = (
+        [kernels.plan(b, model.heads, 16) for b in it] for it in (FIRST_BATCHES, LATER_BATCHES)
+    )
+    for plans in first, [*later, *padded.variants(1).values(), *padded.variants(7).values()]:
+        num_warm = len(compiled)
+        for plan in plans:
+            tokens = torch.empty(plan.tables.tokens.numel() // 2, dtype=torch.int64, device="meta")
+            model.forward(tokens, kv, plan)
+    return len(compiled) - num_warm
 
 
 def dump(kernel, option):
@@ -101,19 +108,18 @@ def describe(kernel):
     }
 
 
-def main(arch):
+def main(arch, published):
     compiled, kernels = pretend_gpu(arch), TritonKernels(tuning_for(divmod(arch, 10), 132))
     logits, settings = empty(1, 151936, dtype=torch.float32), empty(1, 4, dtype=torch.float32)
     pick(logits, settings, empty(1, 2, dtype=torch.int32))
-    num_late = 0
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        for shape in SHAPES:
-            launch_all(kernels, kernels.plan(FIRST_BATCH, shape[0], 16), 0, dtype, shape)
-            num_warm = len(compiled)
-            launch_later_steps(kernels, dtype, shape)
-            num_late += len(compiled) - num_warm
+    cases = product(EVERY_TYPE, (torch.bfloat16, torch.float16, torch.float32))
+    if published:
+        from tests.published import PUBLISHED, published_config
+
+        cases = [(published_config(name), torch.bfloat16) for name in PUBLISHED]
+    num_late = sum(launch_steps(kernels, *case, compiled) for case in cases)
     json.dump({"kernels": list(map(describe, compiled.values())), "late": num_late}, sys.stdout)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), "published" in sys.argv)

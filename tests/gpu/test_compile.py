@@ -13,25 +13,42 @@ from tests.harness import ROOT
 # The most shared memory that one program may have. sm_80's kernels are held to the limit of the
 # smaller cards that take the same tiles, sm_86 and sm_89.
 SHARED_KIB = {80: 99, 90: 227, 100: 227}
+KERNELS = {
+    *("_attend", "_merge", "_rotate_and_store", "_norm", "_gate", "pick_kernel"),
+    *("_route", "_list_pairs", "_multiply_tile", "_combine"),
+}
 
 
 @pytest.fixture(scope="module")
 def builds():
-    def build(arch):
-        command = [sys.executable, "-m", "tests.gpu.compiler", str(arch)]
+    def build(target):
+        command = [sys.executable, "-m", "tests.gpu.compiler", *str(target).split()]
         environment = os.environ | {"TRITON_INTERPRET": "0"}
         return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
 
+    targets = [*SHARED_KIB, "90 published"]
     with ThreadPoolExecutor() as pool:
-        return dict(zip(SHARED_KIB, pool.map(build, SHARED_KIB), strict=True))
+        return dict(zip(targets, pool.map(build, targets), strict=True))
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_every_kernel_compiles_within_shared_memory(builds, arch):
     kernels = builds[arch]["kernels"]
-    names = {"_attend", "_merge", "_rotate_and_store", "_add_norm", "_gate", "pick_kernel"}
-    assert {kernel["name"] for kernel in kernels} == names
+    assert {kernel["name"] for kernel in kernels} == KERNELS
     assert [k for k in kernels if k["shared_bytes"] > SHARED_KIB[arch] * 1024] == []
+
+
+def test_published_models_compile_for_hopper_once_and_with_no_spill(builds):
+    kernels, num_late = builds["90 published"]["kernels"], builds["90 published"]["late"]
+    assert ({kernel["name"] for kernel in kernels}, num_late) == (KERNELS, 0)
+    assert [k for k in kernels if k["shared_bytes"] > SHARED_KIB[90] * 1024] == []
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
+
+
+def test_the_experts_products_pipeline_their_loads(builds):
+    products = [k for k in builds["90 published"]["kernels"] if k["name"] == "_multiply_tile"]
+    assert all(kernel["async_loads"] for kernel in products)
+    assert 2 * sum(kernel["wgmma"] for kernel in products) == len(products)  # The larger tile
 
 
 def test_nothing_spills_on_hopper(builds):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks.gpu_check.common import DEVICE, TOY, Share, eager_tuning, make_batch
+from benchmarks.gpu_check.common import DEVICE, MIXTURE, TOY, Share, eager_tuning, make_batch
 from benchmarks.gpu_check.engine import check_engine
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.plan import PaddedPlans
@@ -16,8 +16,8 @@ from warmfleet.worker.runner.graphs import DecodeGraphs, bucket_sizes
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def toy(kernels):
-    return Transformer(TOY, random_weights(TOY, torch.float32, DEVICE), kernels)
+def toy(kernels, config=TOY):
+    return Transformer(config, random_weights(config, torch.float32, DEVICE), kernels)
 
 
 @pytest.mark.parametrize("max_running", [1, 3, 16, 100, 256, 512])
@@ -35,8 +35,9 @@ def test_graphs_take_only_one_token_spans_that_fit():
         assert not graphs.takes(make_batch(spans, 16))
 
 
-def test_padded_steps_match_the_reference_and_write_only_their_own_slots():
-    model, reference = toy(TritonKernels(eager_tuning())), toy(ReferenceKernels())
+@pytest.mark.parametrize("config", [TOY, MIXTURE], ids=["dense", "mixture"])
+def test_padded_steps_match_the_reference_and_write_only_their_own_slots(config):
+    model, reference = toy(TritonKernels(eager_tuning()), config), toy(ReferenceKernels(), config)
     kv = model.new_kv(24, 16).normal_()
     expected_kv = kv.clone()
     graphs = DecodeGraphs(model, kv, 16, 8, 256)

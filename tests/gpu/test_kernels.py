@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from benchmarks.gpu_check import kernels as checks
-from benchmarks.gpu_check.common import DTYPES, HALF, TOLERANCES, noise
+from benchmarks.gpu_check.common import DTYPES, HALF, TOLERANCES, make_batch, noise
 from benchmarks.gpu_check.kernels import SCENES
 from warmfleet.kernels.gpu.backend import TritonKernels
-from warmfleet.kernels.interface import Heads
+from warmfleet.kernels.interface import Heads, Norm, Routing
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -55,10 +55,9 @@ def test_rotary_writes_this_steps_slots_and_no_others(scene, heads, normed, dtyp
 
 
 @each_dtype
-@pytest.mark.parametrize("adds", [False, True])
 @pytest.mark.parametrize("width", [7, 576, 4096])
-def test_norm_and_residual_match_the_reference(width, adds, dtype):
-    assert checks.check_add_norm(width, dtype, adds) <= TOLERANCES[dtype]
+def test_norm_matches_the_reference(width, dtype):
+    assert checks.check_norm(width, dtype) <= TOLERANCES[dtype]
 
 
 @each_dtype
@@ -67,7 +66,41 @@ def test_gate_matches_the_reference(width, dtype):
     assert checks.check_gate(width, dtype) <= TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize(("head_dim", "rotary_dim"), [(128, 64), (22, 6)])
+def test_partial_rotary_leaves_the_rest_of_a_head_unturned(head_dim, rotary_dim, normed):
+    scene, heads = SCENES["mixed"], Heads(3, 1, head_dim)
+    assert checks.check_rotate_and_store(scene, heads, HALF, normed, rotary_dim) <= TOLERANCES[HALF]
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("routing", "num_tokens"),
+    [
+        (Routing(37, 5, normalize=False), 1),
+        (Routing(18, 4, "sigmoid", scale=2.5, num_groups=6, top_groups=2), 9),
+        (Routing(3, 2), 110),  # An expert's tokens take several of the larger tiles.
+    ],
+    ids=["softmax", "sigmoid-groups", "many"],
+)
+def test_experts_match_the_reference(routing, num_tokens, dtype):
+    assert checks.check_experts(routing, 130, 37, num_tokens, dtype) <= TOLERANCES[dtype]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+def test_each_expert_lists_its_pairs_even_when_a_token_is_nan(scoring):
+    kernels, logits = TritonKernels(), noise(130, 12, dtype=torch.float32)
+    logits[3] = torch.nan
+    plan = kernels.plan(make_batch([(0, 130)], 16), Heads(1, 1, 16), 16)
+    routes = kernels.route(logits, Routing(12, 8, scoring, num_groups=3, top_groups=2), plan)
+    assert all(len(set(ids) & set(range(12))) == 8 for ids in routes.ids.tolist())
+    for expert, count in enumerate(routes.counts):
+        [expected] = torch.where(routes.ids.flatten() == expert)
+        assert routes.pairs[expert, :count].tolist() == expected.tolist()
+
+
 def test_a_step_that_wants_no_output_passes_no_rows():
     kernels, none = TritonKernels(), noise(0, 32, dtype=HALF)
-    assert kernels.add_norm(none, none, noise(32, dtype=HALF), 1e-6).shape == (0, 32)
+    assert kernels.norm(none, Norm(noise(32, dtype=HALF), 1e-6)).shape == (0, 32)
     assert kernels.gate(none).shape == (0, 16)

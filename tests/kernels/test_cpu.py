@@ -92,13 +92,17 @@ def play(model, block_size=16):
     return torch.cat(logits)
 
 
-def check_against_reference(config, dtype, block_size, num_threads=2):
+def check_against_reference(config, dtype, block_size, num_threads=2, bfloat16_dot=False):
     expected = play(build(config, torch.float32, ReferenceKernels(), dtype), block_size)
-    logits = play(build(config, dtype, CpuKernels(num_threads)), block_size)
+    logits = play(build(config, dtype, CpuKernels(num_threads, bfloat16_dot)), block_size)
     torch.testing.assert_close(logits, expected, atol=TOLERANCES[dtype], rtol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "dot"),
+    [(torch.float32, False), (torch.bfloat16, False), (torch.bfloat16, True)],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("config", "block_size", "num_threads"),
     [
@@ -110,23 +114,25 @@ def check_against_reference(config, dtype, block_size, num_threads=2):
         (UNGROUPED, 16, 2),
     ],
 )
-def test_logits_match_the_reference(config, block_size, num_threads, dtype):
-    check_against_reference(config, dtype, block_size, num_threads)
+def test_logits_match_the_reference(config, block_size, num_threads, dtype, dot):
+    check_against_reference(config, dtype, block_size, num_threads, dot)
 
 
 def test_bfloat16_is_no_further_from_float32_than_the_reference_is():
     exact = play(build(PLAIN, torch.float32, ReferenceKernels(), torch.bfloat16))
     ours, theirs = (
-        play(build(PLAIN, torch.bfloat16, k)) for k in (CpuKernels(2), ReferenceKernels())
+        play(build(PLAIN, torch.bfloat16, k))
+        for k in (CpuKernels(2, bfloat16_dot=True), ReferenceKernels())
     )
     assert (ours - exact).norm() <= (theirs - exact).norm()
 
 
-def head_of(matrix):
-    """A model whose output head is `matrix`, [128, 96]."""
+def with_unembedding(matrix):
+    """A model with 12-bit weights whose unembedding is `matrix`, [128, 96]."""
     weights = random_weights(PLAIN, torch.bfloat16, "cpu")
     given = {"model.embed_tokens.weight": matrix}
-    return Transformer(PLAIN, lambda n, shape: given.get(n, weights(n, shape)), CpuKernels(2))
+    kernels = CpuKernels(2, bfloat16_dot=True)
+    return Transformer(PLAIN, lambda n, shape: given.get(n, weights(n, shape)), kernels)
 
 
 def hard_weights(share_of_zeros):
@@ -143,7 +149,7 @@ def hard_weights(share_of_zeros):
 @pytest.mark.parametrize("share_of_zeros", [0, 0.5])
 def test_every_bit_of_a_weight_is_kept(share_of_zeros):
     matrix = hard_weights(share_of_zeros)
-    model, units = head_of(matrix), torch.eye(96, dtype=torch.bfloat16)
+    model, units = with_unembedding(matrix), torch.eye(96, dtype=torch.bfloat16)
     assert torch.equal(model.logits(units), matrix.T.float())
     for num_rows in [1, 3, 8, 19]:  # Few rows add a correction for each stray, in float32.
         found = torch.cat([model.logits(part) for part in units.split(num_rows)]).T
@@ -166,14 +172,36 @@ def test_float32_takes_an_odd_block_size():
 
 
 @pytest.mark.skipif("+avx2" not in FEATURES, reason="this processor cannot run AVX2")
-def test_bfloat16_matches_the_reference_on_a_processor_with_only_avx2():
+def test_bfloat16_and_its_emulated_dot_match_the_reference_with_only_avx2():
     script = (
         "from tests.kernels.test_cpu import *\n"
         "assert CpuKernels.layout == 'strips'\n"
         "check_against_reference(PLAIN, torch.bfloat16, 16)\n"
         "check_against_reference(AWKWARD, torch.bfloat16, 3)\n"
+        "check_against_reference(PLAIN, torch.bfloat16, 16, bfloat16_dot=True)\n"
+        "check_against_reference(AWKWARD, torch.bfloat16, 2, bfloat16_dot=True)\n"
+        "test_every_bit_of_a_weight_is_kept(0)\n"
     )
     processor = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | processor, check=True)
+
+
+@pytest.mark.skipif("+avx2" not in FEATURES, reason="LLVM compiles for this architecture alone")
+def test_the_real_dot_instruction_compiles_on_any_x86_processor():
+    script = (
+        "from tests.kernels.test_cpu import *\n"
+        "from numba import typeof\n"
+        "from warmfleet.kernels.cpu import stage, team\n"
+        "from warmfleet.kernels.cpu.simd.native import BFLOAT16\n"
+        "arrays = np.zeros(1, stage.STAGE), np.zeros(1, stage.PASS), np.zeros((1, 1), np.int64)\n"
+        "kinds = tuple(map(typeof, (0, *arrays, BFLOAT16, BFLOAT16)))\n"
+        "work = team._work\n"
+        "work._cache.disable()\n"  # Code from the cache cannot be inspected.
+        "work.compile(kinds)\n"
+        "assert 'vdpbf16ps' in work.inspect_asm(kinds)\n"
+    )
+    features = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16"
+    processor = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features}
     subprocess.run([sys.executable, "-c", script], env=os.environ | processor, check=True)
 
 

@@ -2,14 +2,23 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 
+import pytest
+import torch
+
+from warmfleet.kernels.cpu.backend import CpuKernels
 from warmfleet.worker.build import assemble_engine
 from warmfleet.worker.config import EngineConfig, SchedulerConfig
+from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.transformer import Transformer
+from warmfleet.worker.model.weights import load_weights
 from warmfleet.worker.protocol import Admitted, Failure, Request, Sampling, hash_blocks, root_hash
 
 BLOCK_SIZE = 16
 ROOT = root_hash("model")
+GREEDY = Sampling(max_tokens=8, logprobs=2)
 
 _request_ids = count()
 
@@ -29,6 +38,7 @@ class Answer:
 def engine_for(model, folder, cache_tokens=2048, host_cache_tokens=0, overlaps=False, **limits):
     config = EngineConfig(
         folder,
+        device=model.device.type,
         dtype="float32",
         cache_tokens=cache_tokens,
         host_cache_tokens=host_cache_tokens,
@@ -57,3 +67,42 @@ def run(engine, requests) -> list[Answer]:
         for failure in progress.failures:
             answers[failure.request_id].failure = failure
     return [answers[each.id] for each in requests]
+
+
+class Subject:
+    """A model as we run it and as transformers does, with some prompts."""
+
+    def __init__(self, folder, reference, prompts, kernels=None):
+        kernels = kernels or CpuKernels(2)
+        weights = load_weights(folder, torch.float32, getattr(kernels, "device", "cpu"))
+        self.model = Transformer(ModelConfig.load(folder), weights, kernels)
+        self.folder, self.reference, self.prompts = folder, reference, prompts
+        self.logprobs = cache(self._logprobs)
+
+    def engine(self, **options):
+        return engine_for(self.model, self.folder, **options)
+
+    @torch.inference_mode()
+    def _logprobs(self, tokens):
+        return self.reference(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+    def check(self, prompt, answer, num_tokens=GREEDY.max_tokens):
+        assert len(answer.outputs) == num_tokens
+        rows = self.logprobs((*prompt, *answer.tokens))[len(prompt) - 1 : -1]
+        for row, output in zip(rows, answer.outputs, strict=True):
+            assert row.max() - row[output.token] < 1e-4
+            check_score(row, output.token, output.score)
+
+    def answer(self, engine, prompts, sampling=GREEDY):
+        answers = run(engine, [request(prompt, sampling) for prompt in prompts])
+        for prompt, answer in zip(prompts, answers, strict=True):
+            self.check(prompt, answer, sampling.max_tokens)
+        return answers
+
+
+def check_score(row, token, score):
+    assert score.logprob == pytest.approx(row[token].item(), abs=1e-3)
+    assert [value for _, value in score.top] == pytest.approx(row.topk(2)[0].tolist(), abs=1e-3)
+    for other, value in score.top:
+        assert value == pytest.approx(row[other].item(), abs=1e-3)
+        assert other != token or value == score.logprob

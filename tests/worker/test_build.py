@@ -1,3 +1,4 @@
+import pickle
 import subprocess
 import sys
 from dataclasses import replace
@@ -126,14 +127,14 @@ def test_free_memory_is_what_the_tightest_control_group_leaves(tmp_path, files):
     assert free_host_bytes(tmp_path) == 500
 
 
-def test_a_worker_serves_without_loading_llguidance_or_transformers(config):
+def test_a_worker_that_is_given_the_config_loads_neither_llguidance_nor_transformers(config):
+    config = replace(config, model=ModelConfig.load(config.folder))
     script = f"""
-import sys
-from pathlib import Path
-from tests.worker.real import EngineConfig, Sampling, request, run
+import pickle, sys
+from tests.worker.real import Sampling, request, run
 from warmfleet.worker.build import build_engine
 
-engine = build_engine(EngineConfig(Path({str(config.folder)!r}), dtype="float32", cache_tokens=64))
+engine = build_engine(pickle.loads({pickle.dumps(config)!r}))
 run(engine, [request([1], Sampling(2, temperature=1.0))])
 print(sorted({{"llguidance", "tokenizers", "transformers"}} & set(sys.modules)))
 """

@@ -1,6 +1,5 @@
 """The cache never changes an answer: in float32, every path agrees with transformers."""
 
-from functools import cache
 from random import Random
 
 import pytest
@@ -8,58 +7,15 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.tiny import save_tiny_model
-from tests.worker.real import BLOCK_SIZE, ROOT, engine_for, request, run
-from warmfleet.kernels.cpu.backend import CpuKernels
-from warmfleet.worker.model.config import ModelConfig
-from warmfleet.worker.model.transformer import Transformer
-from warmfleet.worker.model.weights import load_weights
+from tests.worker.real import BLOCK_SIZE, GREEDY, ROOT, Subject, check_score, request, run
 from warmfleet.worker.protocol import Choice, Sampling
 from warmfleet.worker.runner import runner
 
-GREEDY = Sampling(max_tokens=8, logprobs=2)
 QUESTIONS = [
     "Why does bread go stale faster in the fridge than on the counter? Answer in two lines.",
     "Write a Python function that counts the vowels in a string.",
     "Translate into French: the harbour was empty at dawn. 港は静かだった。",
 ]
-
-
-class Subject:
-    """A model as we run it and as transformers does, with some prompts."""
-
-    def __init__(self, folder, reference, prompts):
-        weights = load_weights(folder, torch.float32, "cpu")
-        self.model = Transformer(ModelConfig.load(folder), weights, CpuKernels(2))
-        self.folder, self.reference, self.prompts = folder, reference, prompts
-        self.logprobs = cache(self._logprobs)
-
-    def engine(self, **options):
-        return engine_for(self.model, self.folder, **options)
-
-    @torch.inference_mode()
-    def _logprobs(self, tokens):
-        return self.reference(torch.tensor([tokens])).logits[0].log_softmax(-1)
-
-    def check(self, prompt, answer, num_tokens=GREEDY.max_tokens):
-        assert len(answer.outputs) == num_tokens
-        rows = self.logprobs((*prompt, *answer.tokens))[len(prompt) - 1 : -1]
-        for row, output in zip(rows, answer.outputs, strict=True):
-            assert row.max() - row[output.token] < 1e-4
-            check_score(row, output.token, output.score)
-
-    def answer(self, engine, prompts, sampling=GREEDY):
-        answers = run(engine, [request(prompt, sampling) for prompt in prompts])
-        for prompt, answer in zip(prompts, answers, strict=True):
-            self.check(prompt, answer, sampling.max_tokens)
-        return answers
-
-
-def check_score(row, token, score):
-    assert score.logprob == pytest.approx(row[token].item(), abs=1e-3)
-    assert [value for _, value in score.top] == pytest.approx(row.topk(2)[0].tolist(), abs=1e-3)
-    for other, value in score.top:
-        assert value == pytest.approx(row[other].item(), abs=1e-3)
-        assert other != token or value == score.logprob
 
 
 def chat(tokenizer, text):
@@ -74,7 +30,7 @@ def smollm(model_folder):
     return Subject(model_folder, reference, [chat(tokenizer, text) for text in QUESTIONS])
 
 
-@pytest.fixture(scope="module", params=["llama", "mistral", "qwen2", "qwen3", "smollm"])
+@pytest.fixture(scope="module", params=["llama", "mistral", "qwen2", "qwen3", "mixtral", "smollm"])
 def subject(request, tmp_path_factory):
     if request.param == "smollm":
         return request.getfixturevalue("smollm")

@@ -1,11 +1,9 @@
-import json
-
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.tiny import save_tiny_model
+from tests.tiny import edit_config, save_tiny_model
 from warmfleet.kernels.cpu.backend import CpuKernels
 from warmfleet.kernels.interface import Batch
 from warmfleet.kernels.reference import ReferenceKernels
@@ -56,11 +54,6 @@ def run(model, kv, tokens, start, stop, rows=None):
     batch = Batch(np.int32([[start, stop]]), np.int32([[5, 0, 3, 1, 6]]))
     plan = model.kernels.plan(batch, model.heads, 16)
     return model.logits(model.forward(tokens[start:stop], kv, plan, rows))
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize("name", MODELS)
