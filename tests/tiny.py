@@ -39,7 +39,7 @@ def save_tiny_model(
     """
     config = AutoConfig.for_model(architecture, **deepcopy(SHAPE | config))
     if wrapper is None:
-        model = AutoModelForCausalLM.from_config(config)
+        model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     else:
         parts = {"text_config": config, "vision_config": VISION | {"head_dim": 8}}
         whole = AutoConfig.for_model("mistral3", **parts, **wrapper)

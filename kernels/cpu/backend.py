@@ -90,7 +90,7 @@ class CpuModel:
         self._check(token_ids, picks, kv, plan)
         if len(token_ids) > self._max_rows:
             self._max_rows = 1 << (len(token_ids) - 1).bit_length()
-            self._stages = self._program.link(self._max_rows, self._result)
+            self._stages, self._output = self._program.link(self._max_rows, self._result)
         num_partials = len(plan.entry_rows) * self._heads.num_heads * (self._head_pitch + LANES)
         if num_partials > self._partials.numel():
             self._partials = allocate((2 * num_partials,), torch.float32)
@@ -111,13 +111,8 @@ class CpuModel:
             num_entries=len(plan.entry_rows),
             partials=self._partials.data_ptr(),
         )
-        # The last stage writes to a new tensor, which the caller keeps.
-        width = self._result.width
-        hidden = torch.empty(len(picks), padded(width), dtype=self._result.dtype)
-        self._stages["target"][-1] = hidden.data_ptr()
-        self._stages["target_pitch"][-1] = padded(width)
         self._team.run(self._stages, step, self._precision)
-        return _fit(hidden, width, self._dtype)
+        return self._output[: len(picks)].to(self._dtype, copy=True)
 
     def logits(self, hidden: Tensor) -> Tensor:
         (num_rows, width), matrix = hidden.shape, self._definition.unembedding

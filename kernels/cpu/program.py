@@ -150,8 +150,11 @@ class Program:
         stage = _grouped(experts, routes)._replace(op=Op.EXPERTS_ADD, epilogue=Epilogue.ADD)
         return self._add(stage._replace(scale=scale), x, residual, routes=routes.pairs)
 
-    def link(self, num_tokens: int, result: Placeholder) -> NDArray[np.void]:
-        """Allocate buffers for so many tokens, in place of the last ones, and return the stages."""
+    def link(self, num_tokens: int, result: Placeholder) -> tuple[NDArray[np.void], Tensor]:
+        """Allocate buffers for so many tokens, in place of the last ones.
+
+        Returns the stages, and the buffer in which they leave the result.
+        """
         assert self._stages[-1][1]["target"] is result, "the last operation gives the result"
         last_uses = {
             value: i for i, (_, uses) in enumerate(self._stages) for value in uses.values()
@@ -169,7 +172,7 @@ class Program:
             for value, kind in kinds.items():
                 if last_uses[value] == index:
                     free[kind].append(buffers[value])
-        return np.array(linked, STAGE)
+        return np.array(linked, STAGE), buffers[result][:, : result.width]
 
     def _add(
         self, stage: Stage, source: Placeholder, target: Placeholder, **others: Placeholder
