@@ -16,7 +16,7 @@ from torch import Tensor
 from warmfleet.kernels.cpu.packing import Packed, PackedExperts, Packer, allocate, pad, padded
 from warmfleet.kernels.cpu.plan import CpuPlan, Ints, make_plan
 from warmfleet.kernels.cpu.program import Program, product
-from warmfleet.kernels.cpu.simd.native import BFLOAT16, FLOAT16, FLOAT32, HAS_BFLOAT16_DOT
+from warmfleet.kernels.cpu.simd.native import BFLOAT16, FLOAT16, FLOAT32, HAS_BFLOAT16_DOT, INT32
 from warmfleet.kernels.cpu.simd.vectors import LANES
 from warmfleet.kernels.cpu.stage import STAGE, Pass, Precision
 from warmfleet.kernels.cpu.team import Team
@@ -31,7 +31,7 @@ class CpuKernels:
     def __init__(
         self, num_threads: int | None = None, bfloat16_dot: bool = HAS_BFLOAT16_DOT
     ) -> None:
-        """`bfloat16_dot` multiplies bfloat16 in pairs, and holds its weights in 12 bits.
+        """`bfloat16_dot` gives a bfloat16 model bfloat16 activations, for the dot instruction.
 
         A processor that lacks the instruction emulates it, which is good only for tests.
         """
@@ -41,10 +41,10 @@ class CpuKernels:
             raise ValueError(f"num_threads must be at least 1, not {num_threads}")
         self.layout = "strips-paired" if bfloat16_dot else "strips"
         self._team, self._bfloat16_dot = Team(num_threads), bfloat16_dot
-        self._packers = {torch.float32: Packer(pair=1), torch.bfloat16: Packer(pair=2)}
+        self._packers = {pair: Packer(pair) for pair in (1, 2)}
 
     def matrix(self, projection: Projection, role: MatrixRole) -> Packed:
-        packer = self._packers[self._operand(projection.weight.dtype)]
+        packer = self._packers[2 if projection.weight.dtype == torch.bfloat16 else 1]
         return packer.pack_gated(projection) if role == "gated" else packer.pack(projection)
 
     def experts(self, weights: Iterable[Tensor], count: int, role: MatrixRole) -> PackedExperts:
@@ -67,7 +67,8 @@ class CpuModel:
     def __init__(self, definition: Definition, team: Team, operand: torch.dtype) -> None:
         self._definition = definition  # Keeps alive the weights, whose addresses stages hold.
         self._team, self._dtype, self._operand = team, definition.dtype, operand
-        self._precision = Precision(ELEMENTS[self._dtype], ELEMENTS[operand])
+        packed = INT32 if self._dtype == torch.bfloat16 else ELEMENTS[self._dtype]
+        self._precision = Precision(ELEMENTS[self._dtype], ELEMENTS[operand], packed)
         self._program = program = Program(operand)
         self._result = definition.forward(program)
         assert self._result.picked

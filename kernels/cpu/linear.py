@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
+    HAS_AVX512,
     INT32,
     INT64,
     Pointer,
@@ -25,8 +26,9 @@ from warmfleet.kernels.cpu.simd.vectors import LANES, LOG2_E, exp2, load, minimu
 from warmfleet.kernels.cpu.stage import Epilogue, Precision
 
 BAND_ROWS = 32 * TILE_ROWS  # A band's inputs stay in the second-level cache.
-MAX_SQUEEZED_ROWS = 6 * TILE_ROWS  # For more, it is cheaper to restore the panel once.
-LEAD_BYTES = 8192  # How far a lone tile prefetches ahead of itself
+# For more rows it is cheaper to restore the panel once. Narrow registers have no room to decode.
+MAX_SQUEEZED_ROWS = 6 * TILE_ROWS if HAS_AVX512 else TILE_ROWS - 1
+LEAD_BYTES = 8192  # How far a lone tile prefetches ahead of itself, if it takes one pass
 
 
 class Panel(NamedTuple):
@@ -71,16 +73,16 @@ def multiply_band(
     stage: Record, band: Band, panel: Panel, upcoming: int, precision: Precision
 ) -> None:
     """`upcoming` is the address of the panel that this thread is likely to need next."""
-    pair, num_tiles = 4 // itemsize(precision.operand), ceil_div(band.bottom - band.top, TILE_ROWS)
-    num_steps, half_bytes = stage.width // pair, LANES * pair * itemsize(precision.stored)
+    num_tiles = ceil_div(band.bottom - band.top, TILE_ROWS)
+    num_steps, half_bytes = stage.width // _pair(precision), LANES * itemsize(precision.packed)
     sums, offsets = local(TILE_ROWS * TILE_COLUMNS, FLOAT32), local(TILE_ROWS, INT64)
-    restored = local(panel.squeezed * stage.width * TILE_COLUMNS, precision.stored)
-    weights = Walk(at(panel.address, precision.stored), half_bytes, 2 * half_bytes)
-    squeezed = panel.squeezed != 0 and num_tiles * TILE_ROWS <= MAX_SQUEEZED_ROWS
+    restored = local(panel.squeezed * num_steps * TILE_COLUMNS, precision.packed)
+    weights = Walk(at(panel.address, precision.packed), half_bytes, 2 * half_bytes)
+    squeezed = panel.squeezed != 0 and band.bottom - band.top <= MAX_SQUEEZED_ROWS
     if panel.squeezed and not squeezed:
         restore(restored, at(panel.address, INT32), stage.width)
         weights = Walk(restored, half_bytes, 2 * half_bytes)
-    if num_tiles == 1:
+    elif num_tiles == 1 and HAS_AVX512:
         upcoming = panel.address + LEAD_BYTES
     # The tiles share the prefetching, so that it ends when they do.
     num_turns, touches = (num_steps // 2, 3) if squeezed else (num_steps, 2)
@@ -93,12 +95,17 @@ def multiply_band(
         ahead = Walk(at(upcoming, FLOAT32), pace // touches, pace)
         upcoming += pace * num_turns
         if squeezed:
-            multiply(output, False, left, count, at(panel.address, INT32), ahead, num_steps)
+            multiply(output, False, left, count, weights.start, ahead, num_steps)
             add_strays(output, left, count, at(panel.address, INT32), stage.width)
         else:
             multiply(output, False, left, count, weights, ahead, num_steps)
         for row in range(count):
             _finish_row(stage, band, top + row, panel.place, sums + row * TILE_COLUMNS, precision)
+
+
+@compiled
+def _pair(precision: Precision) -> int:
+    return itemsize(precision.packed) // itemsize(precision.stored)
 
 
 @compiled
@@ -134,7 +141,7 @@ def _finish_row(
 def embed(stage: Record, step: Record, row: int, precision: Precision) -> None:
     """Read a token's column out of a packed table, which may also be the unembedding."""
     panel, column = divmod(at(step.tokens, INT64)[row], TILE_COLUMNS)
-    pair = 4 // itemsize(precision.operand)
+    pair = _pair(precision)
     source = at(panel_address(stage, panel), precision.stored)
     restored = local(stage.squeezed * stage.width * TILE_COLUMNS, precision.stored)
     if stage.squeezed:

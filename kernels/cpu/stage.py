@@ -102,6 +102,7 @@ class Pass(NamedTuple):
 class Precision(NamedTuple):
     stored: Any  # The element of weights, keys and values
     operand: Any  # The element of a product's left side
+    packed: Any  # One column's part of a step down a panel: a weight, or int32 for a pair
 
 
 def _record(fields: Any) -> np.dtype[np.void]:

@@ -58,7 +58,7 @@ class Team:
     def run(self, stages: NDArray[np.void], step: Pass, precision: Precision) -> None:
         # For each stage: the tasks taken from each thread's share, and in the last row those done.
         counters = np.zeros((self.num_threads + 1, len(stages) + 8), np.int64)
-        job = (stages, np.array([step], PASS), counters, *precision)
+        job = (stages, np.array([step], PASS), counters, precision)
         for inbox in self._inboxes:
             inbox.put(job)
         _work(0, *job)
@@ -70,8 +70,8 @@ def _help(inbox: SimpleQueue[Any], thread: int) -> None:
 
 
 @entry_point
-def _work(thread: int, stages: Any, steps: Any, counters: Any, stored: Any, operand: Any) -> None:
-    step, precision = steps[0], Precision(stored, operand)
+def _work(thread: int, stages: Any, steps: Any, counters: Any, precision: Precision) -> None:
+    step = steps[0]
     num_threads, pitch = step.num_threads, counters.shape[1]
     next_product = 0
     for index in range(len(stages)):

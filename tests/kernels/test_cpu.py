@@ -192,9 +192,9 @@ def test_the_real_dot_instruction_compiles_on_any_x86_processor():
         "from tests.kernels.test_cpu import *\n"
         "from numba import typeof\n"
         "from warmfleet.kernels.cpu import stage, team\n"
-        "from warmfleet.kernels.cpu.simd.native import BFLOAT16\n"
+        "from warmfleet.kernels.cpu.simd.native import BFLOAT16, INT32\n"
         "arrays = np.zeros(1, stage.STAGE), np.zeros(1, stage.PASS), np.zeros((1, 1), np.int64)\n"
-        "kinds = tuple(map(typeof, (0, *arrays, BFLOAT16, BFLOAT16)))\n"
+        "kinds = tuple(map(typeof, (0, *arrays, stage.Precision(BFLOAT16, BFLOAT16, INT32))))\n"
         "work = team._work\n"
         "work._cache.disable()\n"  # Code from the cache cannot be inspected.
         "work.compile(kinds)\n"

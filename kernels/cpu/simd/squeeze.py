@@ -36,6 +36,7 @@ from warmfleet.kernels.cpu.simd.vectors import (
     load,
     magnitude,
     maximum,
+    read,
     splat,
     store,
 )
@@ -135,21 +136,14 @@ def add_strays(
 ) -> None:
     """Correct a product in which every stray was read as its column's base."""
     (sums, sums_pitch), (factors, offsets) = output, left
-    stray = panel + NUM_BASES + width // 4 * GROUP_WORDS
+    bases, stray = at(address_of(panel), BFLOAT16), panel + NUM_BASES + width // 4 * GROUP_WORDS
     while stray[0] >= 0:
         column, depth = stray[0] // 2 % NUM_BASES, stray[0] // ROW_SIZE * 2 + stray[0] % 2
-        error = _widen(stray[1]) - _widen(panel[column])
+        error = read(at(address_of(stray + 1), BFLOAT16)) - read(bases + 2 * column)
         for row in range(num_rows):
-            factor = at(address_of(factors), BFLOAT16)[offsets[row] + depth]
-            sums[row * sums_pitch + column] = (
-                sums[row * sums_pitch + column] + _widen(factor) * error
-            )
+            cell = sums + row * sums_pitch + column
+            cell[0] = cell[0] + read(factors + offsets[row] + depth) * error
         stray = stray + 2
-
-
-@compiled
-def _widen(bits: int) -> np.float32:
-    return np.uint32(bits << 16).view(np.float32)
 
 
 def emit_vectors(code: Any, source: PointerValue, count: int) -> list[Any]:

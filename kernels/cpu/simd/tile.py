@@ -1,12 +1,15 @@
 """The one inner loop: a few rows times 32 columns, summed in registers.
 
 Weights, keys and values all pass through it as the right-hand matrix, stored so that one load
-gives 16 columns. With a bfloat16 dot instruction each column holds a pair of depths side by side,
-and the rows are bfloat16. Otherwise the rows are float32, and the columns are widened on loading.
+gives 16 columns. In a paired matrix, each column's 32-bit word holds two depths of bfloat16, which
+is what the bfloat16 dot instruction takes. Rows of float32 multiply columns that are widened as
+they are read.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -36,7 +39,8 @@ from warmfleet.kernels.cpu.simd.vectors import (
 
 TILE_ROWS = 8 if HAS_AVX512 else 6
 TILE_COLUMNS = 2 * LANES
-_MAX_SUMS = 16 if HAS_AVX512 else 6  # Vectors that fit in registers beside the operands
+# The rows whose 32 sums fit in registers. More take two passes, of 16 columns each.
+_MAX_ROWS, _MAX_DECODING_ROWS = (8, 8) if HAS_AVX512 else (3, 2)
 
 
 class Rows(NamedTuple):
@@ -61,10 +65,11 @@ def multiply(
     num_rows: Any,  # 1 to TILE_ROWS
     right: Any,  # A Walk, or a pointer to a squeezed panel
     ahead: Any,  # A Walk that is only prefetched, so that memory is busy while we compute
-    num_steps: Any,  # At least 1. A step takes 4 bytes of each left row.
+    num_steps: Any,  # At least 1. A step takes one depth, or a pair.
 ) -> None:
+    """`right` is paired if it points at int32, or if `left` is bfloat16."""
     squeezed = isinstance(right, PointerValue)
-    if squeezed and Rows(*left).start.element != types.uint16:
+    if squeezed and right.element != types.int32:
         return  # Only pairs are ever squeezed.
     done = code.append_basic_block("multiplied")
     switch = code.switch(num_rows, done)
@@ -73,7 +78,8 @@ def multiply(
         switch.add_case(I64(count), case)
         code.position_at_end(case)
         starts = [_row_start(code, Rows(*left), row) for row in range(count)]
-        for halves in [(0, 1)] if 2 * count <= _MAX_SUMS else [(0,), (1,)]:
+        one_pass = count <= (_MAX_DECODING_ROWS if squeezed else _MAX_ROWS)
+        for halves in [(0, 1)] if one_pass else [(0,), (1,)]:
             sums = {
                 (row, half): cgutils.alloca_once_value(code, FLOATS(None))
                 for row in range(count)
@@ -102,18 +108,15 @@ def _emit_loop(
     ahead: Walk,
     steps: Any,
 ) -> None:
-    halves = sorted({half for _, half in sums})
+    def columns(half: int) -> Any:
+        source = _place(code, right, step, half)
+        return code.load(source.to(code, WORDS), align=2) if paired else emit_load(code, source)
+
+    paired = left[0].element == types.uint16 or right.start.element == types.int32
     with _repeat(code, steps) as step:
-        columns = {}
-        for half in halves:
-            if _prefetches(sums):
-                _prefetch(code, _place(code, ahead, step, half))
-            source = _place(code, right, step, half)
-            paired = left[0].element == types.uint16
-            columns[half] = (
-                code.load(source.to(code, WORDS), align=2) if paired else emit_load(code, source)
-            )
-        _emit_step(code, sums, left, step, columns)
+        for half in sorted({half for _, half in sums}) if _prefetches(sums) else ():
+            _prefetch(code, _place(code, ahead, step, half))
+        _emit_step(code, sums, left, step, columns, paired)
 
 
 def _emit_squeezed_loop(
@@ -124,15 +127,22 @@ def _emit_squeezed_loop(
     ahead: Walk,
     steps: Any,
 ) -> None:
-    bases = emit_vectors(code, panel, 2)
-    with _repeat(code, code.lshr(steps, I64(1))) as group:
-        for third in range(3 if _prefetches(sums) else 0):
+    def columns(within: int, half: int) -> Any:
+        return emit_decode(code, codes, bases)[2 * within + half]
+
+    bases, num_groups = emit_vectors(code, panel, 2), code.lshr(steps, I64(1))
+    if len(halves := {half for _, half in sums}) == 1:  # Two passes share the prefetching.
+        gap, stride = code.lshr(ahead.gap, I64(1)), code.lshr(ahead.stride, I64(1))
+        done = code.mul(code.mul(num_groups, stride), I64(halves.pop()))
+        ahead = Walk(ahead.start.plus_bytes(code, done), gap, stride)
+    with _repeat(code, num_groups) as group:
+        # Without AVX-512 a turn is too long for the processor to run ahead by itself.
+        for third in range(3 if _prefetches(sums) or not HAS_AVX512 else 0):
             _prefetch(code, _place(code, ahead, group, third))
         codes = panel.plus(code, code.add(I64(NUM_BASES), code.mul(group, I64(GROUP_WORDS))))
-        vectors = emit_decode(code, codes, bases)
-        for i in range(2):
-            step = code.add(code.mul(group, I64(2)), I64(i))
-            _emit_step(code, sums, left, step, dict(enumerate(vectors[2 * i : 2 * i + 2])))
+        for within in range(2):
+            step = code.add(code.mul(group, I64(2)), I64(within))
+            _emit_step(code, sums, left, step, partial(columns, within), paired=True)
 
 
 def _emit_step(
@@ -140,14 +150,39 @@ def _emit_step(
     sums: dict[tuple[int, int], Any],
     left: list[PointerValue],
     step: Any,
-    columns: dict[int, Any],
+    columns: Callable[[int], Any],  # Emits the load of a half's columns
+    paired: bool,
 ) -> None:
-    paired = left[0].element == types.uint16
-    for (row, half), slot in sums.items():
-        source = left[row].plus_bytes(code, code.mul(step, I64(4)))
-        factor = spread(code, code.load(source.to(code, I32 if paired else F32)))
-        product = _emit_dot if paired else emit_fma
-        code.store(product(code, columns[half], factor, code.load(slot)), slot)
+    def accumulate(emit: Any, kind: Any, index: Any, vectors: dict[int, Any]) -> None:
+        for (row, half), slot in sums.items():
+            if half in vectors:
+                source = left[row].plus_bytes(code, code.mul(index, I64(4)))
+                factor = spread(code, code.load(source.to(code, kind)))
+                code.store(emit(code, vectors[half], factor, code.load(slot)), slot)
+
+    halves = sorted({half for _, half in sums})
+    if left[0].element == types.uint16:
+        accumulate(_emit_dot, I32, step, {half: columns(half) for half in halves})
+    elif not paired:
+        accumulate(emit_fma, F32, step, {half: columns(half) for half in halves})
+    else:
+        for half, depth in product(halves, (1, 0)):
+            # Both depths share one load, unless the sums leave no register to keep it in.
+            if not HAS_AVX512 and (depth or len(sums) == 2 * _MAX_ROWS):
+                _forget_loads(code)
+            index = code.add(code.mul(step, I64(2)), I64(depth))
+            accumulate(emit_fma, F32, index, {half: _widen(code, columns(half), depth)})
+
+
+def _forget_loads(code: Any) -> None:
+    """Keep LLVM from reusing or hoisting a load, for which it would spill a sum."""
+    code.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
+def _widen(code: Any, pairs: Any, depth: int) -> Any:
+    """One bfloat16 of each pair, as float32."""
+    bits = code.and_(pairs, WORDS(0xFFFF0000)) if depth else code.shl(pairs, WORDS(16))
+    return code.bitcast(bits, FLOATS)
 
 
 def _emit_output(code: Any, sums: dict[tuple[int, int], Any], output: Rows, adding: Any) -> None:
@@ -200,9 +235,8 @@ def _prefetch(code: Any, address: PointerValue) -> None:
 def _emit_dot(code: Any, a: Any, b: Any, sums: Any) -> Any:
     """Add to each lane's sum the products of its two pairs of bfloat16."""
     if not HAS_BFLOAT16_DOT:  # As the instruction does it, but for flushing denormals to zero
-        for widen, operand in (code.and_, WORDS(0xFFFF0000)), (code.shl, WORDS(16)):
-            factors = (code.bitcast(widen(words, operand), FLOATS) for words in (a, b))
-            sums = emit_fma(code, *factors, sums)
+        for depth in (1, 0):
+            sums = emit_fma(code, _widen(code, a, depth), _widen(code, b, depth), sums)
         return sums
     pairs = (code.bitcast(words, ir.VectorType(BRAIN_FLOAT, 2 * LANES)) for words in (a, b))
     return call(code, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *pairs)

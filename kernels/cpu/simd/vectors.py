@@ -84,6 +84,15 @@ load = instruction(VECTOR)(lambda code, source: emit_load(code, source))
 splat = instruction(VECTOR)(lambda code, value: spread(code, value))
 
 
+@instruction(types.float32)
+def read(code: Any, source: PointerValue) -> Any:
+    """Load one element, of float32 or bfloat16."""
+    value = code.load(source.to(code, source.scalar))
+    if source.element == types.float32:
+        return value
+    return code.bitcast(code.shl(code.zext(value, I32), I32(16)), F32)
+
+
 @instruction(types.none)
 def store(code: Any, target: PointerValue, vector: Any) -> None:
     if target.element == types.int16:
