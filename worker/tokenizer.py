@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import Regex, Tokenizer, pre_tokenizers
+from sentencepiece import SentencePieceProcessor
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from transformers.tokenization_utils_base import generate_merges
 from transformers.tokenization_utils_tokenizers import TokenizersBackend
 
 # How Mistral's Tekken tokenizers split text before BPE
@@ -44,8 +46,11 @@ def load_tokenizer(folder: Path) -> Any:
             from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
 
             tokenizer = convert_tekken_tokenizer(str(folder / source))
+            tokenizer.add_bos_token = True
         else:
             tokenizer = _choose_class(folder, source).from_pretrained(folder)
+        if source == "tokenizer.model":
+            tokenizer.backend_tokenizer.model = _sentencepiece_bpe(folder / source)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise ValueError(f"cannot load the tokenizer from {folder / source}: {error}") from error
     if tokenizer.chat_template is None:  # A wrapped model keeps it with its image processor.
@@ -94,6 +99,14 @@ def _choose_class(folder: Path, source: str) -> Any:
         is_own_class = name in ("GPT2Tokenizer", "Qwen2Tokenizer")
     is_own_class &= not family.startswith(PLAIN_FAMILIES)
     return getattr(transformers, name) if is_own_class else TokenizersBackend
+
+
+def _sentencepiece_bpe(path: Path) -> models.BPE:
+    """SentencePiece merges by score. transformers goes by id, which cuts runs of spaces wrongly."""
+    pieces = SentencePieceProcessor(model_file=str(path))
+    ids = {pieces.id_to_piece(index): index for index in range(pieces.vocab_size())}
+    merges = generate_merges(ids, {piece: pieces.get_score(index) for piece, index in ids.items()})
+    return models.BPE(ids, merges, fuse_unk=True, byte_fallback=True)
 
 
 def _repair_tekken(tokenizer: Tokenizer) -> None:

@@ -7,6 +7,7 @@ checks every name and shape, so that a mistake shows at once, and not after minu
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -53,7 +54,7 @@ def _settle_tie(weights: Checkpoint, shape: Shape) -> tuple[Checkpoint, bool]:
         log.warning("tie_word_embeddings is set, but %s differs: it is used as saved", UNEMBEDDING)
         return weights, False
     rest = {name: stored for name, stored in weights.tensors.items() if name != UNEMBEDDING}
-    return weights._replace(tensors=rest), True
+    return replace(weights, tensors=rest), True
 
 
 def _warn_of_leftovers(weights: Checkpoint, census: Census, unused: Iterable[str]) -> None:

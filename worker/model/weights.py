@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,8 @@ class StoredTensor(NamedTuple):
     file: Any  # An open safetensors file
 
 
-class Checkpoint(NamedTuple):
+@dataclass(frozen=True)
+class Checkpoint:
     """The `Weights` in a folder. Unlike other weights, it can say what it holds."""
 
     folder: Path
@@ -59,7 +61,7 @@ class Checkpoint(NamedTuple):
             )
 
     def renamed(self, rename: Callable[[str], str]) -> "Checkpoint":
-        return self._replace(tensors={rename(name): it for name, it in self.tensors.items()})
+        return replace(self, tensors={rename(name): it for name, it in self.tensors.items()})
 
 
 def load_weights(folder: Path | str, dtype: torch.dtype, device: torch.device | str) -> Checkpoint:
@@ -89,7 +91,7 @@ def _open_files(folder: Path) -> dict[str, StoredTensor]:
     shards, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
     if index.exists() and not (folder / "model.safetensors").exists():
         shards = set(read_json(index).get("weight_map", {}).values()) or shards
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for shard in sorted(shards):
         path = folder / shard
         if not path.is_file():
