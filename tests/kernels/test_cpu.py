@@ -127,11 +127,11 @@ def test_bfloat16_is_no_further_from_float32_than_the_reference_is():
     assert (ours - exact).norm() <= (theirs - exact).norm()
 
 
-def with_unembedding(matrix):
+def with_unembedding(matrix, dot):
     """A model with 12-bit weights whose unembedding is `matrix`, [128, 96]."""
     weights = random_weights(PLAIN, torch.bfloat16, "cpu")
     given = {"model.embed_tokens.weight": matrix}
-    kernels = CpuKernels(2, bfloat16_dot=True)
+    kernels = CpuKernels(2, dot)
     return Transformer(PLAIN, lambda n, shape: given.get(n, weights(n, shape)), kernels)
 
 
@@ -146,12 +146,13 @@ def hard_weights(share_of_zeros):
     return (matrix * 2 ** torch.linspace(-60, 60, 128)[:, None]).bfloat16()
 
 
+@pytest.mark.parametrize("dot", [False, True])
 @pytest.mark.parametrize("share_of_zeros", [0, 0.5])
-def test_every_bit_of_a_weight_is_kept(share_of_zeros):
+def test_every_bit_of_a_weight_is_kept(share_of_zeros, dot):
     matrix = hard_weights(share_of_zeros)
-    model, units = with_unembedding(matrix), torch.eye(96, dtype=torch.bfloat16)
+    model, units = with_unembedding(matrix, dot), torch.eye(96, dtype=torch.bfloat16)
     assert torch.equal(model.logits(units), matrix.T.float())
-    for num_rows in [1, 3, 8, 19]:  # Few rows add a correction for each stray, in float32.
+    for num_rows in [1, 2, 3, 5, 8, 19]:  # Few rows add a correction for each stray, in float32.
         found = torch.cat([model.logits(part) for part in units.split(num_rows)]).T
         assert ((found - matrix).abs() <= matrix.abs().amax(1, keepdim=True) * 2**-36).all()
 
@@ -180,7 +181,7 @@ def test_bfloat16_and_its_emulated_dot_match_the_reference_with_only_avx2():
         "check_against_reference(AWKWARD, torch.bfloat16, 3)\n"
         "check_against_reference(PLAIN, torch.bfloat16, 16, bfloat16_dot=True)\n"
         "check_against_reference(AWKWARD, torch.bfloat16, 2, bfloat16_dot=True)\n"
-        "test_every_bit_of_a_weight_is_kept(0)\n"
+        "test_every_bit_of_a_weight_is_kept(0, dot=False)\n"
     )
     processor = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | processor, check=True)

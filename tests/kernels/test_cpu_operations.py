@@ -1,6 +1,6 @@
 """Each CPU operation against the reference, in a program of little else.
 
-The bfloat16 dot and its 12-bit weights run on every processor: one that lacks it emulates it.
+The bfloat16 dot runs on every processor: one that lacks the instruction emulates it.
 """
 
 from typing import NamedTuple
