@@ -15,6 +15,7 @@ from time import perf_counter
 import aiohttp
 import psutil
 
+VECTOR_FLAGS = ("amx_bf16", "avx512_bf16", "avx512f", "avx2")  # The best first
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HOST = "127.0.0.1"
 PEERS = Path.home() / ".cache" / "warmfleet" / "peers"
@@ -49,8 +50,10 @@ def cores() -> list[int]:
 
 
 def hardware() -> str:
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{len(cores())} cores of {name[1] if name else platform.machine()}"
+    described = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", described)
+    best = [f" ({flag})" for flag in VECTOR_FLAGS if flag in described.split()][:1]
+    return "".join([f"{len(cores())} cores of {name[1] if name else platform.machine()}", *best])
 
 
 def family(pid: int) -> list[psutil.Process]:

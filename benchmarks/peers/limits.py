@@ -26,7 +26,8 @@ def measure_limits(folder: Path) -> dict[str, Figures]:
     weight_bytes = sum(weight.nbytes for weight in weights)
     bandwidth = _read_bandwidth()
     memory = {f"decode_{batch}": batch * bandwidth / weight_bytes for batch in DECODE_BATCHES}
-    packed = [torch.ops.mkldnn._reorder_linear_weight(weight) for weight in weights]
+    dtype = torch.bfloat16 if torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+    packed = [torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype)) for weight in weights]
     products = {f"decode_{batch}": _product_rate(packed, batch, 9) for batch in DECODE_BATCHES}
     rates = {rows: _product_rate(packed[:-1], rows, 3) for rows in PREFILL_ROWS}
     for length in PREFILL_LENGTHS:
@@ -69,7 +70,7 @@ def _read_bandwidth() -> float:
 
 def _product_rate(packed: list[torch.Tensor], rows: int, repeats: int) -> float:
     widths = {weight.shape[1] for weight in packed}
-    inputs = {width: torch.randn(rows, width, dtype=torch.bfloat16) for width in widths}
+    inputs = {width: torch.randn(rows, width, dtype=packed[0].dtype) for width in widths}
     linear = torch.ops.mkldnn._linear_pointwise
 
     def multiply() -> None:

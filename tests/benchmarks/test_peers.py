@@ -1,7 +1,9 @@
 import pytest
+import torch
 
-from benchmarks.peers import report
+from benchmarks.peers import limits, report
 from benchmarks.peers.workloads import decode_rate
+from tests.tiny import save_tiny_model
 from warmfleet.cluster.commands.bench.client import TimedReply
 
 
@@ -37,3 +39,19 @@ def test_report_compares_with_the_faster_peer_and_shows_failures(tmp_path):
     assert "llama.cpp failed: a request failed" in table
     report.draw(results, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_mixtures_limits_count_only_the_experts_that_one_token_meets(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "BUFFER_BYTES", 1 << 20)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    experts = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    model = save_tiny_model(tmp_path, "qwen3_moe", tie_word_embeddings=False, **experts)
+    met = sum(
+        weight.numel() // (4 if ".experts." in name else 1)
+        for name, weight in model.named_parameters()
+        if weight.dim() > 1 and "embed_tokens" not in name
+    )
+    measured = limits.measure_limits(tmp_path)
+    memory = measured["memory"]
+    assert memory["bytes_per_s"] / memory["decode_1"] == pytest.approx(2 * met)
+    assert measured["products"]["prefill_512"] > 0

@@ -57,9 +57,9 @@ def test_nothing_spills_on_hopper(builds):
 
 def test_attention_pipelines_its_loads_and_prefills_with_hoppers_tensor_cores(builds):
     halves = [k for k in builds[90]["kernels"] if k["name"] == "_attend" and k["type"] != "*fp32"]
-    assert len(halves) == 8  # Two types, two head sizes and two tiles.
+    assert len(halves) == 12  # Two types, three models and two tiles.
     assert all(kernel["async_loads"] for kernel in halves)
-    assert sum(kernel["wgmma"] for kernel in halves) == 4
+    assert sum(kernel["wgmma"] for kernel in halves) == 6
 
 
 def test_no_later_batch_or_layer_compiles_anything(builds):
