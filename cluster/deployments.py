@@ -25,6 +25,7 @@ from warmfleet.cluster.model_files import KnownConfig, ModelFolder
 from warmfleet.cluster.router_side.fleet import Fleet
 from warmfleet.cluster.settings import Settings
 from warmfleet.cluster.store.client import Store
+from warmfleet.cluster.store.response_store import ResponseStore
 from warmfleet.cluster.worker_side.worker_server import WorkerServer
 from warmfleet.worker.config import EngineConfig
 
@@ -131,11 +132,17 @@ class Router:
             log.warning("WARNING: no API key is set. Anyone who reaches this cluster may use it.")
         config, template = model_files.load_config(folder.path, known), settings.chat_template
         model = ServedModel.load(
-            folder.path, settings.model_name, template, settings.tool_format, config.vocab_size
+            *(folder.path, settings.model_name, template, settings.tool_format, config.vocab_size),
+            aliases=settings.model_aliases,
+            template_kwargs=settings.default_chat_template_kwargs,
+            allow_special_tokens=settings.allow_special_tokens,
         )
         max_model_len = settings.max_model_len or config.max_model_len
         self._fleet = fleet = Fleet(process, settings, credentials, store, max_model_len)
-        self._app = build_app(self._fleet, model, keyring)
+        vault = None
+        if settings.store_responses and store.configured:
+            vault = ResponseStore(store, settings.response_ttl_s, settings.response_store_mib << 20)
+        self._app = build_app(self._fleet, model, keyring, vault)
         loop = asyncio.get_running_loop()
         address_listeners.append(
             lambda found: loop.call_soon_threadsafe(fleet.set_addresses, found)

@@ -1,6 +1,7 @@
 """Every setting, once: each is a flag, a key of the config file and a key of Serve's `args`."""
 
 import difflib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -8,11 +9,12 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from warmfleet.cluster import vllm_settings
+from warmfleet.router.text.formats import FORMAT_NAMES
 from warmfleet.worker.config import Admission, EngineConfig, Eviction, SchedulerConfig
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
-VLLM_NAMES = {"max_num_seqs": "max_running", "max_num_batched_tokens": "max_batch_tokens"}
 _MAX_FILE_BYTES = 1 << 20
 _SCHEDULER = SchedulerConfig()
 
@@ -39,8 +41,15 @@ class Settings(BaseModel):
     model: str | None = Field(None, description="A model on the Hugging Face hub, or a folder.")
     revision: str | None = Field(None, description="The hub branch, tag or commit.")
     served_model_name: str | None = Field(None, description="The name that clients use.")
+    model_aliases: list[str] = Field([], description="Another name for it. May be repeated.")
     chat_template: str | None = Field(None, description="A Jinja file to use as the chat template.")
-    tool_format: str | None = Field(None, description="hermes, llama3 or mistral; else inferred.")
+    default_chat_template_kwargs: dict[str, Any] = Field(
+        {}, description="The chat template's variables, as JSON. A request's own go first."
+    )
+    tool_format: str | None = Field(None, description=f"{', '.join(FORMAT_NAMES)}; else inferred.")
+    allow_special_tokens: bool = Field(
+        False, description="Let a message's text spell special tokens, and so forge turns."
+    )
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = _count(8000, "The port to listen on.", most=65535)
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto prefers GPUs.")
@@ -76,6 +85,9 @@ class Settings(BaseModel):
     cluster_name: str = Field(
         "default", description="Keeps clusters apart in one Redis.", pattern=r"^[\w.-]{1,64}$"
     )
+    store_responses: bool = Field(True, description="Keep /v1/responses in Redis, encrypted.")
+    response_ttl_s: float = Field(3600, description="How long a response is kept.", gt=0, le=3e6)
+    response_store_mib: int = _count(256, "The most that stored responses take in Redis.")
     api_key: list[str] = Field([], description="A key that clients must send. May be repeated.")
     api_key_file: Path | None = Field(None, description="A file of keys, one a line.")
     record_trace: Path | None = Field(None, description="Append each request's hashes to a file.")
@@ -95,11 +107,21 @@ class Settings(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_typed(cls, value: Any, info: Any) -> Any:
-        if isinstance(value, bool) and info.field_name != "kv_pull":
+        if isinstance(value, bool) and cls.model_fields[info.field_name].annotation is not bool:
             raise ValueError("it is not a yes or no setting")
-        if info.field_name == "api_key" and not isinstance(value, list | tuple):
+        if info.field_name in ("api_key", "model_aliases") and not isinstance(value, list | tuple):
             return [value]
+        if info.field_name == "default_chat_template_kwargs" and isinstance(value, str):
+            return json.loads(value)
         return int(value) if info.field_name == "block_size" and isinstance(value, str) else value
+
+    @field_validator("tool_format")
+    @classmethod
+    def _check_tool_format(cls, name: str | None) -> str | None:
+        if name and name not in FORMAT_NAMES:
+            known = ", ".join(FORMAT_NAMES)
+            raise ValueError(f"it is one of {known}. Leave it out to go by the chat template")
+        return name
 
     @field_validator("redis")
     @classmethod
@@ -121,12 +143,12 @@ def parse_settings(*layers: Mapping[Any, Any]) -> Settings:
     """Read layers of values, of which later ones win. A null leaves a setting as it was."""
     values: dict[str, Any] = {}
     for layer in layers:
-        names = [_canonical(str(key)) for key in layer]
+        names = [canonical(str(key), value) for key, value in layer.items()]
         for name, value in zip(names, layer.values(), strict=True):
-            if names.count(name) > 1:
+            if name and names.count(name) > 1:
                 raise SetupError(f"The setting {name} is given twice.")
-            if value is not None:
-                values[name] = value
+            ours = vllm_settings.our_values(name, value) if name else {}
+            values |= {key: it for key, it in ours.items() if it is not None}
     try:
         return Settings(**values)
     except ValidationError as error:
@@ -138,14 +160,20 @@ def parse_settings(*layers: Mapping[Any, Any]) -> Settings:
         raise SetupError(f"Bad setting: {'; '.join(problems)}.") from None
 
 
-def _canonical(key: str) -> str:
+def canonical(key: str, value: Any) -> str | None:
+    """Our name for a setting, or None for one of vLLM's that can be dropped."""
     name = key.strip().lstrip("-").replace("-", "_").lower()
-    name = VLLM_NAMES.get(name, name)
-    if name not in Settings.model_fields:
-        close = difflib.get_close_matches(name, Settings.model_fields, n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        raise SetupError(f"There is no setting {key[:80]!r}.{hint}")
-    return name
+    name = vllm_settings.RENAMED.get(name, name)
+    if name in Settings.model_fields:
+        return name
+    try:
+        if vllm_settings.is_ignored(name, value):
+            return None
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+    close = difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0.75)
+    hint = f"Did you mean {close[0]}?" if close else "Leave it out: `serve --help` lists them all."
+    raise SetupError(f"There is no setting {key[:80]!r}. {hint}")
 
 
 def read_config_file(path: Path) -> dict[Any, Any]:

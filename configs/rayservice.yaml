@@ -32,6 +32,8 @@ spec:
               env: &fast-path
                 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                # HAProxy would log each path to syslog, and a stored response's id is its key.
+                - {name: RAY_SERVE_HAPROXY_LOG_TARGET, value: /dev/null}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

@@ -8,6 +8,8 @@ controller_options:
     env_vars:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_ENABLE_HA_PROXY: "1"
+      # HAProxy would log each path to syslog, and a stored response's id is its key.
+      RAY_SERVE_HAPROXY_LOG_TARGET: /dev/null
 
 applications:
   - name: warmfleet

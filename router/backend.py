@@ -18,6 +18,7 @@ class Refusal(Exception):
         param: str | None = None,
         code: str | None = None,
         retry_after_s: int | None = None,
+        kind: str | None = None,  # OpenAI's `type`, where the status does not decide it.
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -25,6 +26,7 @@ class Refusal(Exception):
         self.param = param
         self.code = code
         self.retry_after_s = retry_after_s
+        self.kind = kind
 
 
 class Sources(NamedTuple):
@@ -102,3 +104,15 @@ class Backend(Protocol):
 
     async def stats(self, tenant: str | None) -> dict[str, Any]:
         """The body of /stats, with one tenant's totals, or with everyone's for None."""
+
+
+class Vault(Protocol):
+    """Holds opaque records for a while, for every router. It may lose any of them."""
+
+    async def put(self, owner: str, name: str, parts: dict[str, bytes]) -> None:
+        """Never refuses. If room is short, the owner who holds the most gives some up."""
+
+    async def get(self, names: Sequence[str], parts: Sequence[str]) -> list[dict[str, bytes]]:
+        """These parts of each record, or {} for one that is missing. May refuse."""
+
+    async def delete(self, owner: str, name: str) -> None: ...

@@ -1,7 +1,7 @@
 """The ASGI application: the API's routes, and the static pages beside them."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from fastapi import FastAPI, Request
@@ -11,48 +11,68 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from warmfleet.router.api import reference, service
-from warmfleet.router.api.dialects import anthropic, chat, completions, responses
+from warmfleet.router.api.dialects import anthropic, chat, completions, responses_routes
 from warmfleet.router.api.http import Call, Route, openai_error
 from warmfleet.router.api.tenants import Keyring
-from warmfleet.router.backend import Backend, Refusal
+from warmfleet.router.backend import Backend, Refusal, Vault
 from warmfleet.router.text.model import ServedModel
 
-ROUTES = [*chat.ROUTES, *completions.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *service.ROUTES]
+ROUTES = [
+    *chat.ROUTES,
+    *completions.ROUTES,
+    *responses_routes.ROUTES,
+    *anthropic.ROUTES,
+    *service.ROUTES,
+]
 DASHBOARD = Path(__file__).parents[1] / "dashboard"
 
 
 class App(FastAPI):
     """Finds an API route with one lookup, and leaves only the static pages to FastAPI."""
 
-    def __init__(self, backend: Backend, model: ServedModel, keyring: Keyring) -> None:
+    def __init__(
+        self, backend: Backend, model: ServedModel, keyring: Keyring, vault: Vault | None = None
+    ) -> None:
         super().__init__(openapi_url=None)
         self._backend = backend
         self._model = model
         self._keyring = keyring
-        routes = [*ROUTES, Route("GET", f"/v1/models/{model.name}", service.model_card)]
-        self._table = {path: r for r in routes for path in (r.path, r.path.removeprefix("/v1"))}
+        self._vault = vault
+        cards = [
+            Route("GET", f"/v1/models/{name}", partial(service.model_card, name=name))
+            for name in model.names
+        ]
+        self._table: dict[str, dict[str, Route]] = {}  # By path, and then by method.
+        for route in (*ROUTES, *cards):
+            for path in (route.path, route.path.removeprefix("/v1")):
+                self._table.setdefault(path, {})[route.method] = route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = None
+        routes = None
         if scope["type"] == "http":
-            path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/"))
-            route = self._table.get(path.rstrip("/"))
-        if route is None:
+            path = scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")).rstrip("/")
+            routes = self._table.get(path) or self._table.get(path.rpartition("/")[0] + "/{id}")
+        if routes is None:
             return await super().__call__(scope, receive, send)
-        if scope["method"] not in (route.method, "HEAD" if route.method == "GET" else None):
-            route = _wrong_method(route)
-        await Call(self._backend, self._model, scope, receive, send).serve(route, self._keyring)
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]
+        call = Call(self._backend, self._model, scope, receive, send, self._vault)
+        await call.serve(routes.get(method) or _wrong_method(routes), self._keyring)
 
 
-def _wrong_method(route: Route) -> Route:
+def _wrong_method(routes: dict[str, Route]) -> Route:
+    route = next(iter(routes.values()))
+
     async def refuse(call: Call) -> None:
-        raise Refusal(405, f"{route.path} takes {route.method}.")
+        raise Refusal(405, f"{route.path} takes {' or '.join(routes)}.")
 
     return replace(route, handler=refuse, body=None)
 
 
-def build_app(backend: Backend, model: ServedModel, keyring: Keyring) -> FastAPI:
-    app = App(backend, model, keyring)
+def build_app(
+    backend: Backend, model: ServedModel, keyring: Keyring, vault: Vault | None = None
+) -> FastAPI:
+    """With no `vault`, no response is stored."""
+    app = App(backend, model, keyring, vault)
     describe = cache(lambda: reference.describe(ROUTES))
     app.mount("/dashboard", StaticFiles(directory=DASHBOARD, check_dir=False))
 

@@ -1,4 +1,4 @@
-"""Turns one choice's tokens into events: bytes, then text, then stop strings, then markup."""
+"""Turns one choice's tokens into events: bytes, then text, then markup, then stop strings."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -7,8 +7,8 @@ from warmfleet.router.api.events import Event, Finish, Logprobs, ScoredToken
 from warmfleet.router.api.prompts import Prompt
 from warmfleet.router.api.query import Options
 from warmfleet.router.text.decoder import StopMatcher, Utf8Stream, Vocabulary
-from warmfleet.router.text.markup import ReplyParser
-from warmfleet.router.text.pieces import Reasoning, Text
+from warmfleet.router.text.pieces import Piece, Reasoning, Text
+from warmfleet.router.text.reply import ReplyParser
 from warmfleet.worker.protocol import Output, Score
 
 
@@ -58,18 +58,32 @@ class ChoiceDecoder:
         if token is not None:
             self.num_tokens += 1
             text = self._decode(token, finish == "stop", score)
-            if self.num_tokens >= self._options.min_tokens:
-                text, stop = self._stops.feed(text)
-            if text:
-                events += self._parser.feed(text)
-                if events and type(events[0]) is Reasoning:
+            if text and (pieces := self._parser.feed(text)):
+                if type(pieces[0]) is Reasoning:
                     self.num_reasoning_tokens = self.num_tokens
+                stop = self._pass_on(pieces, events)
         if finish or stop:
             events += self._finish(cut=not stop and finish == "length", stop=stop)
         elif self._scored and not self._stops.held and not self._utf8.pending:
             events.append(Logprobs(self._scored))
             self._scored = []
         return events
+
+    def _pass_on(self, pieces: list[Piece], events: list[Event]) -> str | None:
+        """Add pieces up to a stop string, which counts only in the answer's own text."""
+        if not self._options.stop or self.num_tokens < self._options.min_tokens:
+            events += pieces
+            return None
+        for piece in pieces:
+            if type(piece) is Text:
+                text, stop = self._stops.feed(piece.text)
+                events += [Text(text)] if text else []
+                if stop:
+                    return stop
+            else:
+                events += [Text(self._stops.held), piece] if self._stops.held else [piece]
+                self._stops.held = ""
+        return None
 
     def _decode(self, token: int, is_stop: bool, score: Score | None) -> str:
         hidden = token in self._hidden or (is_stop and not self._options.include_stop_str_in_output)
@@ -85,14 +99,16 @@ class ChoiceDecoder:
     def _finish(self, cut: bool, stop: str | None) -> list[Event]:
         """Flush a near miss. A character that lacks its last bytes is dropped."""
         self.finished = True
+        events: list[Event] = []
+        stop = stop or self._pass_on(self._parser.finish(cut), events)
         shown = held = self._stops.held
         if stop:
             shown = stop if self._options.include_stop_str_in_output else ""
-        events: list[Event] = [*self._parser.feed(shown), *self._parser.finish(cut)]
+        events += [Text(shown)] if shown else []
         if self._scored:
             self._trim_scored(len(held[len(shown) :].encode()) + len(self._utf8.pending))
             events.append(Logprobs(self._scored))
-        if cut:
+        if cut and not stop:
             return [*events, Finish("length")]
         return [*events, Finish("tool_calls" if self._parser.num_calls else "stop", stop)]
 

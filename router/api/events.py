@@ -36,6 +36,7 @@ class Finish:
 
 
 Event = Piece | Logprobs | Finish
+SSE_COMMENT = b": keep-alive\n\n"
 
 
 @dataclass(slots=True)
@@ -66,10 +67,11 @@ class Answer:
     calls: list[ToolCall] = field(default_factory=list)
     tokens: list[ScoredToken] = field(default_factory=list)
     finish: Finish | None = None
+    events: Sequence[Event] = ()  # As they came, for a dialect that keeps their order.
 
 
 def join_events(events: Sequence[Event]) -> Answer:
-    answer = Answer()
+    answer = Answer(events=events)
     answer.text = "".join(event.text for event in events if isinstance(event, Text))
     answer.reasoning = "".join(event.text for event in events if isinstance(event, Reasoning))
     arguments: dict[int, list[str]] = defaultdict(list)
@@ -95,6 +97,9 @@ class Writer(Protocol):
 
     def stream(self, choice: int, events: list[Event], usage: Usage) -> bytes:
         """Word one or more events of one choice. This runs for every token."""
+
+    def idle(self, usage: Usage) -> bytes:
+        """Show that a stream is alive, with bytes that add nothing to the reply."""
 
     def end(self, usage: Usage) -> bytes: ...
 

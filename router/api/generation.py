@@ -7,7 +7,7 @@ from secrets import randbits
 from warmfleet.router.api import limits
 from warmfleet.router.api.choice import ChoiceDecoder
 from warmfleet.router.api.events import Event, Usage
-from warmfleet.router.api.prompts import Prompt, check_tokens, too_long
+from warmfleet.router.api.prompts import Overlong, Prompt, check_tokens
 from warmfleet.router.api.query import Chat, Query
 from warmfleet.router.api.tenants import Caller
 from warmfleet.router.backend import Backend, Job, Refusal, Sources, Stream
@@ -34,12 +34,14 @@ def check_query(model: ServedModel, query: Query) -> None:
 def check_prompt(model: ServedModel, query: Query, prompt: Prompt, limit: int) -> None:
     param = "messages" if isinstance(query.prompt, Chat) else "prompt"
     size, options = len(prompt.tokens), query.options
-    wanted = max(options.min_tokens, 1) if options.max_tokens is None else options.max_tokens
+    wanted = max(options.min_tokens, 1)
+    if options.max_tokens is not None:
+        wanted = min(wanted, options.max_tokens) if query.fits_max_tokens else options.max_tokens
     if not size:
         raise Refusal(400, f"`{param}` is empty: it needs at least one token.", param=param)
     if size + wanted > limit:
         asked = f"the request needs {size + wanted}: {size} for the prompt and {wanted} to generate"
-        raise too_long(limit, asked, param)
+        raise Overlong(limit, asked, param, size + wanted)
     if param == "prompt" or len(model.vocabulary.data) > model.vocab_size:
         check_tokens(model, prompt.tokens, param)
 
@@ -63,7 +65,7 @@ def make_sampling(model: ServedModel, query: Query, room: int, grammar: str | No
     ends = () if options.ignore_eos and grammar is None else model.end_tokens
     is_greedy = chosen["temperature"] < MIN_TEMPERATURE or chosen["top_p"] == 0
     return Sampling(
-        max_tokens=room if options.max_tokens is None else options.max_tokens,
+        max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
         temperature=0.0 if is_greedy else float(chosen["temperature"]),
         top_p=float(chosen["top_p"]) or 1.0,
         top_k=chosen["top_k"] if 0 < chosen["top_k"] < model.vocab_size else 0,

@@ -7,8 +7,9 @@ answer a query. Whatever refuses before the first byte becomes a status; later, 
 import asyncio
 import logging
 import re
+import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any, TypeVar
@@ -27,10 +28,11 @@ from warmfleet.router.api.generation import (
     make_sampling,
 )
 from warmfleet.router.api.limits import MAX_TOKENIZED
+from warmfleet.router.api.omissions import as_header
 from warmfleet.router.api.prompts import Prompt, encode_chat, encode_plain
 from warmfleet.router.api.query import Body, Chat, Query
 from warmfleet.router.api.tenants import ANYONE, Keyring, Role
-from warmfleet.router.backend import Backend, Refusal
+from warmfleet.router.backend import Backend, Refusal, Vault
 from warmfleet.router.text.model import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,8 @@ Result = TypeVar("Result")
 INLINE_BYTES = 2048  # A longer prompt is tokenized on a thread, so that streams keep flowing.
 INLINE_JSON_BYTES = 2**19
 INLINE_EVENTS = 1024
+IDLE_S = 10.0  # The longest that a stream is silent, and that its status waits for a refusal.
+LINGER_S = 0.05  # The longest that a response's last bytes wait for it to be stored.
 HARMLESS_ID = re.compile(rb"[A-Za-z0-9_.:-]{1,128}")
 ERROR_TYPES = {
     401: "authentication_error",
@@ -48,13 +52,15 @@ ERROR_TYPES = {
     429: "rate_limit_error",
 }
 
+_afterwork: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
+
 
 def openai_error(refusal: Refusal) -> dict[str, Any]:
     general = "server_error" if refusal.status >= 500 else "invalid_request_error"
     return {
         "error": {
             "message": refusal.message,
-            "type": ERROR_TYPES.get(refusal.status, general),
+            "type": refusal.kind or ERROR_TYPES.get(refusal.status, general),
             "param": refusal.param,
             "code": refusal.code,
         }
@@ -64,7 +70,7 @@ def openai_error(refusal: Refusal) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Route:
     method: str
-    path: str
+    path: str  # It may end in "/{id}".
     handler: Callable[..., Awaitable[dict[str, Any] | None]]  # Takes the call, and any body.
     body: type[Body] | None = None
     word_error: Callable[[Refusal], dict[str, Any]] = openai_error
@@ -75,9 +81,17 @@ class Call:
     """Owns one HTTP exchange, and sends exactly one response to it."""
 
     def __init__(
-        self, backend: Backend, model: ServedModel, scope: Scope, receive: Receive, send: Send
+        self,
+        backend: Backend,
+        model: ServedModel,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+        vault: Vault | None = None,
     ) -> None:
         self.backend = backend
+        self.vault = vault
+        self.path_id: str = scope.get("path", "").rstrip("/").rpartition("/")[2]
         self.model = model
         self.caller = ANYONE
         self.id = token_hex(16)
@@ -90,6 +104,10 @@ class Call:
         self._body_size = 0
         self._worker_id: str | None = None
         self._streaming: Writer | None = None  # Set once a stream's status has been sent.
+        self._sending = asyncio.Lock()
+        self._last_sent_s = time.monotonic()
+        self._ignored: set[str] = set()
+        self._unenforced: set[str] = set()
 
     async def serve(self, route: Route, keyring: Keyring) -> None:
         try:
@@ -128,26 +146,50 @@ class Call:
 
     async def tokenize(self, chat: Chat) -> list[int]:
         arguments = (self.model, chat, MAX_TOKENIZED, self._scope(""))
-        return (await self.compute(encode_chat, *arguments)).tokens
+        prompt = await self.compute(encode_chat, *arguments)
+        self._ignored.update(chat.ignored, prompt.ignored)
+        return prompt.tokens
 
-    async def answer(self, query: Query, writer: Writer) -> None:
-        """Run a query and send its response. A client that leaves ends it, at any stage."""
+    def count_as_large(self) -> None:
+        """The request stands for more than its body holds, so its work belongs on a thread."""
+        self._body_size = INLINE_JSON_BYTES + 1
+
+    async def answer(
+        self,
+        query: Query,
+        writer: Writer,
+        store: Callable[[], Coroutine[None, None, None]] | None = None,
+    ) -> None:
+        """Run a query and send its response. A client that leaves ends it, at any stage.
+
+        `store` is started once the response is whole.
+        """
         generation = Generation(self.model, query)
+        tasks, storing = [], None
         try:
             async with asyncio.timeout(None) as presence:
-                watcher = asyncio.create_task(self._expire_on_disconnect(presence))
+                tasks.append(asyncio.create_task(self._expire_on_disconnect(presence)))
+                if query.options.stream:
+                    tasks.append(asyncio.create_task(self._keep_alive(generation, writer)))
                 await self._submit(query, generation)
                 if query.options.stream:
                     last = await self._stream(generation, writer)
                 else:
                     last = await self._collect(generation, writer, query.echo)
+            if store is not None:
+                storing, deadline_s = asyncio.create_task(store()), time.monotonic() + LINGER_S
+                _afterwork.add(storing)
+                storing.add_done_callback(_afterwork.discard)
         except TimeoutError:
             if not presence.expired():
                 raise
             raise Refusal(CLIENT_LEFT, "The client has left.") from None
         finally:
-            watcher.cancel()
+            for task in tasks:
+                task.cancel()
             await generation.close()
+        if storing is not None:
+            await asyncio.wait([storing], timeout=max(deadline_s - time.monotonic(), 0))
         if query.options.stream:
             await self._send({"type": "http.response.body", "body": last})
         else:
@@ -173,7 +215,7 @@ class Call:
         data = await read_body(self._receive, self._headers.get(b"content-length", b""))
         self._body_size = len(data)
         body = await self.translate(parse_body, data, kind)
-        if body.model and body.model != self.model.name:
+        if body.model and body.model not in self.model.names:
             message = f"The model `{body.model}` is not served here; `{self.model.name}` is."
             raise Refusal(404, message, param="model", code="model_not_found")
         return body
@@ -203,8 +245,12 @@ class Call:
         check_query(self.model, query)
         limit = self.backend.max_model_len
         prompts = await self.compute(self._encode, query, limit)
-        tools = query.prompt.tools if isinstance(query.prompt, Chat) else None
-        grammar = await self.model.markup.grammar(prompts[0].tail, tools, query.structure)
+        tools = None
+        if isinstance(chat := query.prompt, Chat):
+            tools = chat.tools
+            self._ignored.update(chat.ignored, prompts[0].ignored)
+        arguments = (prompts[0].tail, tools, query.structure, self._unenforced)
+        grammar = await self.model.markup.grammar(*arguments)
         jobs = []
         for prompt in prompts:
             sampling = make_sampling(self.model, query, limit - len(prompt.tokens), grammar)
@@ -216,10 +262,7 @@ class Call:
         usage = generation.usage
         news = await generation.read()
         self._worker_id = generation.worker_id
-        await self._start(
-            200, "text/event-stream", cache_control="no-cache", x_accel_buffering="no"
-        )
-        self._streaming = writer
+        await self._push(writer, b"")
         while True:
             data = b""
             for choice, events in news.items():
@@ -227,8 +270,26 @@ class Call:
             if generation.finished:
                 return data + writer.end(usage)
             if data:
-                await self._send({"type": "http.response.body", "body": data, "more_body": True})
+                await self._push(writer, data)
             news = await generation.read()
+
+    async def _keep_alive(self, generation: Generation, writer: Writer) -> None:
+        """Proxies and clients give up on a stream that waits in a queue or holds back a call."""
+        while True:
+            await asyncio.sleep(self._last_sent_s + IDLE_S - time.monotonic())
+            if time.monotonic() >= self._last_sent_s + IDLE_S:
+                await self._push(writer, writer.idle(generation.usage))
+
+    async def _push(self, writer: Writer, data: bytes) -> None:
+        """Send more of a stream, after its status if that has not gone yet."""
+        async with self._sending:
+            self._last_sent_s = time.monotonic()
+            if self._streaming is None:
+                self._streaming = writer
+                headers = {"cache_control": "no-cache", "x_accel_buffering": "no"}
+                await self._start(200, "text/event-stream", **headers)
+            if data:
+                await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
     async def _collect(self, generation: Generation, writer: Writer, echo: bool) -> bytes:
         by_choice: dict[int, list[Event]] = defaultdict(list)
@@ -248,6 +309,9 @@ class Call:
 
     async def _start(self, status: int, content_type: str, **headers: str | None) -> None:
         headers.update(content_type=content_type, x_warmfleet_worker=self._worker_id)
+        if self._ignored or self._unenforced:
+            headers["x_warmfleet_ignored"] = as_header(self._ignored)
+            headers["x_warmfleet_unenforced"] = as_header(self._unenforced)
         pairs = [(k.replace("_", "-").encode(), v.encode()) for k, v in headers.items() if v]
         await self._send({"type": "http.response.start", "status": status, "headers": pairs})
 

@@ -18,3 +18,4 @@ MAX_SALT_CHARS = 1024
 MAX_RETENTION_S = 24 * 3600
 MAX_TIMEOUT_S = 24 * 3600
 MAX_TOKENIZED = 2**18  # Tokens, for the routes that only convert or count them.
+MAX_STORED_BYTES = 2**24  # The JSON of a stored response, and of all those that a request names.

@@ -1,19 +1,23 @@
 """Turns a query's conversation or plain prompts into tokens. It may run on a thread."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from warmfleet.router.api.query import Chat
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.encoder import Encoded, TooLong
 from warmfleet.router.text.model import RESERVED_KWARGS, ServedModel
+from warmfleet.router.text.reasoning import thinking_after
+from warmfleet.router.text.shield import Shield
 
 LANDMARK_CHARS = 256
 TAIL_CHARS = 256
+WORD = re.compile(r"[A-Za-z0-9]+")  # No template escapes these.
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Prompt:
     tail: str | None = None  # How a conversation's text ends, which may open a think block.
     message_ends: Sequence[int] = ()  # In tokens.
     text: str | None = None  # A plain prompt, if it came as text.
+    ignored: Sequence[str] = ()  # Names what the template left out of a conversation.
 
     def first_uncached_message(self, num_cached: int) -> int | None:
         index = bisect_right(self.message_ends, num_cached)
@@ -29,10 +34,14 @@ class Prompt:
         return None if is_full_hit or index == len(self.message_ends) else index
 
 
-def too_long(limit: int, asked: str, param: str) -> Refusal:
+class Overlong(Refusal):
     """Clients recognise this error by its first words."""
-    message = f"This model's maximum context length is {limit} tokens, but {asked}."
-    return Refusal(400, message, param=param, code="context_length_exceeded")
+
+    def __init__(self, limit: int, asked: str, param: str, num_tokens: int | None = None) -> None:
+        message = f"This model's maximum context length is {limit} tokens, but {asked}."
+        super().__init__(400, message, param=param, code="context_length_exceeded")
+        self.limit = limit
+        self.num_tokens = num_tokens or 2 * limit  # At least. A huge prompt is not read to its end.
 
 
 def check_tokens(model: ServedModel, tokens: Sequence[int], param: str) -> None:
@@ -49,33 +58,54 @@ def encode_plain(
     try:
         return Prompt(model.encoder.encode(prompt, limit, add_special_tokens), text=prompt)
     except TooLong:
-        raise too_long(limit, f"the prompt has over {2 * limit}", "prompt") from None
+        raise Overlong(limit, f"the prompt has over {2 * limit}", "prompt") from None
 
 
 def encode_chat(model: ServedModel, chat: Chat, limit: int, scope: Hashable | None) -> Prompt:
     if reserved := RESERVED_KWARGS & chat.template_kwargs.keys():
         message = f"`chat_template_kwargs` may not set `{min(reserved)}`."
         raise Refusal(400, message, param="chat_template_kwargs")
-    messages = model.markup.prepare(chat.messages, chat.tools)
+    markup, is_continued = model.markup, chat.continue_final_message
+    messages = markup.prepare(chat.messages, chat.tools)
+    fitting = markup.fit(messages, chat.tools, is_continued)
+    variables = markup.variables({**model.template_kwargs, **chat.template_kwargs}, messages)
     text = model.render(
-        messages,
-        tools=list(chat.tools.specs) if chat.tools and chat.tools.specs else None,
-        add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
-        continue_final_message=chat.continue_final_message,
-        **chat.template_kwargs,
+        fitting.messages,
+        tools=fitting.tools or None,
+        add_generation_prompt=chat.add_generation_prompt and not is_continued,
+        continue_final_message=is_continued,
+        **variables,
     )
+    text = fitting.complete(text)
     try:
         encoded = model.encoder.encode_chat(text, limit, scope)
     except TooLong:
-        raise too_long(limit, f"the prompt has over {2 * limit}", "messages") from None
-    ends = _message_ends(_find_messages(messages, text), text, encoded, model.vocabulary.data)
-    return Prompt(encoded.tokens, text[-TAIL_CHARS:], ends)
+        raise Overlong(limit, f"the prompt has over {2 * limit}", "messages") from None
+    text, encoded = _uncover(markup.shield, text, encoded)
+    word_ends, ignored = _find_messages(messages, text)
+    ends = _message_ends(word_ends, text, encoded, model.vocabulary.data)
+    tail, last = text[-TAIL_CHARS:], messages[-1].get("content") or ""
+    if (tags := markup.tags) and is_continued and last.rfind(tags.open) > last.rfind(tags.close):
+        tail = tags.open  # The reply goes on in the middle of a think block.
+    thinking = thinking_after(tail, tags)
+    if variables.get("enable_thinking") is False and thinking and thinking.opened:
+        ignored.append("enable_thinking")
+    return Prompt(encoded.tokens, tail, ends, ignored=ignored)
 
 
-def _find_messages(messages: list[dict[str, Any]], text: str) -> list[int]:
-    """Where each message's own words end in the text. One that was left out has no length."""
-    ends, at = [], 0
-    for message in messages:
+def _uncover(shield: Shield, text: str, encoded: Encoded) -> tuple[str, Encoded]:
+    """The text that the tokens spell, and its pieces."""
+    if len(shield.uncover(text)) == len(text):
+        return text, encoded
+    pieces = [shield.uncover(text[start:stop]) for start, stop in pairwise(encoded.char_starts)]
+    starts = list(accumulate(map(len, pieces), initial=0))
+    return "".join(pieces), Encoded(encoded.tokens, starts, encoded.token_starts)
+
+
+def _find_messages(messages: list[dict[str, Any]], text: str) -> tuple[list[int], list[str]]:
+    """Where each message's own words end in the text, and the first that is not there at all."""
+    ends, ignored, at = [], list[str](), 0
+    for index, message in enumerate(messages):
         words = (message.get("content") or "").strip()
         calls = [call["function"]["name"] for call in message.get("tool_calls", ())]
         for part in (words, *calls):
@@ -84,8 +114,10 @@ def _find_messages(messages: list[dict[str, Any]], text: str) -> list[int]:
                 at = start + len(part)
             elif part and (start := text.find(part[-16:], at)) >= 0:  # Shortened or escaped.
                 at = start + len(part[-16:])
+            elif not ignored and max(WORD.findall(part[-64:]), key=len, default="") not in text:
+                ignored.append(f"messages[{index}]")
         ends.append(at)
-    return ends
+    return ends, ignored
 
 
 def _message_ends(

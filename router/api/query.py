@@ -1,6 +1,7 @@
 """The one internal request, into which every dialect translates its body."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -39,8 +40,9 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "truncate_prompt_tokens": (),
     "typical_p": (1,),
     "use_beam_search": (False,),
-    "web_search_options": (),
 }
+# Claude Code starts its system prompt with this line, which changes and would defeat the cache.
+BILLING_LINE = re.compile(r"^x-anthropic-billing-header:[^\n]*\n*", re.MULTILINE)
 
 
 class Fields(BaseModel):
@@ -62,6 +64,21 @@ class Body(Fields):
 
 class CacheOptions(Fields):
     ttl: str | None = Field(None, pattern=r"^[0-9]{1,6}[smh]$", examples=["30m"])
+
+
+class TemplateFields(Body):
+    """The fields that set a chat template's variables, in every dialect that has a chat."""
+
+    chat_template_kwargs: dict[str, Any] = Field({}, description="The template's own variables.")
+    enable_thinking: bool | None = None
+    tool_stream: bool = Field(False, description="Send a call's arguments before it is whole.")
+
+    def variables(self, effort: str | None, thinks: bool | None = None) -> dict[str, Any]:
+        """`effort` and `thinks` are what the dialect's own fields ask for."""
+        switches = (self.enable_thinking, thinks, effort != "none" if effort else None)
+        thinks = next((switch for switch in switches if switch is not None), None)
+        asked = {"reasoning_effort": effort or None, "enable_thinking": thinks}
+        return {key: it for key, it in asked.items() if it is not None} | self.chat_template_kwargs
 
 
 class Options(Body):
@@ -131,6 +148,16 @@ class Chat:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # Overrides `add_generation_prompt`.
+    ignored: Collection[str] = ()  # Names the parts of the request that were left out.
+
+    def __post_init__(self) -> None:
+        cleaned = [
+            message | {"content": BILLING_LINE.sub("", message["content"])}
+            if message["role"] == "system" and "x-anthropic-billing" in (message["content"] or "")
+            else message
+            for message in self.messages
+        ]
+        object.__setattr__(self, "messages", cleaned)
 
 
 @dataclass(frozen=True)
@@ -143,3 +170,4 @@ class Query:
     add_special_tokens: bool = True  # Whether a plain text prompt gets the tokenizer's BOS.
     retain_s: float = 0.0  # Beside `options.retain_s`; the longer one counts.
     retain_messages: int | None = None  # Retain only this many leading messages.
+    fits_max_tokens: bool = False  # Lower `max_tokens` to the room left, in place of refusing.

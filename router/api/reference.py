@@ -24,8 +24,9 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
     )
     paths: dict[str, Any] = {}
     for route in routes:
+        name = route.path.strip("/").replace("/", "_").replace("{id}", "id")
         operation: dict[str, Any] = {
-            "operationId": route.path.strip("/").replace("/", "_"),
+            "operationId": f"{name}_{route.method.lower()}" if route.path in paths else name,
             "description": getdoc(route.handler) or "",
             "security": [] if route.roles is None else [{"bearer": []}, {"header": []}],
             "responses": {
@@ -36,7 +37,10 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
         if route.body:
             content = {"application/json": {"schema": references[route.body, "validation"]}}
             operation["requestBody"] = {"required": True, "content": content}
-        paths[route.path] = {route.method.lower(): operation}
+        if route.path.endswith("{id}"):
+            place = {"name": "id", "in": "path", "required": True}
+            operation["parameters"] = [place | {"schema": {"type": "string"}}]
+        paths.setdefault(route.path, {})[route.method.lower()] = operation
     keys = {
         "bearer": {"type": "http", "scheme": "bearer"},
         "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},

@@ -1,6 +1,7 @@
 """The routes that generate nothing: the tokenizer, the model's card, health and figures."""
 
 import time
+from importlib import metadata
 from typing import Any
 
 from pydantic import Field
@@ -70,10 +71,10 @@ async def tokenizer_info(call: Call) -> dict[str, Any]:
     }
 
 
-async def model_card(call: Call) -> dict[str, Any]:
+async def model_card(call: Call, name: str | None = None) -> dict[str, Any]:
     """The served model."""
     return {
-        "id": call.model.name,
+        "id": name or call.model.name,
         "object": "model",
         "created": STARTED_AT,
         "owned_by": "warmfleet",
@@ -82,8 +83,13 @@ async def model_card(call: Call) -> dict[str, Any]:
 
 
 async def list_models(call: Call) -> dict[str, Any]:
-    """A list that holds the served model."""
-    return {"object": "list", "data": [await model_card(call)]}
+    """The served model, under each of its names."""
+    return {"object": "list", "data": [await model_card(call, name) for name in call.model.names]}
+
+
+async def version(call: Call) -> dict[str, Any]:
+    """warmfleet's own version."""
+    return {"version": metadata.version("warmfleet")}
 
 
 async def health(call: Call) -> dict[str, Any]:
@@ -116,6 +122,9 @@ ROUTES = [
     Route("GET", "/tokenizer_info", tokenizer_info),
     Route("GET", "/v1/models", list_models),
     Route("GET", "/health", health, roles=None),
+    Route("GET", "/ping", health, roles=None),
+    Route("POST", "/ping", health, roles=None),
+    Route("GET", "/version", version, roles=None),
     Route("GET", "/metrics", metrics, roles=("metrics", "operator")),
     Route("GET", "/stats", stats, roles=("user", "metrics", "operator")),
     Route("POST", "/reset_prefix_cache", reset_prefix_cache, roles=("operator",)),

@@ -1,6 +1,7 @@
 """What the router knows of the model: its tokenizer, chat template, end tokens and defaults."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,8 @@ class ServedModel:
     encoder: Encoder
     vocabulary: Vocabulary
     markup: Markup
+    aliases: tuple[str, ...] = ()  # Other names that clients may use.
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # A request's own go first.
 
     @classmethod
     def load(
@@ -51,6 +54,10 @@ class ServedModel:
         chat_template: str | None = None,
         tool_format: str | None = None,
         vocab_size: int | None = None,  # None takes it from config.json.
+        *,
+        aliases: Sequence[str] = (),
+        template_kwargs: Mapping[str, Any] | None = None,
+        allow_special_tokens: bool = False,
     ) -> "ServedModel":
         """`chat_template` is a template or the path of one. Bad settings raise ValueError."""
         generation = read_settings(folder, "generation_config.json")
@@ -64,9 +71,13 @@ class ServedModel:
         template = f"{tokenizer.chat_template}{tokenizer.bos_token}{tokenizer.eos_token}"
         markers = [marker for marker in vocabulary.special if marker in template]
 
-        def render(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
-            return tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        if reserved := RESERVED_KWARGS & (template_kwargs or {}).keys():
+            raise ValueError(f"The chat template's default variables may not set {min(reserved)}.")
 
+        def render(messages: list[dict[str, Any]], tools: Any, **variables: Any) -> str:
+            return tokenizer.apply_chat_template(messages, tools, tokenize=False, **variables)
+
+        backend = tokenizer.backend_tokenizer
         return cls(
             name=name,
             tokenizer=tokenizer,
@@ -76,10 +87,16 @@ class ServedModel:
                 key: default if generation.get(key) is None else generation[key]
                 for key, default in SAMPLING_DEFAULTS.items()
             },
-            encoder=Encoder(tokenizer.backend_tokenizer, markers),
+            encoder=Encoder(backend, markers),
             vocabulary=vocabulary,
-            markup=Markup(tokenizer.backend_tokenizer, render, template, tool_format),
+            markup=Markup(backend, render, template, tool_format, allow_special_tokens),
+            aliases=tuple(aliases),
+            template_kwargs=dict(template_kwargs or {}),
         )
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys((self.name, *self.aliases)))
 
     def render(self, messages: list[dict[str, Any]], **arguments: Any) -> str:
         """Apply the chat template, which may refuse the messages."""
@@ -95,7 +112,8 @@ class ServedModel:
             text.encode()  # JSON within a call's arguments can spell a lone surrogate.
             return text
         except Exception as error:  # A template is a program, and can fail in any way.
-            message = f"The chat template cannot render this request: {str(error)[:300]}"
+            cause = self.markup.shield.uncover(str(error))[:300]
+            message = f"The chat template cannot render this request: {cause}"
             raise Refusal(400, message, param="messages") from None
 
 

@@ -1,186 +1,204 @@
-"""Splits a reply into text and tool calls while it streams.
+"""Reads the tool calls of any format, from the place where one may begin."""
 
-The parser takes one character at a time and never looks ahead, so its result cannot depend on how
-the reply was cut into chunks. What may still turn out to be markup is held back.
-"""
-
-from dataclasses import replace
-from itertools import groupby
+import re
+from collections.abc import Callable
 from secrets import token_hex
+from typing import Any
 
-import orjson
-
-from warmfleet.router.text.pieces import CallArguments, CallStart, Piece, Text
-from warmfleet.router.text.tools import ToolFormat, Tools
+from warmfleet.router.text.cursor import SPACE, Cursor, Malformed, Reading, Write
+from warmfleet.router.text.formats import Tags, ToolFormat
+from warmfleet.router.text.schema_view import SchemaView
+from warmfleet.router.text.tools import MAX_NAME_LENGTH, SHORT_ID, Tools
+from warmfleet.router.text.values import ValueReader, as_json, escape, typed
 
 ARGUMENT_KEYS = ("arguments", "parameters")
 CALL_KEYS = ("name", "type", "id", *ARGUMENT_KEYS)
-PUNCTUATION = "[],;"  # What stands around and between calls, besides markers and whitespace.
+KEY = re.compile(r"[^<>\n]*")
+ID = re.compile(r"\w*")
+WORDS = re.compile(r"[^\s>]+>?|>")  # The parts of some markup, between which spacing is free.
 
 
-def _string(source: list[str]) -> str | None:
-    """The value of a JSON string, or None for anything else."""
-    text = "".join(source).strip()
-    try:
-        return orjson.loads(text) if text.startswith('"') else None
-    except ValueError:
-        return None
+class CallDraft:
+    """A call as far as it has been read. It may yet turn out to be text."""
+
+    def __init__(self, on_change: Callable[["CallDraft"], object]) -> None:
+        self.id = f"call_{token_hex(12)}"
+        self.name = ""
+        self.arguments: list[str] = []  # JSON, in parts.
+        self.is_whole = False
+        self._on_change = on_change
+
+    def keep_id(self, written: str) -> None:
+        """Carry the model's own id, so that the template can write it again. It may repeat."""
+        if SHORT_ID.fullmatch(written):
+            self.id = f"call_{token_hex(8)}_{written}"
+
+    def write(self, text: str) -> None:
+        self.arguments.append(text)
+        self._on_change(self)
+
+    def finish(self) -> None:
+        self.is_whole = True
+        self.write("" if self.arguments else "{}")
 
 
-class _Call:
-    """Reads the JSON object of one call, whose members may come in any order."""
+class CallReader:
+    def __init__(self, cursor: Cursor, form: ToolFormat, tools: Tools) -> None:
+        self.form = form
+        self.functions = {function["name"]: function for function in tools.functions}
+        self._cursor = cursor
+        self._values = ValueReader(cursor, form.quote)
+        self._name = re.compile(rf"[\w.:/\-{re.escape(''.join({*''.join(self.functions)}))}]*")
 
-    def __init__(self) -> None:
-        self.source: list[str] = []
-        self.name: str | None = None
-        self.arguments: list[str] = []  # Not yet handed out.
-        self.has_arguments = False
-        self.has_foreign_key = False
-        self.in_string = False
-        self.depth = 0
-        self._escaped = False
-        self._key: str | None = None
-        self._field: list[str] = []  # The key or value being read, unless it is the arguments.
-
-    def feed(self, char: str) -> None:
-        self.source.append(char)
-        outer_depth = self.depth
-        if self.in_string:
-            self.in_string = self._escaped or char != '"'
-            self._escaped = not self._escaped and char == "\\"
-        elif self.depth == 1 and char in ":,}":
-            self._end_field(char)
-            return
+    def read(self, on_change: Callable[[CallDraft], object]) -> Reading[None]:
+        """Read an opener and its calls. Raises `Malformed` where the text stops being one."""
+        cursor, form = self._cursor, self.form
+        is_marked = not (yield from cursor.peek("{"))
+        own_start = form.around_name[0] if form.around_name else "{"
+        yield from cursor.take(*(opener for opener in form.openers if opener != own_start))
+        if form.around_name:
+            yield from self._read_named(CallDraft(on_change), *form.around_name)
         else:
-            self.in_string = char == '"'
-            self.depth += (char in "{[") - (char in "}]")
-        if self._key in ARGUMENT_KEYS and max(outer_depth, self.depth) > 1:
-            self.arguments.append(char)
-            self.has_arguments = True
-        elif outer_depth:
-            self._field.append(char)
+            is_list = yield from cursor.take_next("[")
+            yield from self._read_object(CallDraft(on_change), is_marked)
+            while (yield from self._take_separator()):
+                yield from self._read_object(CallDraft(on_change), is_marked)
+            if is_list:
+                yield from cursor.take_next("]")
+        if closer := form.after.strip():
+            yield from cursor.take_next(closer)
 
-    def _end_field(self, delimiter: str) -> None:
-        value = _string(self._field)
-        self._field.clear()
-        if delimiter == ":":
-            repeated = value in ARGUMENT_KEYS and self.has_arguments
-            self._key = None if repeated else value
-            self.has_foreign_key |= value not in CALL_KEYS
-            return
-        if self._key == "name" and self.name is None:
-            self.name = value
-        elif self._key in ARGUMENT_KEYS and value:  # The arguments came as JSON inside a string.
-            self.arguments.append(value)
-            self.has_arguments = True
-        self._key = None
-        self.depth -= delimiter == "}"
+    def read_arguments(self, call: CallDraft) -> Reading[None]:
+        """Read an object, a string that holds one, or a null for none."""
+        if (quoted := (yield from self._values.string())) is not None:
+            value = as_json(quoted.strip() or "{}")
+            if value is None or not value.startswith("{"):
+                raise Malformed
+            call.write(value)
+        elif not (yield from self._cursor.take_next("null")):
+            yield from self._read_braces(call)
 
+    def _read_braces(self, call: CallDraft) -> Reading[None]:
+        if not (yield from self._comes_next("{")):
+            raise Malformed
+        yield from self._values.read(call.write)
 
-class ToolParser:
-    def __init__(self, form: ToolFormat, tools: Tools) -> None:
-        self.num_calls = 0
-        self._markers = form.markers
-        self._marker_starts = {text[:end] for text in form.markers for end in range(len(text) + 1)}
-        self._names = {function["name"] for function in tools.functions}
-        several = tools.parallel and form.parallel
-        self._max_calls = 0 if tools.choice == "none" else float("inf") if several else 1
-        self._expects_call = not form.opener  # Whether a "{" here opens a call.
-        self._marked = False  # Whether markup or a call has shown that this is no plain answer.
-        self._partial = ""  # The start of a marker.
-        self._spaces: list[str] = []  # Dropped if markup follows.
-        self._call: _Call | None = None
-        self._announced = False
-        self._wanted = False
-        self._out: list[Text | CallStart | CallArguments] = []
+    def _take_separator(self) -> Reading[bool]:
+        """Whether another call follows with no opener of its own."""
+        start = self._cursor.mark()
+        if (yield from self._cursor.take_next(",", ";")) and (yield from self._comes_next("{")):
+            return True
+        self._cursor.rewind(start)
+        return False
 
-    def feed(self, text: str) -> list[Piece]:
-        for char in text:
-            if self._call is not None and (self._call.in_string or char != "<"):
-                self._read_call(self._call, char)
+    def _read_object(self, call: CallDraft, is_marked: bool) -> Reading[None]:
+        """With no marker to go by, only its keys and an offered name tell a call from an answer."""
+        cursor = self._cursor
+        yield from cursor.expect("{")
+        while not (yield from cursor.take_next("}")):
+            key = yield from self._values.key()
+            if not is_marked and key not in CALL_KEYS:
+                raise Malformed
+            if key in ARGUMENT_KEYS and not call.arguments:
+                yield from self.read_arguments(call)
+            elif key == "name" and not call.name:
+                name = (yield from self._values.string()) or ""
+                if not is_marked and name not in self.functions:
+                    raise Malformed
+                call.name = name
+            elif key == "id" and (written := (yield from self._values.string())) is not None:
+                call.keep_id(written)
+            elif key in CALL_KEYS:
+                yield from self._values.read(lambda text: None)
+            else:  # Perhaps an argument in the wrong place, which a call would lose.
+                raise Malformed
+            if (closer := self.form.after.strip()) and (yield from self._comes_next(closer)):
+                break  # The model forgot the last brace.
+            if (yield from cursor.expect(",", "}")) == "}":
+                break
+        if not call.name:
+            raise Malformed
+        call.finish()
+
+    def _read_named(self, call: CallDraft, before_name: str, after_name: str) -> Reading[None]:
+        cursor, form = self._cursor, self.form
+        yield from self._expect(before_name)
+        yield from cursor.span(SPACE)
+        name = (yield from cursor.span(self._name, MAX_NAME_LENGTH)).strip()
+        if not name:
+            raise Malformed
+        if form.id_marker and (yield from cursor.take(form.id_marker)):
+            call.keep_id((yield from cursor.span(ID, MAX_NAME_LENGTH)))
+        if form.tags or not (yield from cursor.peek("{")):  # Some Mistrals leave out [ARGS].
+            yield from self._expect(after_name)
+        call.name = name
+        if form.tags:
+            yield from self._read_tags(call, form.tags)
+        else:
+            yield from self._read_braces(call)
+        call.finish()
+
+    def _read_tags(self, call: CallDraft, tags: Tags) -> Reading[None]:
+        cursor = self._cursor
+        end = self.form.after_arguments or self.form.after
+        schema = SchemaView(self.functions.get(call.name, {}).get("parameters") or {})
+        unseen, separator = schema.properties(schema.root), "{"
+        while (yield from cursor.expect(tags.before_key, end)) != end:
+            key = (yield from cursor.span(KEY, MAX_NAME_LENGTH)).strip()
+            yield from self._expect(tags.before_value)
+            if tags.before_value.endswith("\n"):
+                yield from cursor.take("\n")
+            call.write(f'{separator}"{escape(key)}": ')
+            types, separator = schema.types(unseen.pop(key, True)), ", "
+            if types == {"string"}:
+                call.write('"')
+                yield from self._read_raw(tags, end, unseen, lambda text: call.write(escape(text)))
+                call.write('"')
             else:
-                self._end_call()  # A "<" is not JSON: the model forgot a closing brace.
-                self._read_text(char)
-        return self._take()
+                parts: list[str] = []
+                yield from self._read_raw(tags, end, unseen, parts.append)
+                call.write(typed("".join(parts), types))
+        if call.arguments:
+            call.write("}")
 
-    def finish(self, cut: bool) -> list[Piece]:
-        """End the reply. What is still held counts as text, unless the reply was cut short."""
-        if not cut:
-            self._end_call()
-            if self._partial or not self._marked:
-                self._write(self._partial)
-        return self._take()
+    def _read_raw(
+        self, tags: Tags, end: str, unseen: dict[str, Any], write: Write
+    ) -> Reading[None]:
+        """Read an unquoted value. Tags may stand in it, so one ends it only if the call goes on.
 
-    def _read_text(self, char: str) -> None:
-        self._partial += char
-        while self._partial not in self._marker_starts:
-            first, self._partial = self._partial[0], self._partial[1:]
-            self._read_plain(first)
-        if self._partial in self._markers:
-            self._partial = ""
-            self._spaces.clear()
-            self._expects_call = self._marked = True
+        A model may also leave out the closing tag, before the next argument or the call's end.
+        """
+        cursor, closer = self._cursor, tags.after_value.strip()
+        newline = "\n" if tags.after_value.startswith("\n") else ""
+        stops = (newline + closer, closer, newline + tags.before_key, newline + end)
+        while stop := (yield from cursor.until(stops, write)):
+            start = cursor.mark()
+            yield from cursor.take(stop)
+            if stop.endswith(closer):
+                if (yield from self._comes_next(tags.before_key, end)):
+                    return
+            elif (yield from self._ends_call() if stop.endswith(end) else self._names(unseen)):
+                return cursor.rewind(start)
+            write(cursor.since(start))
+        raise Malformed
 
-    def _read_plain(self, char: str) -> None:
-        if char.isspace():
-            self._spaces.append(char)
-        elif self._expects_call and char == "{":
-            self._call, self._announced = _Call(), False
-            self._call.feed(char)
-        elif not (self._marked and char in PUNCTUATION):
-            self._write(char)
+    def _ends_call(self) -> Reading[bool]:
+        form, start = self.form, self._cursor.mark()
+        yield from self._cursor.span(SPACE)
+        follows = form.after.strip() if form.after_arguments else form.opener
+        ends = (yield from self._cursor.is_done()) or (yield from self._cursor.peek(follows))
+        self._cursor.rewind(start)
+        return bool(ends)
 
-    def _read_call(self, call: _Call, char: str) -> None:
-        call.feed(char)
-        if not self._announced and not self._marked and self._is_answer(call):
-            self._end_call()
-            return
-        if not self._announced and call.name and (call.has_arguments or not call.depth):
-            self._announce(call.name)
-        if self._announced and call.arguments:
-            self._write_arguments("".join(call.arguments))
-            call.arguments.clear()
-        if not call.depth:
-            self._end_call()
+    def _names(self, unseen: dict[str, Any]) -> Reading[bool]:
+        return (yield from self._cursor.span(KEY, MAX_NAME_LENGTH)) in unseen
 
-    def _is_answer(self, call: _Call) -> bool:
-        """With no marker to go by, only an offered name tells a call from an answer in JSON."""
-        return call.has_foreign_key or (call.name is not None and call.name not in self._names)
+    def _expect(self, markup: str) -> Reading[None]:
+        for word in WORDS.findall(markup):
+            yield from self._cursor.expect(word)
 
-    def _announce(self, name: str) -> None:
-        self._announced = self._marked = True
-        self._spaces.clear()
-        self._wanted = self.num_calls < self._max_calls
-        if self._wanted:
-            self._out.append(CallStart(self.num_calls, f"call_{token_hex(12)}", name))
-            self.num_calls += 1
-
-    def _end_call(self) -> None:
-        call, self._call = self._call, None
-        if call is not None and not self._announced:
-            self._write("".join(call.source))
-        elif call is not None and not call.has_arguments:
-            self._write_arguments("{}")
-
-    def _write(self, text: str) -> None:
-        if text := "".join(self._spaces) + text:
-            self._out.append(Text(text))
-        self._spaces.clear()
-        self._expects_call = self._marked = False
-
-    def _write_arguments(self, text: str) -> None:
-        if self._wanted:
-            self._out.append(CallArguments(self.num_calls - 1, text))
-
-    def _take(self) -> list[Piece]:
-        """Hand out the pieces so far, with neighbours of one kind joined."""
-        pieces: list[Piece] = []
-        for _, group in groupby(self._out, type):
-            run = list(group)
-            if isinstance(run[0], CallStart):
-                pieces += run
-            else:
-                text = "".join(piece.text for piece in run if not isinstance(piece, CallStart))
-                pieces.append(replace(run[0], text=text))
-        self._out.clear()
-        return pieces
+    def _comes_next(self, *options: str) -> Reading[bool]:
+        start = self._cursor.mark()
+        found = yield from self._cursor.take_next(*options)
+        self._cursor.rewind(start)
+        return found is not None

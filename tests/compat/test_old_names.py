@@ -17,6 +17,8 @@ REPLACED = {
     "kernels.cpu.backend": {"Buffers"},
     "kernels.gpu.pointwise": {"add_norm"},
     "kernels.interface": {"Linear", "Layer", "Parameters"},
+    "router.text.reasoning": {"ReasoningParser"},
+    "router.text.tools_parser": {"PUNCTUATION"},
     "worker.model.config": {"DEFAULTS"},
 }
 

@@ -10,6 +10,7 @@ from warmfleet.router.api.dialects.blocks import Block, BlockWriter, written_tok
 from warmfleet.router.api.dialects.diagnosis import Fingerprint
 from warmfleet.router.api.events import Usage, sse
 from warmfleet.router.api.http import Call, Route
+from warmfleet.router.api.prompts import Overlong
 from warmfleet.router.backend import Refusal
 
 ERROR_TYPES = {
@@ -28,13 +29,15 @@ DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+SIGNATURE = "unsigned"  # Some clients send a thinking block back only if it has one.
 
 
 def word_error(refusal: Refusal) -> dict[str, Any]:
     default = "invalid_request_error" if refusal.status < 500 else "api_error"
     message = refusal.message
-    if refusal.code == "context_length_exceeded":
-        message = f"prompt is too long: {message}"  # Clients know the case by these words.
+    if isinstance(refusal, Overlong):  # Claude Code compacts at these words, by their difference.
+        counts = f"{refusal.num_tokens} tokens > {refusal.limit} maximum"
+        message = f"prompt is too long: {counts}. {message}"
     error = {"type": ERROR_TYPES.get(refusal.status, default), "message": message}
     return {"type": "error", "error": error}
 
@@ -47,7 +50,11 @@ def _content(block: Block) -> dict[str, Any]:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
+        return {
+            "type": "thinking",
+            "thinking": block.text,
+            "signature": SIGNATURE if block.text else "",
+        }
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": _input(block)}
 
 
@@ -63,9 +70,15 @@ def _input(block: Block) -> dict[str, Any]:
 
 class MessageWriter(BlockWriter):
     def __init__(
-        self, model: str, fingerprint: Fingerprint, earlier_id: str | None, retain_s: float
+        self,
+        model: str,
+        fingerprint: Fingerprint,
+        earlier_id: str | None,
+        retain_s: float,
+        max_tokens: int | None = None,
     ) -> None:
         super().__init__()
+        self._max_tokens = max_tokens
         self._model = model
         self._fingerprint = fingerprint
         self._earlier_id = earlier_id
@@ -78,7 +91,7 @@ class MessageWriter(BlockWriter):
             "role": "assistant",
             "model": self._model,
             "content": [_content(block) for block in self.blocks],
-            **self._ending(),
+            **self._ending(usage),
             "usage": self._usage(usage),
             "diagnostics": self._diagnostics(usage),
         }
@@ -94,20 +107,29 @@ class MessageWriter(BlockWriter):
         return _event("content_block_delta", index=block.index, delta={"type": kind, key: text})
 
     def close_block(self, block: Block) -> bytes:
-        return _event("content_block_stop", index=block.index)
+        stop = _event("content_block_stop", index=block.index)
+        if block.kind != "reasoning":
+            return stop
+        delta = {"type": "signature_delta", "signature": SIGNATURE}
+        return _event("content_block_delta", index=block.index, delta=delta) + stop
+
+    def idle(self, usage: Usage) -> bytes:
+        return _event("ping")
 
     def end(self, usage: Usage) -> bytes:
-        delta = _event("message_delta", delta=self._ending(), usage=self._usage(usage))
+        delta = _event("message_delta", delta=self._ending(usage), usage=self._usage(usage))
         return delta + _event("message_stop")
 
     def fail(self, refusal: Refusal) -> bytes:
         return sse(word_error(refusal), "error")
 
-    def _ending(self) -> dict[str, str | None]:
+    def _ending(self, usage: Usage) -> dict[str, str | None]:
         if self.finish is None:
             return {"stop_reason": None, "stop_sequence": None}
         if self.finish.reason == "stop" and self.finish.stop is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": self.finish.stop}
+        if self.finish.reason == "length" and usage.completion_tokens < (self._max_tokens or 0):
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": STOP_REASONS[self.finish.reason], "stop_sequence": None}
 
     def _usage(self, usage: Usage) -> dict[str, Any]:
@@ -146,7 +168,8 @@ async def create_message(call: Call, body: MessagesBody) -> None:
     fingerprint = Fingerprint(call.id, chat, body.cache_salt)
     earlier_id = body.diagnostics.previous_message_id
     retain_s = max(query.retain_s, body.retain_s)
-    await call.answer(query, MessageWriter(call.model.name, fingerprint, earlier_id, retain_s))
+    writer = MessageWriter(call.model.name, fingerprint, earlier_id, retain_s, body.max_tokens)
+    await call.answer(query, writer)
 
 
 async def count_tokens(call: Call, body: CountBody) -> dict[str, Any]:

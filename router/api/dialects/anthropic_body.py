@@ -1,19 +1,17 @@
 """The body of Anthropic's /v1/messages, and its translation into a query."""
 
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from warmfleet.router.api import limits
-from warmfleet.router.api.dialects.transcript import Transcript, function_tool, text_as_parts
-from warmfleet.router.api.query import Body, Chat, Fields, Options, Query, StopString
+from warmfleet.router.api.dialects.toolbox import Origin, function_tool, refuse_hosted
+from warmfleet.router.api.dialects.transcript import Transcript, or_other, text_as_parts
+from warmfleet.router.api.query import Chat, Fields, Options, Query, StopString, TemplateFields
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.grammar import Structure
-from warmfleet.router.text.tools import MAX_TOOLS, Tools
+from warmfleet.router.text.tools import MAX_TOOLS
 
-# Claude Code starts its system prompt with this line, which changes and would defeat the cache.
-BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 PLAIN_TEXT = BeforeValidator(text_as_parts)
 
 
@@ -29,14 +27,86 @@ class Cacheable(Fields):
             transcript.retain(3600 if self.cache_control.ttl == "1h" else 300)
 
 
+class Tool(Cacheable):
+    type: str = "custom"
+    name: str = ""
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+    defer_loading: bool = False
+    eager_input_streaming: bool = Field(False, description="As `tool_stream`, for all tools.")
+
+    def spec(self) -> dict[str, Any]:
+        return function_tool(self.name, self.description, self.input_schema, self.strict)
+
+    def offer(self, transcript: Transcript, deferred: bool) -> None:
+        """Other types are Anthropic's own, whose schemas only its models know."""
+        if self.type == "custom":
+            transcript.toolbox.add(Origin("function", self.name), self.spec(), deferred)
+        else:
+            transcript.omissions.add(f"tools.{self.type}")
+
+
 class TextBlock(Cacheable):
     type: Literal["text"]
     text: str
 
+    def words(self, transcript: Transcript, role: str) -> str:
+        return self.text
 
-# With a discriminator, the error for an image or a document names its type.
-OnlyText = Annotated[TextBlock, Field(discriminator="type")]
-Texts = Annotated[list[OnlyText], Field(fail_fast=True), PLAIN_TEXT]
+
+class ToolReferenceBlock(Cacheable):
+    """What a client's own tool search found."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def words(self, transcript: Transcript, role: str) -> str:
+        return transcript.toolbox.describe([self.tool_name])
+
+
+class ToolChange(Fields):
+    name: str = ""
+    definition: Tool | None = None
+
+
+class ToolChangeBlock(Cacheable):
+    type: Literal["tool_addition", "tool_removal"]
+    tool: ToolChange
+
+    def words(self, transcript: Transcript, role: str) -> str:
+        if self.type == "tool_removal":
+            return f"The tool {self.tool.name} is no longer available."
+        if definition := self.tool.definition:
+            definition.offer(transcript, deferred=True)
+        return transcript.toolbox.describe([definition.name if definition else self.tool.name])
+
+
+class OtherBlock(Cacheable):
+    """A document, an image, a hosted tool's work, or a type that is newer than this server."""
+
+    type: Literal["other"]
+    kind: str = "other"
+    title: Any = None
+    source: Any = None
+    content: Any = None
+
+    def words(self, transcript: Transcript, role: str) -> str:
+        """Whatever text it holds."""
+        content = self.content
+        match self.source:
+            case {"type": "text", "data": held} | {"type": "content", "content": held}:
+                content = held
+        parts = text_as_parts(content) if isinstance(content, str | list) else []
+        texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
+        if texts and all(isinstance(text, str) for text in texts):
+            return "\n".join(map(str, filter(None, (self.title, *texts))))
+        return transcript.omissions.attachment(self.kind, role, "messages")
+
+
+_Readable = TextBlock | ToolReferenceBlock | ToolChangeBlock | OtherBlock
+Readable = Annotated[_Readable, Field(discriminator="type"), or_other(_Readable)]
+Texts = Annotated[list[Readable], Field(fail_fast=True), PLAIN_TEXT]
 
 
 class ThinkingBlock(Cacheable):
@@ -58,9 +128,8 @@ class ToolResultBlock(Cacheable):
     is_error: bool = False
 
 
-ContentBlock = Annotated[
-    TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
-]
+_Any = _Readable | ThinkingBlock | ToolUseBlock | ToolResultBlock
+ContentBlock = Annotated[_Any, Field(discriminator="type"), or_other(_Any)]
 
 
 class Turn(Fields):
@@ -70,32 +139,18 @@ class Turn(Fields):
     def write(self, transcript: Transcript) -> None:
         # Templates want results straight after their calls, ahead of what the user adds.
         for block in sorted(self.content, key=lambda block: block.type != "tool_result"):
-            if isinstance(block, TextBlock):
-                transcript.say(self.role, block.text)
-            elif isinstance(block, ThinkingBlock):
+            if isinstance(block, ThinkingBlock):
                 transcript.think(block.thinking)
             elif isinstance(block, ToolUseBlock):
                 transcript.call(block.id, block.name, block.input)
-            else:
-                text = "\n".join(part.text for part in block.content)
+            elif isinstance(block, ToolResultBlock):
+                text = "\n".join(part.words(transcript, "tool") for part in block.content)
                 transcript.result(block.tool_use_id, f"Error: {text}" if block.is_error else text)
                 for part in block.content:
                     part.mark(transcript)
+            else:
+                transcript.say(self.role, block.words(transcript, self.role))
             block.mark(transcript)
-
-
-class Tool(Cacheable):
-    type: str = "custom"
-    name: str
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool = False
-
-    def spec(self) -> dict[str, Any]:
-        if self.type != "custom":
-            message = f"Tools of type {self.type[:64]!r} are not supported, only your own tools."
-            raise Refusal(400, message, param="tools")
-        return function_tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class ToolChoice(Fields):
@@ -105,7 +160,7 @@ class ToolChoice(Fields):
 
 
 class ThinkingConfig(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    type: str = Field(description="Any type but `disabled` switches thinking on.")
 
 
 class OutputFormat(Fields):
@@ -122,7 +177,7 @@ class Diagnostics(Fields):
     previous_message_id: str | None = None
 
 
-class CountBody(Body, Cacheable):
+class CountBody(TemplateFields, Cacheable):
     """The fields that make up the prompt."""
 
     messages: list[Turn] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
@@ -131,14 +186,24 @@ class CountBody(Body, Cacheable):
     tool_choice: ToolChoice = ToolChoice()
     thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    # These ask for work on Anthropic's own servers, and are ignored.
+    container: Any = None
+    context_management: Any = None
+    mcp_servers: Any = None
 
     def transcript(self) -> Transcript:
         transcript = Transcript()
+        for name in filter(
+            self.__getattribute__, ("container", "context_management", "mcp_servers")
+        ):
+            transcript.omissions.add(name)
+        # With the hosted search left out, nothing would ever bring in a deferred tool.
+        defers = not any(tool.type.startswith("tool_search") for tool in self.tools)
         for tool in self.tools:
+            tool.offer(transcript, defers and tool.defer_loading)
             tool.mark(transcript)
         for block in self.system:
-            if text := BILLING_LINE.sub("", block.text):
+            if text := block.words(transcript, "system"):
                 transcript.say("system", text)
             block.mark(transcript)
         for turn in self.messages:
@@ -154,22 +219,22 @@ class CountBody(Body, Cacheable):
             raise Refusal(400, "`messages` has no content.", param="messages")
         last, choice = messages[-1], self.tool_choice
         prefilled = last["role"] == "assistant" and "tool_calls" not in last
-        tools = Tools(
-            [tool.spec() for tool in self.tools],
+        transcript.omissions.check(bool(self.tools))
+        for tool in self.tools:
+            if choice.type == "tool" and tool.name == choice.name and tool.type != "custom":
+                raise refuse_hosted(tool.type)
+        tools = transcript.toolbox.tools(
             choice.type if choice.type in ("auto", "none") else "required",
             allowed=[choice.name] if choice.type == "tool" else None,
             parallel=choice.type != "tool" and not choice.disable_parallel_tool_use,
+            streamed=self.tool_stream or any(tool.eager_input_streaming for tool in self.tools),
         )
-        kwargs = self._thinking_kwargs() | self.chat_template_kwargs
-        return Chat(messages, tools, kwargs, continue_final_message=prefilled)
-
-    def _thinking_kwargs(self) -> dict[str, Any]:
-        kwargs: dict[str, Any] = {}
-        if self.thinking:
-            kwargs["enable_thinking"] = self.thinking.type != "disabled"
-        if self.output_config.effort:
-            kwargs["reasoning_effort"] = self.output_config.effort
-        return kwargs
+        thinks = self.thinking.type != "disabled" if self.thinking else None
+        variables = self.variables(None, thinks)
+        if self.output_config.effort:  # Here it is no switch: it also applies without thinking.
+            variables.setdefault("reasoning_effort", self.output_config.effort)
+        ignored = transcript.omissions.names
+        return Chat(messages, tools, variables, continue_final_message=prefilled, ignored=ignored)
 
 
 class MessagesBody(CountBody, Options):
@@ -179,13 +244,8 @@ class MessagesBody(CountBody, Options):
     )
     output_format: OutputFormat | None = None  # The older place of `output_config.format`.
     diagnostics: Diagnostics = Diagnostics()
-    container: Any = None
-    mcp_servers: Any = None
 
     def query(self) -> tuple[Query, Chat]:
-        for name in ("container", "mcp_servers"):
-            if getattr(self, name):
-                raise Refusal(400, f"`{name}` is not supported.", param=name)
         transcript = self.transcript()
         chat = self.chat(transcript)
         form = self.output_config.format or self.output_format

@@ -51,18 +51,18 @@ class BlockWriter(ABC):
 
     def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]:
         (answer,) = answers
-        if answer.reasoning:
-            self._add("reasoning").parts.append(answer.reasoning)
-        if answer.text:
-            self._add("text").parts.append(answer.text)
-        for call in answer.calls:
-            self._add("call", call.id, call.name).parts.append(call.arguments)
+        for event in answer.events:
+            if isinstance(event, CallStart):
+                self._add("call", event.id, event.name)
+            elif isinstance(event, Text | Reasoning | CallArguments):
+                if not self.blocks or self.blocks[-1].kind != KINDS[type(event)]:
+                    self._add(KINDS[type(event)])
+                self.blocks[-1].parts.append(event.text)
         self.finish = answer.finish
         return self.body(usage)
 
     def stream(self, choice: int, events: list[Event], usage: Usage) -> bytes:
-        data = b"" if self._started else self.start(usage)
-        self._started = True
+        data = self.start_once(usage)
         for event in events:
             if isinstance(event, Text | Reasoning | CallArguments):
                 kind = KINDS[type(event)]
@@ -77,6 +77,10 @@ class BlockWriter(ABC):
                 self.finish = event
                 data += self._close_last()
         return data
+
+    def start_once(self, usage: Usage) -> bytes:
+        started, self._started = self._started, True
+        return b"" if started else self.start(usage)
 
     def _add(self, kind: Kind, call_id: str = "", name: str = "") -> Block:
         self.blocks.append(Block(len(self.blocks), kind, call_id, name))

@@ -17,6 +17,7 @@ from warmfleet.router.api.query import Chat
 Cause = Literal["hit", "unknown_id", "salt", "tools", "system", "messages", "lost"]
 LAYOUT = struct.Struct("<6I")
 STAMP_CHARS = 32
+NONCE_CHARS = 22
 
 
 class Stamp(NamedTuple):
@@ -36,13 +37,14 @@ class Diagnosis(NamedTuple):
 
 class Fingerprint:
     def __init__(self, request_id: str, chat: Chat, cache_salt: str) -> None:
-        self._nonce = request_id[:16]
+        """`request_id` is any random text, whose start makes the reply's id unique."""
+        self.nonce = request_id[:NONCE_CHARS]
         self._chat = chat
         self._cache_salt = cache_salt
 
     def reply_id(self, prefix: str, usage: Usage) -> str:
         stamp = self._stamp(usage.prompt_tokens, len(self._chat.messages))
-        return f"{prefix}_{self._nonce}{urlsafe_b64encode(LAYOUT.pack(*stamp)).decode()}"
+        return f"{prefix}_{self.nonce}{urlsafe_b64encode(LAYOUT.pack(*stamp)).decode()}"
 
     def compare(self, earlier_id: str, usage: Usage) -> Diagnosis:
         try:

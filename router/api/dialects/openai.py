@@ -6,7 +6,7 @@ from typing import Any, Literal
 import orjson
 from pydantic import Field
 
-from warmfleet.router.api.events import Answer, Event, Usage, sse
+from warmfleet.router.api.events import SSE_COMMENT, Answer, Event, Usage, sse
 from warmfleet.router.api.http import Call, openai_error
 from warmfleet.router.api.query import Fields, Options
 from warmfleet.router.backend import Refusal
@@ -24,6 +24,7 @@ class StreamOptions(Fields):
 
 class NamedSchema(Fields):
     json_schema: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+    strict: bool = Field(default=False, description="Refuse what cannot be enforced.")
 
 
 class ResponseFormat(Fields):
@@ -61,7 +62,8 @@ class OpenAIBody(Options):
         if len(found) > 1:
             message = f"Ask for one output format, not `{found[0].param}` and `{found[1].param}`."
             raise Refusal(400, message, param=found[1].param)
-        return found[0] if found else None
+        strict = bool(form and form.json_schema and form.json_schema.strict)
+        return found[0]._replace(strict=strict) if found else None
 
 
 def _structure(kind: Any, value: Any, param: str) -> Structure:
@@ -132,6 +134,9 @@ class OpenAIWriter:
         if self._options.continuous_usage_stats:
             return b'%b%b],"usage":%b}\n\n' % (self._head, worded, orjson.dumps(word_usage(usage)))
         return self._head + worded + self._tail
+
+    def idle(self, usage: Usage) -> bytes:
+        return SSE_COMMENT
 
     def end(self, usage: Usage) -> bytes:
         if not self._options.include_usage:

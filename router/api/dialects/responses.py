@@ -1,4 +1,4 @@
-"""OpenAI's /v1/responses, with no stored state: the route, and the wording of replies."""
+"""The wording of replies in OpenAI's Responses dialect."""
 
 import time
 from itertools import count
@@ -7,11 +7,20 @@ from typing import Any
 from warmfleet.router.api.dialects.blocks import Block, BlockWriter, written_tokens
 from warmfleet.router.api.dialects.diagnosis import Fingerprint
 from warmfleet.router.api.dialects.responses_body import ResponsesBody
-from warmfleet.router.api.events import Usage, sse
-from warmfleet.router.api.http import Call, Route
+from warmfleet.router.api.dialects.responses_items import pack_reasoning
+from warmfleet.router.api.dialects.toolbox import Toolbox, custom_input
+from warmfleet.router.api.events import SSE_COMMENT, Usage, sse
+from warmfleet.router.api.http import Call
 from warmfleet.router.backend import Refusal
+from warmfleet.router.text.tools import parse_or_keep
 
-ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+ID_PREFIXES = {
+    "reasoning": "rs",
+    "text": "msg",
+    "call": "fc",
+    "custom": "ctc",
+    "tool_search": "tsc",
+}
 EVENT_NAMES = {
     "reasoning": "reasoning_text",
     "text": "output_text",
@@ -24,7 +33,7 @@ MISS_REASONS = {
     "messages": "input_changed",
 }
 ECHOED = {"instructions", "metadata", "parallel_tool_calls", "reasoning", "temperature", "text"}
-ECHOED |= {"tools", "top_p", "truncation"}
+ECHOED |= {"previous_response_id", "top_p", "truncation"}
 
 
 def _part(block: Block) -> dict[str, Any]:
@@ -47,9 +56,18 @@ def _usage(usage: Usage) -> dict[str, Any]:
 
 
 class ResponseWriter(BlockWriter):
-    def __init__(self, call: Call, request: ResponsesBody, fingerprint: Fingerprint) -> None:
+    def __init__(
+        self,
+        call: Call,
+        request: ResponsesBody,
+        fingerprint: Fingerprint,
+        toolbox: Toolbox | None = None,
+    ) -> None:
+        """The fingerprint's nonce goes into the ids of the response and of its items."""
         super().__init__()
-        self._request_id = call.id
+        self.last_body: dict[str, Any] = {}
+        self._toolbox = toolbox or Toolbox()
+        self._packs_reasoning = "reasoning.encrypted_content" in request.include
         self._fingerprint = fingerprint
         self._cache_options = request.prompt_cache_options
         self._numbers = count()
@@ -63,7 +81,8 @@ class ResponseWriter(BlockWriter):
             "tool_choice": choice
             if isinstance(choice, str)
             else choice.model_dump(exclude_unset=True),
-            "store": False,
+            "tools": [tool.model_dump(exclude_unset=True) for tool in request.tools],
+            "store": request.store and call.vault is not None,
         }
 
     @property
@@ -75,7 +94,7 @@ class ResponseWriter(BlockWriter):
 
     def body(self, usage: Usage) -> dict[str, Any]:
         status = self._status
-        return {
+        self.last_body = {
             "id": self._fingerprint.reply_id("resp", usage),
             **self._fixed,
             "status": status,
@@ -87,6 +106,7 @@ class ResponseWriter(BlockWriter):
             "usage": _usage(usage) if self.finish else None,
             "prompt_cache_diagnostics": self._diagnostics(usage),
         }
+        return self.last_body
 
     def start(self, usage: Usage) -> bytes:
         self._started_as = self.body(usage)
@@ -103,17 +123,29 @@ class ResponseWriter(BlockWriter):
         return added + self._event("content_part.added", **self._place(block), part=_part(block))
 
     def extend_block(self, block: Block, text: str) -> bytes:
-        return self._text_event(block, "delta", delta=text)
+        is_wrapped = self._kind(block) in ("custom", "tool_search")  # These are sent whole.
+        return b"" if is_wrapped else self._text_event(block, "delta", delta=text)
 
     def close_block(self, block: Block) -> bytes:
-        if block.kind == "call":
-            data = self._text_event(block, "done", name=block.name, arguments=block.text)
+        kind, item = self._kind(block), self._item(block)
+        if kind == "call":
+            data = self._text_event(block, "done", name=item["name"], arguments=block.text)
+        elif kind == "custom":
+            place, text = self._place(block), item["input"]
+            data = self._event("custom_tool_call_input.delta", **place, delta=text)
+            data += self._event("custom_tool_call_input.done", **place, input=text)
+        elif kind == "tool_search":
+            data = b""
         else:
             data = self._text_event(block, "done", text=block.text)
             data += self._event("content_part.done", **self._place(block), part=_part(block))
-        return data + self._event(
-            "output_item.done", output_index=block.index, item=self._item(block)
-        )
+        return data + self._event("output_item.done", output_index=block.index, item=item)
+
+    def idle(self, usage: Usage) -> bytes:
+        """Codex's idle timer ignores comments. An event needs the prompt's length, for the id."""
+        if not usage.prompt_tokens:
+            return SSE_COMMENT
+        return self.start_once(usage) or self._event("in_progress", response=self._started_as)
 
     def end(self, usage: Usage) -> bytes:
         return self._event(self._status, response=self.body(usage))
@@ -138,8 +170,13 @@ class ResponseWriter(BlockWriter):
             fields["logprobs"] = []
         return self._event(f"{EVENT_NAMES[block.kind]}.{step}", **self._place(block), **fields)
 
+    def _kind(self, block: Block) -> str:
+        """The block's kind, or that of its tool if that is no plain function."""
+        kind = self._toolbox.origin(block.name).kind if block.kind == "call" else "function"
+        return block.kind if kind == "function" else kind
+
     def _item_id(self, block: Block) -> str:
-        return f"{ID_PREFIXES[block.kind]}_{self._request_id}{block.index}"
+        return f"{ID_PREFIXES[self._kind(block)]}_{self._fingerprint.nonce}{block.index}"
 
     def _place(self, block: Block) -> dict[str, Any]:
         place = {"item_id": self._item_id(block), "output_index": block.index}
@@ -149,11 +186,25 @@ class ResponseWriter(BlockWriter):
         cut = self._status == "incomplete" and block is self.blocks[-1]
         item = {"id": self._item_id(block), "status": "incomplete" if cut else "completed"}
         if block.kind == "reasoning":
+            if self._packs_reasoning:
+                item["encrypted_content"] = pack_reasoning(block.text)
             return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
         if block.kind == "text":
             return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}
-        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-        return {"type": "function_call", **item, **call}
+        kind, name, namespace = self._toolbox.origin(block.name)
+        item["call_id"] = block.call_id
+        if kind == "tool_search":
+            arguments = parse_or_keep(block.text or "{}")
+            return {
+                "type": "tool_search_call",
+                **item,
+                "execution": "client",
+                "arguments": arguments,
+            }
+        item |= {"name": name, "namespace": namespace} if namespace else {"name": name}
+        if kind == "custom":
+            return {"type": "custom_tool_call", **item, "input": custom_input(block.text)}
+        return {"type": "function_call", **item, "arguments": block.text}
 
     def _diagnostics(self, usage: Usage) -> dict[str, Any]:
         """`sources` is our own field. It tells an eviction, for which OpenAI has no word."""
@@ -169,14 +220,3 @@ class ResponseWriter(BlockWriter):
                 verdict = {"type": "cache_miss", "reason": MISS_REASONS[cause]}
                 verdict |= {"cache_missed_tokens": missed, "comparison_reusable_tokens": reusable}
         return verdict | {"sources": usage.sources._asdict()}
-
-
-async def create_response(call: Call, body: ResponsesBody) -> None:
-    """Answer a conversation in OpenAI's Responses dialect. Nothing is stored."""
-    query, chat = await call.compute(body.query)
-    await call.answer(
-        query, ResponseWriter(call, body, Fingerprint(call.id, chat, body.cache_salt))
-    )
-
-
-ROUTES = [Route("POST", "/v1/responses", create_response, body=ResponsesBody)]

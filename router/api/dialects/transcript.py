@@ -1,9 +1,13 @@
 """Gathers the blocks of a Responses or Messages request into the turns that a template reads."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Any, get_args
+
+from pydantic import BeforeValidator
 
 from warmfleet.router.api import limits
+from warmfleet.router.api.dialects.toolbox import Toolbox
+from warmfleet.router.api.omissions import Omissions
 from warmfleet.router.api.query import Chat, Options, Query
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.grammar import Structure
@@ -11,12 +15,19 @@ from warmfleet.router.text.grammar import Structure
 
 class Transcript:
     def __init__(self) -> None:
+        self.toolbox = Toolbox()
+        self.omissions = Omissions()
         self._retain_s = 0.0
         self._retain_messages: int | None = None
         self._turns: list[tuple[dict[str, Any], dict[str, list[str]]]] = []  # Fields, and texts.
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether there is more than a system prompt."""
+        return any(fields["role"] != "system" for fields, _ in self._turns[:2])
+
     def say(self, role: str, text: str, key: str = "content") -> None:
-        """Neighbouring blocks of one role make one turn, since many templates insist on that."""
+        """Neighbouring blocks of one role make one turn, as they would be one chat message."""
         self._turn(role)[1][key].append(text)
 
     def think(self, text: str) -> None:
@@ -49,7 +60,9 @@ class Transcript:
         retained = self._retain_messages
         if options.retain_s or (retained and retained >= len(chat.messages)):
             retained = None  # The whole prompt.
-        return Query(chat, options, structure, retain_s=self._retain_s, retain_messages=retained)
+        retention: dict[str, Any] = {"retain_s": self._retain_s, "retain_messages": retained}
+        # Agents ask for the longest answer that they can take, whatever their prompt's length.
+        return Query(chat, options, structure, fits_max_tokens=True, **retention)
 
     def _turn(self, role: str) -> tuple[dict[str, Any], dict[str, list[str]]]:
         if role == "tool" or not self._turns or self._turns[-1][0]["role"] != role:
@@ -63,10 +76,17 @@ def text_as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def function_tool(
-    name: str, description: str | None, parameters: dict[str, Any] | None, strict: bool
-) -> dict[str, Any]:
-    """A tool in the shape of a chat completion's, so that every dialect renders it alike."""
-    function = {"name": name, "description": description, "parameters": parameters}
-    given = {key: value for key, value in function.items() if value is not None}
-    return {"type": "function", "function": given | {"strict": True} if strict else given}
+def or_other(union: Any) -> BeforeValidator:
+    """Read an object of an unknown `type` as one of type "other", with its own type as `kind`."""
+    known = {
+        name
+        for model in get_args(union)
+        for name in get_args(model.model_fields["type"].annotation)
+    }
+
+    def rename(value: Any) -> Any:
+        kind = value.get("type") if isinstance(value, dict) else None
+        is_unknown = isinstance(kind, str) and kind not in known
+        return value | {"type": "other", "kind": kind} if is_unknown else value
+
+    return BeforeValidator(rename)
