@@ -13,7 +13,7 @@ serve: .venv/.serve
 	-@scripts/install-redis
 	@exec $(BIN)/warmfleet serve $(ARGS)
 
-test: .venv/.test redis
+test: .venv/.test .venv/.samples redis
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.test $(LINKS)
@@ -52,6 +52,10 @@ $(BIN)/python:
 .venv/.test: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[test,lint]'
 	@touch $@ .venv/.serve
+
+.venv/.samples: scripts/install-samples | $(BIN)/python
+	scripts/install-samples
+	@touch $@
 
 # The source folders as the package `warmfleet`, for mypy and for running with no install.
 $(LINKS):

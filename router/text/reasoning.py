@@ -8,10 +8,11 @@ class ThinkTags(NamedTuple):
     close: str
     newline: str = "\n"  # Templates put their own around the tags, which belong to neither part.
     around_answer: tuple[str, str] = ("", "")
+    gap: str = ""  # Between the block and the answer.
 
     def write(self, reasoning: str) -> str:
         """A think block, as the model would write it."""
-        return f"{self.open}{self.newline}{reasoning}{self.newline}{self.close}{2 * self.newline}"
+        return f"{self.open}{self.newline}{reasoning}{self.newline}{self.close}{self.gap}"
 
 
 # In Harmony a reply is a row of messages, and the header of each names its channel.
@@ -25,7 +26,7 @@ PREAMBLE = "<|channel|>commentary<|message|>"  # Opens the words that come befor
 HEADER_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 
 KNOWN_TAGS = (
-    ThinkTags("<think>", "</think>"),
+    ThinkTags("<think>", "</think>", gap="\n\n"),
     ThinkTags("[THINK]", "[/THINK]", newline=""),
     ThinkTags("<|channel>thought", "<channel|>"),
     CHANNELS,

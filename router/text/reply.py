@@ -118,7 +118,7 @@ class ReplyParser:
             return
         answer_end = None
         if thinking and ((yield from cursor.take_next(thinking.tags.open)) or thinking.opened):
-            _, close, newline, (answer_start, end) = thinking.tags
+            _, close, newline, (answer_start, end), _ = thinking.tags
             self._passage = self._thought
             if newline:
                 yield from cursor.span(NEWLINES)

@@ -20,7 +20,7 @@ from warmfleet.router.text.schema_view import (
 
 MAX_DEPTH = 64  # Of objects and arrays in the schema's own JSON.
 MAX_VALUES = 20_000
-MAX_VISITS = 10 * MAX_VALUES  # References let a small schema stand for a huge one.
+MAX_VISITS = 4 * MAX_VALUES  # References let a small schema stand for a huge one.
 
 # The spacing of a template's `tojson`, so that a call is rendered back as it was generated. It
 # also leaves a weak model no way to spend its tokens on whitespace.
@@ -267,9 +267,12 @@ class _Fitter:
         def ends(schema: Any) -> bool:
             return id(schema) not in endless
 
-        while finite := [n for n in reversed(self.nodes) if not ends(n) and self._ends_if(n, ends)]:
-            self._spend(len(endless))
-            endless -= set(map(id, finite))
+        before = None
+        while len(endless) != before:
+            self._spend(before := len(endless))
+            for node in reversed(self.nodes):  # Parts mostly come after their wholes.
+                if not ends(node) and self._ends_if(node, ends):
+                    endless.remove(id(node))
         if not ends(self.view.root):
             raise ValueError("no text can match it, since it requires itself")
         for node in filter(ends, self.nodes):

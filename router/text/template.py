@@ -115,12 +115,13 @@ def find_traits(render: Render) -> Traits:
     referring = {"type": "object", "properties": {"x": {"$ref": "#/$defs/X"}}}
     referring["$defs"] = {"X": {"type": "object", "properties": {_WORD: {"type": "string"}}}}
     efforts = [it for it in EFFORTS if _probe(render, [_USER], reasoning_effort=it)]
+    before_note = ([_SYSTEM], [_USER], [_USER, _REPLY], [_USER, call, _RESULT])
     return Traits(
         system=system,
-        later_system=system and shows(_SYSTEM, _NOTE, _USER) and shows(_USER, _NOTE, _REPLY),
+        later_system=system and all(shows(*chat, _NOTE, _AGAIN) for chat in before_note),
         repeats=shows(_USER, _AGAIN) and shows(_USER, _REPLY, _MORE, _AGAIN),
         assistant_first=shows(_REPLY, _USER),
-        no_user=shows(_SYSTEM),
+        no_user=shows(_SYSTEM) and (not tools or _OFFERED in _probe(render, [_SYSTEM], *tools)),
         empty_reply=shows(_USER, _REPLY | {"content": ""}, _AGAIN),
         names=_WORD in _probe(render, [_USER | {"name": _WORD}]),
         tools=bool(tools),

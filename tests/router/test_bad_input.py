@@ -70,7 +70,7 @@ def refusal(response, backend, status=400):
         ({"messages": [*HELLO, {"role": "user", "content": 5}]}, "messages[1].content"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages[0].content"),
         ({"messages": HELLO, "top_logprobs": 2}, "top_logprobs"),
-        ({"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, "tools"),
+        ({"messages": HELLO, "tools": [{"function": {"name": "f"}}] * 2}, "tools"),
         ({"messages": HELLO, "tool_choice": "required"}, "tool_choice"),
         ({"messages": HELLO, "tool_choice": "always"}, "tool_choice"),
         ({"messages": HELLO, "tool_choice": {"type": "custom"}}, "tool_choice"),

@@ -234,16 +234,14 @@ def test_tool_results_come_before_the_users_words_and_show_errors(backend, messa
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"previous_response_id": "resp_1"}, "stores no responses"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"background": True}, "background"),
-        ({"input": [{"id": "msg_1"}]}, "item_reference"),
-        ({"input": [{"type": "computer_call"}]}, "computer_call"),
+        ({"input": [{"type": "function_call"}]}, "call_id"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": []}, "input"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
         ({"tool_choice": {"type": "function", "name": "f"}}, "tool_choice"),
-        ({"truncation": "auto"}, "truncation"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"n": 2}, "`n`"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "x"}}}}, "text.format"),
@@ -262,9 +260,15 @@ def test_responses_refuses_by_name(backend, responses, fields, name):
         ({"messages": [{"role": "user", "content": []}]}, "messages"),
         ({"messages": [{"role": "assistant", "content": ""}]}, "messages"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
-        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
-        ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
-        ({"max_tokens": 9000}, "prompt is too long"),
+        (
+            {
+                "tools": [{"type": "bash_20250124", "name": "bash"}],
+                "tool_choice": {"type": "tool", "name": "bash"},
+            },
+            "bash_20250124",
+        ),
+        ({"system": "Hi. " * 4500}, r"prompt is too long: 90\d\d tokens > 8192 maximum"),
+        ({"system": "Hi. " * 45000}, r"prompt is too long: 16384 tokens > 8192 maximum"),
     ],
 )
 def test_messages_refuses_by_name_in_its_own_format(backend, messages, fields, name):

@@ -152,6 +152,7 @@ def nested(depth):
 
 
 CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(6000)}}
+CHAIN["$defs"]["6000"] = {}
 WIDE = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(9000)}}
 
 
@@ -159,7 +160,7 @@ WIDE = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in ra
     ("kind", "value", "words"),
     [
         ("json", {"type": "dict"}, "Invalid type: dict"),
-        ("json", {"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ("json", {"type": "array", "uniqueItems": True}, "uniqueItems. Without `strict`"),
         ("json", {"type": "integer", "minimum": 3, "maximum": 1}, "minimum .3. is greater"),
         ("json", {"$ref": "#/$defs/missing"}, "missing"),
         ("json", {"$ref": "#"}, "no text can match"),
@@ -180,7 +181,7 @@ WIDE = {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in ra
 async def test_bad_structure_is_refused_with_the_cause(model_folder, kind, value, words):
     markup = load_variant(model_folder, "hermes").markup
     with pytest.raises(Refusal, match=words) as caught:
-        await markup.grammar("", Tools(SPECS), Structure(kind, value, "field"))
+        await markup.grammar("", Tools(SPECS), Structure(kind, value, "field", strict=True))
     assert (caught.value.status, caught.value.param) == (400, "field")
     assert len(caught.value.message) < 500
 

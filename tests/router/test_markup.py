@@ -11,19 +11,25 @@ from tests.router import tool_models
 from tests.router.tool_models import SPECS, write_calls
 from warmfleet.router.api.events import join_events
 from warmfleet.router.backend import Refusal
-from warmfleet.router.text.markup import ReplyParser
-from warmfleet.router.text.reasoning import KNOWN_TAGS, ReasoningParser, thinking_after
-from warmfleet.router.text.tools import HERMES, LLAMA3, MISTRAL, Tools, find_format, prepare_history
-from warmfleet.router.text.tools_parser import ToolParser
+from warmfleet.router.text import formats
+from warmfleet.router.text.formats import HERMES, MISTRAL
+from warmfleet.router.text.reasoning import CHANNELS, GRANITE_TAGS, KNOWN_TAGS, thinking_after
+from warmfleet.router.text.reply import ReplyParser
+from warmfleet.router.text.template import find_format
+from warmfleet.router.text.tools import Tools, prepare_history
 
-FORMS = {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL}
+FORMS = {
+    name.lower(): form for name, form in vars(formats).items() if type(form) is formats.ToolFormat
+}
 OSLO = ("get_weather", '{"city": "Oslo"}')
 CALL = write_calls("hermes", ("get_weather", {"city": "Oslo"}))
+LLAMA_CALL = write_calls("llama3", ("get_weather", {"city": "Oslo"}))
 
 
-def parse(chunks, form="hermes", cut=False, prompt="", **options):
-    reasoning = ReasoningParser(thinking_after(prompt, KNOWN_TAGS[0]))
-    parser = ReplyParser(reasoning, ToolParser(FORMS[form], Tools(SPECS, **options)))
+def parse(chunks, form="hermes", cut=False, prompt="", specs=SPECS, tags=KNOWN_TAGS[0], **options):
+    if form == "harmony":
+        prompt, tags = "<|start|>assistant", CHANNELS
+    parser = ReplyParser(FORMS[form], Tools(specs, **options), thinking_after(prompt, tags))
     pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish(cut)
     assert all(getattr(piece, "text", True) for piece in pieces)
     answer = join_events(pieces)
@@ -33,13 +39,16 @@ def parse(chunks, form="hermes", cut=False, prompt="", **options):
 @pytest.mark.parametrize(
     ("form", "reply", "text", "calls"),
     [
-        ("hermes", "1 < 2 and <tool> {x} ", "1 < 2 and <tool> {x} ", []),
-        ("hermes", "A near miss: <tool_ca", "A near miss: <tool_ca", []),
         ("hermes", f"Let me look.\n{CALL}\n", "Let me look.", [OSLO]),
         ("hermes", f"<{CALL}\nDone.", "<\nDone.", [OSLO]),
         ("hermes", f"{CALL}\r\n\r\n{CALL}", "", [OSLO, OSLO]),
+        ("hermes", f"<tool_call> {CALL}", "<tool_call> ", [OSLO]),
+        ("hermes", f"```\nx\n```\n{CALL} So.", "```\nx\n``` So.", [OSLO]),
+        ("hermes", f"```py\nNever closed\n{CALL}", "```py\nNever closed", [OSLO]),
         ("hermes", CALL.removesuffix("</tool_call>"), "", [OSLO]),
         ("hermes", CALL.replace("}}", "}"), "", [OSLO]),
+        ("hermes", CALL.replace("}}", ",},}"), "", [OSLO]),
+        ("hermes", CALL.replace('"', "'"), "", [OSLO]),
         ("hermes", '<tool_call>{"arguments":{"city": "Oslo"},"name":"get_weather"}', "", [OSLO]),
         (
             "hermes",
@@ -49,24 +58,74 @@ def parse(chunks, form="hermes", cut=False, prompt="", **options):
         ),
         ("hermes", '<tool_call>{"name": "get_time"}</tool_call>', "", [("get_time", "{}")]),
         ("hermes", '<tool_call>{"name": "f", "arguments": null}', "", [("f", "{}")]),
-        ("hermes", '<tool_call>{"oops": 1}</tool_call>', '{"oops": 1}', []),
-        ("hermes", '<tool_call>{"name": "\\ud800"}', '{"name": "\\ud800"}', []),
-        ("hermes", "<tool_call>not JSON</tool_call>", "not JSON", []),
-        ("llama3", '{"name": "get_weather", "parameters": {"city": "Oslo"}}', "", [OSLO]),
+        ("llama3", LLAMA_CALL, "", [OSLO]),
+        ("llama3", f"I will look.\n\n{LLAMA_CALL}", "I will look.", [OSLO]),
         ("llama3", '<|python_tag|>{"type": "function", "name": "f"}', "", [("f", "{}")]),
-        ("llama3", ' {"name": "Ada", "age": 36}', ' {"name": "Ada", "age": 36}', []),
-        ("llama3", '{"a": {"name": "get_time"}}', '{"a": {"name": "get_time"}}', []),
-        ("llama3", '[1, 2] {"name": "get_time"}', '[1, 2] {"name": "get_time"}', []),
         (
             "mistral",
             '[1][TOOL_CALLS][{"name": "f", "arguments": {}, "id": "a"}]',
             "[1]",
             [("f", "{}")],
         ),
+        ("mistral_args", 'So:\n[TOOL_CALLS]get_weather{"city": "Oslo"}', "So:\n", [OSLO]),
+        ("granite", f"<tool_call>[{LLAMA_CALL}, {LLAMA_CALL}]", "", [OSLO, OSLO]),
+        (
+            "harmony",
+            "<|channel|>commentary to=get_time json<|message|>{}",
+            "",
+            [("get_time", "{}")],
+        ),
     ],
 )
 def test_reply_splits_into_text_and_calls_however_it_is_chunked(form, reply, text, calls):
     assert parse([reply], form) == parse(reply, form) == ("", text, calls)
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ('"eggs\n\tmilk"', "eggs\n\tmilk"),
+        (r'"\d+\.txt"', r"\d+\.txt"),
+        (r'"\u00e9\ud83d\ude00"', "é😀"),
+        (r'"\ud800 \u12"', r"\ud800 \u12"),
+        ("[True, None, {a: 'it\\'s'}]", [True, None, {"a": "it's"}]),
+    ],
+)
+def test_arguments_that_are_nearly_json_become_json(written, value):
+    reply = CALL.replace('"Oslo"', written)
+    ((_, arguments),) = parse(reply)[2]
+    assert json.loads(arguments) == {"city": value} and parse([reply]) == parse(reply)
+
+
+@pytest.mark.parametrize("form", sorted(FORMS.keys() - {"harmony"}))
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Like so:\n\n```xml\nCALL\n```\n\nShall I?",
+        "Like so:\n~~~~\n```\nCALL\n~~~~",
+        "Write `CALL` for it.",
+        "Put it after `OPENER`. A bare OPENER [like this] does nothing.",
+        "1 < 2 and <tool> {x} ",
+        "A near miss: <tool_ca",
+        "OPENER not JSON </tool_call>",
+        'OPENER{"oops": 1}\n',
+        'OPENER{"name": "get_weather", "city": "Oslo"}',
+        'OPENER{"name": "get_weather", "arguments": ' + "[" * 100,
+        "OPENER",
+        " \n",
+    ],
+)
+def test_a_marker_that_makes_no_call_stays_in_the_text(form, reply):
+    call = FORMS[form].write([("get_weather", {"city": "Oslo"})])
+    reply = reply.replace("CALL", call).replace("OPENER", FORMS[form].opener)
+    assert parse([reply], form) == parse(reply, form) == ("", reply, [])
+
+
+@pytest.mark.parametrize(
+    "reply", [' {"name": "Ada"}', '{"a": {"name": "get_time"}}', '[1, 2] {"name": "get_time"}']
+)
+def test_an_answer_in_json_is_no_bare_call(reply):
+    assert parse([reply], "llama3") == parse(reply, "llama3") == ("", reply, [])
 
 
 @pytest.mark.parametrize(
@@ -86,47 +145,104 @@ def test_reasoning_is_kept_apart(prompt, reply, reasoning, text):
     assert parse([reply], prompt=prompt) == parse(reply, prompt=prompt) == (reasoning, text, [])
 
 
+def test_granite_s_answer_loses_its_tags():
+    reply = "<think>Hm.</think><response>Four.</response>"
+    assert parse(reply, "granite", tags=GRANITE_TAGS) == ("Hm.", "Four.", [])
+
+
+def test_calls_that_end_an_unclosed_think_block_count_unless_the_reply_was_cut():
+    reply = f"<think>\nI must look.\n{CALL}\n{CALL}"
+    assert parse(reply) == parse([reply]) == ("I must look.", "", [OSLO, OSLO])
+    assert parse(reply, cut=True) == (f"I must look.\n{CALL}\n{CALL}", "", [])
+
+
+@pytest.mark.parametrize("form", ["qwen_xml", "glm", "glm_spaced"])
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "\n  007 \n\n", "\n  007 \n\n"),
+        ({"type": "string"}, "", ""),
+        ({"type": "string"}, "a\n</parameter>\n</arg_value> b", "a\n</parameter>\n</arg_value> b"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"type": "integer"}, " 7 ", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "integer"]}, "1.5", "1.5"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"$ref": "#/$defs/Code"}, "12", "12"),
+        ({"$ref": "#/properties/x"}, "12", 12),
+        ({}, '"quoted"', '"quoted"'),
+        ({}, "[1]", [1]),
+    ],
+)
+def test_a_value_between_tags_is_typed_by_the_schema(form, schema, written, value):
+    parameters = {"properties": {"x": schema}, "$defs": {"Code": {"type": "string"}}}
+    specs = [{"function": {"name": "f", "parameters": parameters}}]
+    ((_, arguments),) = parse(FORMS[form].write([("f", {"x": written})]), form, specs=specs)[2]
+    assert arguments == json.dumps({"x": value})
+
+
+@pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_markup_inside_an_argument_is_data_and_no_cut_leaks_markup(form):
-    arguments = {"city": '</tool_call> [TOOL_CALLS] "}\\', "days": [{"name": "x"}]}
+def test_markup_inside_an_argument_is_data_and_no_cut_leaks_markup(form, streamed):
+    arguments = {"city": '</tool_call> [TOOL_CALLS] "}\\', "more": [{"name": "x"}]}
     calls = [("get_weather", arguments), ("get_time", {})]
-    reply = "<think>\nHm.\n</think>\n\n" + write_calls(form, *calls)
+    tags = CHANNELS if form == "harmony" else KNOWN_TAGS[0]
+    reply = tags.write("Hm.") + FORMS[form].write(calls)
     whole = [(name, json.dumps(value)) for name, value in calls]
-    assert parse([reply], form) == ("Hm.", "", whole)
+    assert parse([reply], form, streamed=streamed) == ("Hm.", "", whole)
     for length in range(len(reply)):
-        reasoning, text, found = parse([reply[:length]], form, cut=True)
-        assert (reasoning, text, found) == parse(reply[:length], form, cut=True)
+        reasoning, text, found = parse([reply[:length]], form, cut=True, streamed=streamed)
+        assert (reasoning, text, found) == parse(reply[:length], form, cut=True, streamed=streamed)
         assert "Hm.".startswith(reasoning) and text == ""
         for (name, start), (whole_name, whole_text) in zip(found, whole, strict=False):
             assert name == whole_name and whole_text.startswith(start)
+            assert streamed or start == whole_text
 
 
-FRAGMENTS = [*'{}[]",:\\<\n a', "<think>", "</think>", "<tool_call>", "</tool_call>", "</t"]
-FRAGMENTS += ["[TOOL_CALLS]", "<|python_tag|>", '{"name": "get_time"', ', "arguments": {']
+FRAGMENTS = [*'{}[]",:\\<>\n a`', "<think>", "</think>", "</t", "```", "get_time", "call:", "1"]
+FRAGMENTS += ['{"name": "get_time"', ', "arguments": {', "<function=", "<parameter=", "</function>"]
+FRAGMENTS += ["</parameter>", "<|channel|>", "<|message|>", "<|end|>", " to=functions.", "analysis"]
+FRAGMENTS += sorted({marker for form in FORMS.values() for marker in form.markers})
 
 
-@settings(max_examples=300, deadline=None)
+@settings(max_examples=1000, deadline=None)
 @given(
     st.lists(st.sampled_from(FRAGMENTS), max_size=20),
     st.sampled_from(list(FORMS)),
     st.booleans(),
-    st.sampled_from(["", "<think>"]),
+    st.booleans(),
+    st.sampled_from(["</think>", "", "<think>"]),
 )
-def test_any_reply_parses_the_same_in_any_chunks(chunks, form, cut, prompt):
+def test_any_reply_parses_the_same_in_any_chunks(chunks, form, cut, streamed, prompt):
     reply = "".join(chunks)
-    whole = parse([reply], form, cut, prompt)
-    assert parse(chunks, form, cut, prompt) == parse(reply, form, cut, prompt) == whole
+    whole, *others = (
+        parse(parts, form, cut, prompt, streamed=streamed) for parts in ([reply], chunks, reply)
+    )
+    assert others == [whole, whole]
+    if not whole[2] and not cut and prompt == "</think>" and form != "harmony":
+        assert whole[1] == reply
+    assert streamed or all(isinstance(json.loads(text), dict) for _, text in whole[2])
 
 
-def test_arguments_are_handed_out_as_they_arrive():
-    parser = ToolParser(HERMES, Tools(SPECS))
-    parser.feed('<tool_call>\n{"name": "get_weather", "arguments": {"city": "')
-    assert [piece.text for piece in parser.feed("Os")] == ["Os"]
+@pytest.mark.parametrize("form", ["hermes", "qwen_xml", "gemma4"])
+def test_arguments_are_handed_out_as_they_arrive_if_the_client_asks(form):
+    start = FORMS[form].write([("get_weather", {"city": "Oslo"})]).partition("Os")[0]
+    for streamed, expected in [(True, ["Os"]), (False, [])]:
+        parser = ReplyParser(FORMS[form], Tools(SPECS, streamed=streamed))
+        parser.feed(start)
+        assert [piece.text for piece in parser.feed("Os")] == expected
 
 
-def test_calls_beyond_those_allowed_are_dropped():
+def test_text_flows_on_after_a_marker_that_makes_no_call():
+    parser = ReplyParser(HERMES, Tools(SPECS))
+    assert join_events(parser.feed("A <tool_call> is")).text == "A <tool_call> is"
+
+
+def test_calls_beyond_the_one_allowed_are_dropped():
     assert parse([CALL * 2], parallel=False) == ("", "", [OSLO])
-    assert parse([f"No.{CALL}"], choice="none") == ("", "No.", [])
+    assert parse([f"No.{CALL}"], choice="none") == ("", f"No.{CALL}", [])
 
 
 def renderer(template):

@@ -65,7 +65,8 @@ def test_only_health_and_static_pages_are_open(guarded):
     for route in ROUTES:
         for headers in ({}, bearer("sk-wrong"), {"x-api-key": "sk-"}):
             response = guarded.request(route.method, route.path, headers=headers)
-            assert response.status_code == (200 if route.path == "/health" else 401)
+            is_open = route.path in ("/health", "/ping", "/version")
+            assert response.status_code == (200 if is_open else 401)
             assert "sk-" not in response.text
     assert [guarded.get(path).status_code for path in ("/", "/docs", "/openapi.json")] == [200] * 3
 

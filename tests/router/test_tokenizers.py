@@ -74,7 +74,10 @@ def test_tekken_ids_equal_mistral_commons(mistral_folders, saved):
         assert encode_plain(model, text, 1000, True).tokens == expected
         assert model.vocabulary.decode(expected[1:]) == text
     messages = [{"role": "system", "content": "Be brief."}, *CHAT]
-    expected = theirs.encode_chat_completion(ChatCompletionRequest(messages=messages)).tokens
+    # Its own encoder moves the system prompt to the last question, which defeats any cache.
+    first = {"role": "user", "content": "Be brief.\n\n" + CHAT[0]["content"]}
+    request = ChatCompletionRequest(messages=[first, *CHAT[1:]])
+    expected = theirs.encode_chat_completion(request).tokens
     assert encode_chat(model, Chat(messages), 1000, "scope").tokens == expected
 
 
@@ -170,7 +173,8 @@ def test_structured_output_works_when_the_model_has_fewer_rows_than_the_vocabula
 def test_a_prompt_with_a_token_that_the_model_lacks_is_refused(model_folder, tmp_path):
     shutil.copy(model_folder / "config.json", tmp_path)
     add_pad(AutoTokenizer.from_pretrained(model_folder), tmp_path)
-    model, chat = ServedModel.load(tmp_path, "m"), Chat([{"role": "user", "content": "a <pad>"}])
+    model = ServedModel.load(tmp_path, "m", allow_special_tokens=True)
+    chat = Chat([{"role": "user", "content": "a <pad>"}])
     with pytest.raises(Refusal, match="outside 0 to 49151"):
         check_prompt(model, Query(chat, Options()), encode_chat(model, chat, 1000, None), 1000)
 

@@ -81,12 +81,10 @@ def test_call_cut_at_any_length_streams_as_it_reads_whole(served, dialect):
         whole, streamed = replies
         assert whole[:4] == streamed[:4] and whole.cut
         assert text.startswith(whole.text) and reasoning.startswith(whole.reasoning)
-        for name, start in whole.calls:
-            assert name == "get_weather"
-            assert dialect == "anthropic" or json.dumps(arguments, ensure_ascii=False).startswith(
-                start
-            )
-    assert whole.calls
+        assert not whole.calls  # A client could run half of a command.
+    agent.reset()
+    ((name, start),) = agent.turn(True, max_tokens=40, extra_body={"tool_stream": True}).calls
+    assert name == "get_weather" and start.startswith('{"city": "Z')
 
 
 @pytest.mark.parametrize(
