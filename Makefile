@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: serve test lint bench chaos cluster-test mixture-test gpu-check redis
+.PHONY: serve test lint bench chaos clients cluster-test mixture-test gpu-check redis
 
 serve: .venv/.serve
 	-@scripts/install-redis
@@ -27,6 +27,12 @@ bench: .venv/.test redis
 
 chaos: .venv/.test redis
 	$(BIN)/python -m tests.hosts.chaos $(ARGS)
+
+# The clients call their makers when they can, so they get a network with only loopback.
+clients: .venv/.test .venv/.samples .venv/.clients redis
+	$(BIN)/python -c 'from tests.conftest import download_model; download_model()'
+	WARMFLEET_CLIENTS=1 HF_HUB_OFFLINE=1 unshare --map-root-user --net \
+		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest -s tests/clients $(ARGS)
 
 cluster-test: .venv/.test redis
 	$(BIN)/python -m tests.hosts.ray_up $(ARGS)
@@ -55,6 +61,10 @@ $(BIN)/python:
 
 .venv/.samples: scripts/install-samples | $(BIN)/python
 	scripts/install-samples
+	@touch $@
+
+.venv/.clients: tests/clients/install | $(BIN)/python
+	tests/clients/install
 	@touch $@
 
 # The source folders as the package `warmfleet`, for mypy and for running with no install.

@@ -37,7 +37,7 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
             dropped.append(flag)
         else:
             if not has_value and not words:
-                canonical(name, None)
+                canonical(flag.lstrip("-"), None)
                 raise SetupError(f"{flag} needs a value.")
             value = value if has_value else words.popleft()
             setting = name if name == "config" else canonical(name, value)

@@ -12,11 +12,15 @@ if shutil.which("nvidia-smi") is None:
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.fixture(scope="session")
-def model_folder():
+def download_model():
     from huggingface_hub import snapshot_download
 
     return Path(snapshot_download(MODEL, allow_patterns=["*.json", "model*.safetensors", "*.txt"]))
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    return download_model()
 
 
 @pytest.fixture(scope="session")

@@ -45,6 +45,8 @@ class Fitting:
         if tools and not traits.tools:
             chat = self._describe_tools(chat, tools)
         chat = self._place_system(self._pair_results(chat))
+        if not traits.calls:  # They become text, which can be joined like any other.
+            chat = list(map(self._fit_reply, chat))
         self.messages = [self._fit_reply(_merged(message)) for message in self._take_turns(chat)]
 
     def complete(self, text: str) -> str:
@@ -153,7 +155,7 @@ class Fitting:
             is_empty = not any(map(message.get, ("content", "tool_calls", "reasoning_content")))
             if role == "assistant" and is_empty and not traits.empty_reply:
                 continue
-            ends_in_calls = last["role"] == "tool" or ("tool_calls" in last and traits.calls)
+            ends_in_calls = last["role"] == "tool" or "tool_calls" in last
             is_repeat = role == last["role"] and role in FILLERS and "tool_calls" not in last
             if is_repeat and (not traits.repeats or "is_result" in message.keys() & last.keys()):
                 turns[-1] = _joined(last, message)

@@ -71,8 +71,10 @@ def test_sampled_answers_keep_to_a_pattern_or_a_choice(client, asked, pattern):
         assert choice.finish_reason == "stop" and re.fullmatch(pattern, choice.message.content)
 
 
-def test_tools_are_refused_by_name_since_the_template_would_drop_them(client, messages):
-    with pytest.raises(openai.BadRequestError, match="would drop `tools`"):
-        client.chat.completions.create(model=MODEL, messages=QUESTION, tools=SPECS)
-    with pytest.raises(anthropic.BadRequestError, match="would drop `tools`"):
-        messages.create(model=MODEL, messages=QUESTION, max_tokens=1, tools=[{"name": "f"}])
+def test_a_model_whose_template_knows_no_tools_still_makes_a_forced_call(client):
+    choice = {"type": "function", "function": {"name": "get_time"}}
+    reply = client.chat.completions.create(
+        messages=QUESTION, tools=SPECS, tool_choice=choice, **GREEDY
+    )
+    (call,) = reply.choices[0].message.tool_calls
+    assert (call.function.name, call.function.arguments) == ("get_time", "{}")

@@ -1,8 +1,11 @@
+from importlib import metadata
+
 import openai
 import pytest
 
-from tests.router.scripted import score_of
+from tests.router.scripted import Scripted, score_of, serve
 from warmfleet.router.backend import Refusal
+from warmfleet.router.text.model import ServedModel
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -223,3 +226,24 @@ def test_the_docs_describe_the_fields_and_load_nothing(http):
     page = http.get("/docs").text
     assert "cache_salt" in page
     assert "://" not in page and "<script" not in page
+
+
+def test_a_model_answers_to_each_of_its_names_and_takes_default_variables(model_folder):
+    template, defaults = "{{ mood }} {{ tone }}", {"mood": "calm", "tone": "dry"}
+    model = ServedModel.load(model_folder, "a", template, aliases=["b"], template_kwargs=defaults)
+    backend = Scripted(model)
+    with serve(backend, model) as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
+        assert [card.id for card in client.models.list()] == ["a", "b"]
+        assert client.models.retrieve("b").id == "b"
+        own = {"chat_template_kwargs": {"tone": "warm"}}
+        messages = [{"role": "user", "content": "Hi"}]
+        client.chat.completions.create(model="b", messages=messages, extra_body=own)
+    assert model.vocabulary.decode(backend.jobs[0].tokens) == "calm warm"
+
+
+def test_ping_follows_health_and_the_version_is_the_package_s(backend, http):
+    assert http.get("/version").json() == {"version": metadata.version("warmfleet")}
+    assert (http.get("/ping").status_code, http.post("/ping").status_code) == (200, 200)
+    backend.healthy = False
+    assert http.get("/ping").status_code == 503

@@ -67,7 +67,6 @@ class ResponseWriter(BlockWriter):
         super().__init__()
         self.last_body: dict[str, Any] = {}
         self._toolbox = toolbox or Toolbox()
-        self._packs_reasoning = "reasoning.encrypted_content" in request.include
         self._fingerprint = fingerprint
         self._cache_options = request.prompt_cache_options
         self._numbers = count()
@@ -186,8 +185,7 @@ class ResponseWriter(BlockWriter):
         cut = self._status == "incomplete" and block is self.blocks[-1]
         item = {"id": self._item_id(block), "status": "incomplete" if cut else "completed"}
         if block.kind == "reasoning":
-            if self._packs_reasoning:
-                item["encrypted_content"] = pack_reasoning(block.text)
+            item["encrypted_content"] = pack_reasoning(block.text)
             return {"type": "reasoning", **item, "summary": [], "content": [_part(block)]}
         if block.kind == "text":
             return {"type": "message", **item, "role": "assistant", "content": [_part(block)]}

@@ -68,7 +68,6 @@ class ResponsesBody(TemplateFields, Options):
     instructions: str | None = None
     previous_response_id: str | None = Field(None, description="Its items come before `input`.")
     store: bool = Field(True, description="Keep the response, for later requests to name.")
-    include: list[str] = Field([], fail_fast=True)
     n: Literal[1] = 1
     max_tokens: int | None = Field(None, ge=0, validation_alias="max_output_tokens")
     tools: Functions = Field([])

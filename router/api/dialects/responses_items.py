@@ -109,7 +109,7 @@ class MessageItem(Fields):
 
 def pack_reasoning(text: str) -> str:
     """For clients that send back only `encrypted_content`. It hides nothing that they lack."""
-    return REASONING_PREFIX + urlsafe_b64encode(text.encode()).decode()
+    return text and REASONING_PREFIX + urlsafe_b64encode(text.encode()).decode()
 
 
 class ReasoningItem(Fields):
