@@ -14,7 +14,7 @@ serve: .venv/.serve
 	@exec $(BIN)/warmfleet serve $(ARGS)
 
 test: .venv/.test .venv/.samples redis
-	$(BIN)/pytest $(ARGS)
+	$(if $(ARGS),$(BIN)/pytest $(ARGS),scripts/run-tests)
 
 lint: .venv/.test $(LINKS)
 	$(BIN)/ruff check .

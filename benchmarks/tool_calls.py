@@ -2,6 +2,7 @@
 
 Each batch of cases runs three times: to cache its prompts, under the grammar, and with no grammar
 for exactly as many tokens. So the two timed runs differ only in the constraint, compiling included.
+With `--auto` nothing is forced, and the model's own calls are counted.
 """
 
 import asyncio
@@ -47,6 +48,7 @@ def read_cases(path: Path) -> list[dict[str, Any]]:
 class Tally:
     cases: int = 0
     cases_with_a_finished_call: int = 0
+    cases_with_only_valid_calls: int = 0  # At least one, each naming the case's own function.
     cases_cut_by_max_tokens: int = 0
     finished_calls: int = 0
     invalid_calls: int = 0
@@ -60,15 +62,13 @@ class Tally:
         calls = [
             c.function for c in reply.choices[0].message.tool_calls or [] if c.type == "function"
         ]
-        if cut and calls and not is_valid(calls[-1].arguments, {}):
-            calls.pop()  # Only the last call of a cut reply may be unfinished.
+        num_invalid = sum(not is_valid(c.arguments, schemas.get(c.name, False)) for c in calls)
         self.cases += 1
         self.cases_with_a_finished_call += bool(calls)
         self.cases_cut_by_max_tokens += cut
         self.finished_calls += len(calls)
-        self.invalid_calls += sum(
-            not is_valid(c.arguments, schemas.get(c.name, False)) for c in calls
-        )
+        self.cases_with_only_valid_calls += bool(calls) and not num_invalid
+        self.invalid_calls += num_invalid
         self.output_tokens += output_tokens(reply)
 
 
@@ -109,6 +109,17 @@ async def run_batch(
         tally.plain_s += seconds
 
 
+async def run_auto(
+    client: AsyncOpenAI, cases: list[dict[str, Any]], max_tokens: int, tally: Tally
+) -> None:
+    create = client.chat.completions.create
+    replies = await asyncio.gather(
+        *(create(model="", temperature=0, max_tokens=max_tokens, **case) for case in cases)
+    )
+    for case, reply in zip(cases, replies, strict=True):
+        tally.add(case, reply)
+
+
 def main(
     data: Annotated[Path, typer.Argument(exists=True, help="BFCL's simple_python cases.")],
     url: str = "http://127.0.0.1:8000",
@@ -117,8 +128,9 @@ def main(
     batch: Annotated[int, typer.Option(min=1, help="How many to send at once.")] = 16,
     max_tokens: int = 128,
     compare: Annotated[bool, typer.Option(help="Also time plain decoding.")] = True,
+    auto: Annotated[bool, typer.Option(help="Leave it to the model whether to call.")] = False,
 ) -> None:
-    """Needs a server whose chat template renders tools. Exits with 1 if a call is invalid."""
+    """Exits with 1 if a forced call is invalid."""
     chosen, tally = read_cases(data)[:cases], Tally()
 
     async def run() -> None:
@@ -130,14 +142,18 @@ def main(
                 model="", messages=chosen[0]["messages"], extra_body={"guided_regex": "a"}
             )
             for start in range(0, len(chosen), batch):
-                await run_batch(client, chosen[start : start + batch], max_tokens, compare, tally)
+                some = chosen[start : start + batch]
+                if auto:
+                    await run_auto(client, some, max_tokens, tally)
+                else:
+                    await run_batch(client, some, max_tokens, compare, tally)
 
     asyncio.run(run())
-    ratio = {"speed_ratio": tally.plain_s / tally.constrained_s} if compare else {}
+    ratio = {"speed_ratio": tally.plain_s / tally.constrained_s} if tally.plain_s else {}
     print(
         json.dumps({key: round(value, 3) for key, value in (vars(tally) | ratio).items()}, indent=2)
     )
-    raise typer.Exit(1 if tally.invalid_calls else 0)
+    raise typer.Exit(1 if tally.invalid_calls and not auto else 0)
 
 
 if __name__ == "__main__":

@@ -153,7 +153,8 @@ class Chat:
     def __post_init__(self) -> None:
         cleaned = [
             message | {"content": BILLING_LINE.sub("", message["content"])}
-            if message["role"] == "system" and "x-anthropic-billing" in (message["content"] or "")
+            if message["role"] == "system"
+            and "x-anthropic-billing" in (message.get("content") or "")
             else message
             for message in self.messages
         ]

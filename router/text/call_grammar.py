@@ -5,6 +5,7 @@ other way, those levels of the schema are spelled out here, and llguidance gets 
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,6 +38,7 @@ FORMAT_PATTERNS = {
     "uri": r"[a-z][a-z0-9+.-]*:([A-Za-z0-9._~:/?#@!$&'()*+,;=-]|%[0-9A-Fa-f]{2})+",
     "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
 }
+REFERENCE = re.compile(r'"#/\$defs/([0-9]+)"')
 FREE_KEY = r"/[\w.-]{1,64}/"
 
 
@@ -97,6 +99,7 @@ class _Arguments:
         self._view = SchemaView(schema)
         self._unenforced = unenforced
         self._referred: dict[str, str] = {}  # The rule of each schema that may recur.
+        self._as_json: dict[str, str] = {}
         self._pending: list[tuple[str, Any]] = []
 
     def whole(self) -> str:
@@ -232,10 +235,19 @@ class _Arguments:
         return " & ".join(patterns) or ANY_TEXT
 
     def _json(self, node: Node) -> str:
+        """A value in JSON, with only the definitions that it needs."""
         schema = {key: it for key, it in node.items() if key != "description"}
-        if '"$ref"' in json.dumps(schema):
-            schema["$defs"] = self._view.root.get("$defs", {})
-        return self._rules.rule(json_rule(schema | {"x-guidance": SPACING}))
+        texts, needed = [json.dumps(schema)], dict[str, Any]()
+        if texts[0] not in self._as_json:
+            definitions = self._view.root.get("$defs", {})
+            for text in texts:  # The list grows meanwhile.
+                for name in REFERENCE.findall(text):
+                    if name not in needed and name in definitions:
+                        needed[name] = definitions[name]
+                        texts.append(json.dumps(needed[name]))
+            whole = schema | {"$defs": needed, "x-guidance": SPACING}
+            self._as_json[texts[0]] = self._rules.rule(json_rule(whole))
+        return self._as_json[texts[0]]
 
 
 def _search(pattern: str) -> str:

@@ -1,8 +1,8 @@
 """Fits a conversation to a chat template, for every route.
 
 A chat that the template renders whole passes unchanged. Any other is reshaped until all of it
-reaches the prompt. Each step looks only at a message and those before it, so that the prompt of a
-longer conversation still starts with the prompt of a shorter one.
+reaches the prompt. A message is shaped only by those before it and by its own results, so that the
+prompt of a longer conversation still starts with the prompt of a shorter one.
 """
 
 import json
@@ -12,13 +12,14 @@ from typing import Any
 
 from warmfleet.router.text.formats import ToolFormat
 from warmfleet.router.text.reasoning import CHANNELS, PREAMBLE, ThinkTags
-from warmfleet.router.text.schema import MAX_DEPTH, MAX_VALUES
+from warmfleet.router.text.schema import MAX_DEPTH
 from warmfleet.router.text.schema_view import SchemaView
 from warmfleet.router.text.template import Traits
 from warmfleet.router.text.tools import Message
 
 # For templates that insist on a turn which the client did not send.
 FILLERS = {"user": "Begin.", "assistant": "OK."}
+MAX_COPIED_CHARS = 2**18  # References let small schemas stand for huge ones.
 BREAK = "\n\n"
 EXAMPLE_CALL = ("function_name", {"parameter_name": "value"})
 
@@ -40,6 +41,7 @@ class Fitting:
         self._tags = tags
         self._leads: dict[str, str] = {}  # Texts that `complete` puts before calls, by tag.
         self._tag = f"q{token_hex(10)}"
+        self._room = MAX_COPIED_CHARS
         self.tools = [self._fit_tool(spec) for spec in tools] if traits.tools else []
         chat = list(messages)
         if tools and not traits.tools:
@@ -71,8 +73,28 @@ class Fitting:
             function["parameters"] = function.get("parameters") or {"type": "object"}
             function["parameters"] = {"properties": {}} | function["parameters"]
         if not self._traits.references and function.get("parameters"):
-            function["parameters"] = _plain_schema(function["parameters"])
+            function["parameters"] = self._follow_references(function["parameters"])
         return spec | {"function": function}
+
+    def _follow_references(self, schema: dict[str, Any]) -> Any:
+        """For a template that describes a schema in its own words, and follows no `$ref`."""
+        view = SchemaView(schema)
+
+        def copy(value: Any, path: tuple[str, ...], depth: int) -> Any:
+            if isinstance(value, list):
+                return [copy(item, path, depth + 1) for item in value]
+            if not isinstance(value, dict):
+                return value
+            reference = value.get("$ref")
+            target = view.target(reference) if self._room > 0 and depth < MAX_DEPTH else None
+            if isinstance(target, dict) and reference not in path:
+                self._room -= len(str(target))
+                own = {key: item for key, item in value.items() if key != "$ref"}
+                return copy(target | own, (*path, str(reference)), depth + 1)
+            return {key: copy(item, path, depth + 1) for key, item in value.items()}
+
+        root = {key: it for key, it in schema.items() if key not in ("$defs", "definitions")}
+        return copy(root, ("#",), 0)
 
     def _describe_tools(
         self, chat: list[Message], tools: Sequence[dict[str, Any]]
@@ -218,24 +240,3 @@ def _filler(role: str) -> Message:
 def _as_user(result: Message) -> Message:
     text = f"<tool_response>\n{result['content']}\n</tool_response>"
     return {"role": "user", "content": text, "is_result": True}
-
-
-def _plain_schema(schema: dict[str, Any]) -> Any:
-    """For a template that describes a schema in its own words, and follows no `$ref`."""
-    view, room = SchemaView(schema), MAX_VALUES
-
-    def copy(value: Any, path: tuple[Any, ...], depth: int) -> Any:
-        nonlocal room
-        room -= 1
-        if isinstance(value, list):
-            return [copy(item, path, depth + 1) for item in value]
-        if not isinstance(value, dict):
-            return value
-        reference = value.get("$ref")
-        target = view.target(reference) if room > 0 and depth < MAX_DEPTH else None
-        if isinstance(target, dict) and reference not in path:
-            own = {key: item for key, item in value.items() if key != "$ref"}
-            return copy(target | own, (*path, reference), depth + 1)
-        return {key: copy(item, path, depth + 1) for key, item in value.items()}
-
-    return copy({k: v for k, v in schema.items() if k not in ("$defs", "definitions")}, ("#",), 0)

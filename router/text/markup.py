@@ -18,6 +18,7 @@ from warmfleet.router.text.template import (
     EFFORTS,
     KEEP_REASONING,
     Render,
+    chat_with_result,
     find_format,
     find_traits,
     plain_chat,
@@ -52,11 +53,14 @@ class Markup:
         )
         if tags == CHANNELS:
             self._think_markers = [*HEADER_MARKERS, "<|call|>"]
-        # Some tokenizers do not call the markers between turns special.
-        between_turns = plain_chat(render)
-        guarded = {it.content for it in added.values() if it.special} | {
-            text for text in self._added_ids if text in between_turns and not text.isspace()
-        }.difference(self._think_markers)
+        # Some tokenizers do not call the markers between turns, or around results, special.
+        special = {token.content for token in added.values() if token.special}
+        own = {*self._think_markers, *(form.markers if form else ())}
+        others = self._added_ids.keys() - special - own
+        between_turns = others.intersection(MARKER.findall(plain_chat(render)))
+        in_loop = others.intersection(MARKER.findall(chat_with_result(render)))
+        self._around_results = sorted(in_loop - between_turns)
+        guarded = special | between_turns | in_loop
         self._grammars = GrammarWriter(tokenizer, form)
         self.shield = Shield(tokenizer, () if allow_special_tokens else guarded)
 
@@ -124,12 +128,15 @@ class Markup:
     def _cover(self, message: Message, is_open: bool) -> Message:
         """Shield a message. An assistant's text keeps the markers that a reply can hold as text.
 
-        So it is encoded again as it was generated. None of those markers ends a turn.
+        So it is encoded again as it was generated. None of those markers ends a turn. A user may
+        write a result by hand, but a result may not end itself and go on as the user.
         """
-        if message["role"] != "assistant":
-            return self.shield.cover(message)
         tags, text = self.tags, message.get("content") or ""
-        kept = [*self.tool_format.markers] if self.tool_format else []
+        kept = [] if message["role"] == "tool" else [*self._around_results]
+        if message["role"] != "assistant":
+            tags = None
+        elif self.tool_format:
+            kept += self.tool_format.markers
         if tags and tags != CHANNELS and is_open:
             kept += self._think_markers
         elif tags and text.lstrip().startswith(tags.open) and not message.get("reasoning_content"):

@@ -1,11 +1,14 @@
 """Reads a client's JSON Schema through its references and unions. Any part may be malformed."""
 
 from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
 Node = dict[str, Any]
 
+MAX_PARTS = 256  # How many branches are looked at while a reply is being parsed.
 ALL_TYPES = frozenset({"string", "integer", "number", "boolean", "null", "array", "object"})
 PYTHON_TYPES: dict[type, str] = {
     **{str: "string", int: "integer", float: "number", bool: "boolean"},
@@ -44,12 +47,7 @@ class SchemaView:
         if not isinstance(reference, str):
             return None
         if reference != "#" and not reference.startswith("#/"):
-            names = (reference, reference.removeprefix("#"))
-            named = [self.root, *mapped(self.root.get("$defs")).values()]
-            named += mapped(self.root.get("definitions")).values()
-            return next(
-                (n for n in map(mapped, named) if n.get("$anchor", n.get("$id")) in names), None
-            )
+            return self._named.get(reference.removeprefix("#"))
         node: Any = self.root
         for step in unquote(reference).split("/")[1:]:
             step = step.replace("~1", "/").replace("~0", "~")
@@ -58,6 +56,12 @@ class SchemaView:
             else:
                 node = mapped(node).get(step)
         return node
+
+    @cached_property
+    def _named(self) -> Node:
+        definitions = mapped(self.root.get("$defs")) | mapped(self.root.get("definitions"))
+        nodes = map(mapped, (self.root, *definitions.values()))
+        return {str(it.get("$anchor", it.get("$id"))).removeprefix("#"): it for it in nodes}
 
     def parts(self, node: Node) -> list[Any]:
         """The schemas that `node` applies to the same value."""
@@ -77,10 +81,11 @@ class SchemaView:
 
     def types(self, schema: Any) -> frozenset[str]:
         """The types that a value may have."""
-        ends = [own_types(node) for node in self.in_place(schema) if not self.parts(node)]
+        nodes = islice(self.in_place(schema), MAX_PARTS)
+        ends = [own_types(node) for node in nodes if not self.parts(node)]
         return own_types(mapped(schema)) & (frozenset().union(*ends) or ALL_TYPES)
 
     def properties(self, schema: Any) -> Node:
         """The members that a schema lists, in any of its parts."""
-        nodes = self.in_place(schema)
+        nodes = islice(self.in_place(schema), MAX_PARTS)
         return {name: it for node in nodes for name, it in mapped(node.get("properties")).items()}

@@ -93,6 +93,10 @@ def plain_chat(render: Render) -> str:
     return "".join(_probe(render, chat) for chat in chats)
 
 
+def chat_with_result(render: Render) -> str:
+    return _probe(render, [_USER, _calls(), _RESULT])
+
+
 def find_traits(render: Render) -> Traits:
     if not _probe(render, [_USER]):  # It wants something that these chats lack.
         return Traits()

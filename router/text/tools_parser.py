@@ -48,7 +48,8 @@ class CallReader:
         self.functions = {function["name"]: function for function in tools.functions}
         self._cursor = cursor
         self._values = ValueReader(cursor, form.quote)
-        self._name = re.compile(rf"[\w.:/\-{re.escape(''.join({*''.join(self.functions)}))}]*")
+        letters = "".join(sorted({*"".join(self.functions)}))
+        self._name = re.compile(rf"[\w.:/\-{re.escape(letters)}]*")
 
     def read(self, on_change: Callable[[CallDraft], object]) -> Reading[None]:
         """Read an opener and its calls. Raises `Malformed` where the text stops being one."""

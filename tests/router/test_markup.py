@@ -139,6 +139,7 @@ def test_an_answer_in_json_is_no_bare_call(reply):
         ("", " No <think>here</think>", "", " No <think>here</think>"),
         ("", " <thin", "", " <thin"),
         ("", f"<think>{CALL}</think>", CALL, ""),
+        ("", '<think><tool_call>{"na</think>x', '<tool_call>{"na', "x"),
     ],
 )
 def test_reasoning_is_kept_apart(prompt, reply, reasoning, text):
