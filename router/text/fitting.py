@@ -13,7 +13,7 @@ from typing import Any
 from warmfleet.router.text.formats import ToolFormat
 from warmfleet.router.text.reasoning import CHANNELS, PREAMBLE, ThinkTags
 from warmfleet.router.text.schema import MAX_DEPTH
-from warmfleet.router.text.schema_view import SchemaView
+from warmfleet.router.text.schema_view import SchemaView, listed, mapped
 from warmfleet.router.text.template import Traits
 from warmfleet.router.text.tools import Message
 
@@ -73,11 +73,14 @@ class Fitting:
             function["parameters"] = function.get("parameters") or {"type": "object"}
             function["parameters"] = {"properties": {}} | function["parameters"]
         if not self._traits.references and function.get("parameters"):
-            function["parameters"] = self._follow_references(function["parameters"])
+            function["parameters"] = self._simplify(function["parameters"])
         return spec | {"function": function}
 
-    def _follow_references(self, schema: dict[str, Any]) -> Any:
-        """For a template that describes a schema in its own words, and follows no `$ref`."""
+    def _simplify(self, schema: dict[str, Any]) -> Any:
+        """For a template that describes a schema in its own words, and knows only plain ones.
+
+        It follows no `$ref`, takes no boolean for a schema, and pastes an enum's default as text.
+        """
         view = SchemaView(schema)
 
         def copy(value: Any, path: tuple[str, ...], depth: int) -> Any:
@@ -91,7 +94,14 @@ class Fitting:
                 self._room -= len(str(target))
                 own = {key: item for key, item in value.items() if key != "$ref"}
                 return copy(target | own, (*path, str(reference)), depth + 1)
-            return {key: copy(item, path, depth + 1) for key, item in value.items()}
+            node = {key: copy(item, path, depth + 1) for key, item in value.items()}
+            if members := mapped(node.get("properties")):
+                allowed = ((name, it) for name, it in members.items() if it is not False)
+                node["properties"] = {name: {} if it is True else it for name, it in allowed}
+            has_choices = listed(node.get("enum") or node.get("oneOf"))
+            if has_choices and not isinstance(node.get("default", ""), str):
+                node["default"] = json.dumps(node["default"])
+            return node
 
         root = {key: it for key, it in schema.items() if key not in ("$defs", "definitions")}
         return copy(root, ("#",), 0)
@@ -120,9 +130,10 @@ class Fitting:
                 results, place, name = waiting.pop(call_id)
                 results[place] = {"name": name} | message
             elif message["role"] == "tool" and turns and {} in turns[-1][1]:  # The ids differ.
-                results = turns[-1][1]
-                waiting.pop(str(turns[-1][0]["tool_calls"][results.index({})]["id"]), None)
-                results[results.index({})] = message
+                turn, results = turns[-1]
+                call = turn["tool_calls"][place := results.index({})]
+                waiting.pop(str(call["id"]), None)
+                results[place] = message | {"tool_call_id": call["id"]}
             else:
                 calls = message.get("tool_calls", ())
                 turns.append((message, [{} for _ in calls]))

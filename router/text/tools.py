@@ -68,6 +68,8 @@ def _function_name(spec: dict[str, Any], param: str) -> str:
         raise Refusal(400, message, param=param)
     if not isinstance(function.get("parameters") or {}, dict):
         raise Refusal(400, f"{param}: parameters must be a JSON Schema object.", param=param)
+    if not isinstance(function.get("description") or "", str):
+        raise Refusal(400, f"{param}: description must be a string.", param=param)
     return name
 
 

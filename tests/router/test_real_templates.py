@@ -15,6 +15,7 @@ from tests.router.samples import (
     read_reply,
     text_of,
 )
+from tests.router.test_schemas import ENFORCED, IN_PART, holding
 from tests.router.tool_models import SPECS
 from warmfleet.router.text.model import ServedModel
 from warmfleet.router.text.reasoning import thinking_after
@@ -100,6 +101,7 @@ CHATS = {
     ],
     "an interruption": [USER, calls("", 1), result(1), say("user", "U2x")],
     "a call with no result": [USER, calls("", 1), say("user", "U2x")],
+    "a result with no id": [USER, calls("", 1), say("tool", "R1x")],
     "a result with no call": [USER, result(1)],
     "two of each": [
         SYSTEM,
@@ -155,6 +157,22 @@ def test_all_that_was_said_reaches_the_prompt_once(model, shape):
     if shape == "two calls":
         order = [text.index(word) for word in ("A1x", "C1x", "R1x", "R2x")]
         assert order == sorted(order)
+
+
+def test_any_valid_schema_can_be_shown(model):
+    odd = {"a": True, "b": False, "c": {"type": "array"}, "d": {"type": "array", "items": True}}
+    odd |= {
+        "e": {"enum": [1, None]},
+        "f": {"type": "object"},
+        "g": {"type": "string", "default": 1},
+    }
+    odd |= {"h": {"oneOf": [{"type": "null"}, {"const": 1}], "default": 1}}
+    odd |= {"i": {"type": "string", "enum": ["a", None], "default": None}}
+    odd |= {"j": {"type": "integer", "enum": [1, 2], "default": 1}}
+    schemas = [*ENFORCED.values(), *IN_PART.values(), {"type": "object"}]
+    for schema in (*schemas, *(holding(value) for value in odd.values())):
+        tools = Tools([{"type": "function", "function": {"name": "T1x", "parameters": schema}}])
+        assert "T1x" in text_of(model, [USER], tools), schema
 
 
 def write_reply(name, model, tail, words, made):

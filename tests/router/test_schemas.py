@@ -1,5 +1,6 @@
 """Schemas as pydantic and zod write them, in every format, checked by walking their grammars."""
 
+import asyncio
 import datetime
 import decimal
 import enum
@@ -12,6 +13,8 @@ import jsonschema
 import numpy as np
 import pydantic
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from llguidance import LLMatcher
 
 from tests.router.samples import load_sample, needs_samples, prompt_of, read_reply
@@ -205,3 +208,48 @@ async def test_a_strict_tool_leaves_the_model_free_to_talk_and_to_call(template)
         assert accepts(header + '{"v": "a"}')
     elif form.opener:
         assert accepts("Wait." + form.gap + form.write([("f", {"v": "a"}), ("g", {})]))
+
+
+KEYWORDS = [
+    *("type", "properties", "required", "items", "prefixItems", "additionalProperties", "$defs"),
+    *("anyOf", "oneOf", "allOf", "$ref", "enum", "const", "not", "propertyNames", "pattern", "a"),
+    *("patternProperties", "format", "minItems", "maxItems", "maxLength", "uniqueItems"),
+]
+LEAVES = [
+    "object",
+    "string",
+    "array",
+    "a",
+    "#",
+    "#/$defs/a",
+    "date",
+    "(",
+    0,
+    2,
+    -1,
+    1.5,
+    True,
+    None,
+]
+JUNK = st.recursive(
+    st.sampled_from([*LEAVES, False]),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYWORDS), inner, max_size=4)
+    ),
+    max_leaves=12,
+)
+
+
+@settings(max_examples=300, deadline=None)
+@given(st.sampled_from(["qwen3", "qwen3_8", "gemma4_v10"]), JUNK, st.booleans())
+def test_any_schema_gets_a_grammar_or_a_400_and_never_breaks_the_parser(template, junk, at_top):
+    schema = junk if at_top and isinstance(junk, dict) else holding(junk, **{"$defs": {"a": junk}})
+    model = load_sample(template)
+    tools = Tools([{"function": {"name": "f", "parameters": schema}}], "required")
+    try:
+        assert asyncio.run(model.markup.grammar("</think>", tools, None))
+    except Refusal as refusal:
+        assert refusal.status == 400
+    parser = model.markup.parser("</think>", tools)
+    parser.feed(model.markup.tool_format.write([("f", {"v": 1})]))
+    assert parser.num_calls == 1
