@@ -112,7 +112,10 @@ class Settings(BaseModel):
         if info.field_name in ("api_key", "model_aliases") and not isinstance(value, list | tuple):
             return [value]
         if info.field_name == "default_chat_template_kwargs" and isinstance(value, str):
-            return json.loads(value)
+            try:
+                return json.loads(value)
+            except (ValueError, RecursionError):
+                raise ValueError('it should be JSON, like {"enable_thinking": false}') from None
         return int(value) if info.field_name == "block_size" and isinstance(value, str) else value
 
     @field_validator("tool_format")

@@ -4,8 +4,10 @@ import json
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
+import psutil
 
 from tests.harness import read_metrics, wait_until
 from tests.live.traffic import (
@@ -16,6 +18,7 @@ from tests.live.traffic import (
     run_chats,
     token_ids,
 )
+from warmfleet.router.api.dialects.stored import secret_in
 
 NAMES = ("vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total")
 
@@ -62,3 +65,20 @@ def test_clients_that_disconnect_leave_nothing_behind(fleet):
         list(pool.map(leave, range(200)))
     wait_until(lambda: all(is_idle(fleet) for _ in range(4)), 10)
     assert fleet.stats()["totals"]["endings"]["abort"] >= before + 50
+
+
+def test_a_response_stored_by_one_router_is_read_by_the_other_and_is_in_no_log(fleet):
+    here, there = (f"{url}/v1/responses" for url in fleet.router_urls())
+    body = {"input": "Name a colour.", "max_output_tokens": 4, "temperature": 0}
+    first = httpx.post(here, json=body, timeout=60).json()
+    second = httpx.post(there, json=body | {"previous_response_id": first["id"]}, timeout=60).json()
+    assert second["usage"]["input_tokens"] > first["usage"]["total_tokens"]
+    address = f"{fleet.url}/v1/responses/{first['id']}"
+    assert httpx.get(address).json() == first
+    assert (httpx.delete(address).status_code, httpx.get(address).status_code) == (200, 404)
+    router = psutil.Process(fleet.stats()["routers"][0]["pid"])
+    folder = next(Path(it.path).parent for it in router.open_files() if it.path.endswith(".err"))
+    logs = fleet.log.encode() + b"".join(
+        it.read_bytes() for it in folder.rglob("*") if it.is_file()
+    )
+    assert b"Worker w-" in logs and secret_in(first["id"]).encode() not in logs
