@@ -33,12 +33,16 @@ class Passage:
             self._spaces, self.has_words = [], True
         self._spaces.append(text[len(words) :])
 
-    def end(self, drop_newlines: bool) -> None:
+    def flush(self, drop_newlines: bool) -> None:
         """Hand out the waiting white space, unless there was nothing else."""
         spaces = "".join(self._spaces)
         if self.has_words and (spaces := spaces.rstrip("\r\n") if drop_newlines else spaces):
             self._out.append(self.kind(spaces))
-        self._spaces, self._line, self._fence, self.has_words = [], [], "", False
+        self._spaces = []
+
+    def end(self, drop_newlines: bool) -> None:
+        self.flush(drop_newlines)
+        self._line, self._fence, self.has_words = [], "", False
 
     def last_line(self) -> str:
         *lines, last = "".join(self._line).split("\n")

@@ -128,6 +128,7 @@ class ReplyParser:
         ends = ("<|end|>", "<|call|>") if to else ("<|end|>",)
         yield from cursor.until((*ends, "<|start|>"), passage.write)
         yield from cursor.take(*ends)
+        passage.flush(drop_newlines=False)
 
     def _send(self, call: CallDraft) -> None:
         """Hand out what is new of a call. A client that asked for one call gets only the first."""

@@ -146,6 +146,13 @@ def test_reasoning_is_kept_apart(prompt, reply, reasoning, text):
     assert parse([reply], prompt=prompt) == parse(reply, prompt=prompt) == (reasoning, text, [])
 
 
+def test_each_of_harmony_s_messages_keeps_all_of_its_text():
+    reply = (
+        CHANNELS.write("One.\n") + CHANNELS.write("Two. ") + "<|channel|>final<|message|> Three\n"
+    )
+    assert parse(reply, "harmony") == ("One.\n\nTwo. ", " Three\n", [])
+
+
 def test_granite_s_answer_loses_its_tags():
     reply = "<think>Hm.</think><response>Four.</response>"
     assert parse(reply, "granite", tags=GRANITE_TAGS) == ("Hm.", "Four.", [])

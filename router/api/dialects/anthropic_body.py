@@ -193,10 +193,9 @@ class CountBody(TemplateFields, Cacheable):
 
     def transcript(self) -> Transcript:
         transcript = Transcript()
-        for name in filter(
-            self.__getattribute__, ("container", "context_management", "mcp_servers")
-        ):
-            transcript.omissions.add(name)
+        for name in ("container", "context_management", "mcp_servers"):
+            if getattr(self, name):
+                transcript.omissions.add(name)
         # With the hosted search left out, nothing would ever bring in a deferred tool.
         defers = not any(tool.type.startswith("tool_search") for tool in self.tools)
         for tool in self.tools:
