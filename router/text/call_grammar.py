@@ -9,10 +9,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from warmfleet.router.text.formats import Tags, ToolFormat
-from warmfleet.router.text.lark import ANY_TEXT, Rules, quote
+from warmfleet.router.text.lark import ANY_TEXT, Rules, quote, regex
 from warmfleet.router.text.reasoning import PREAMBLE
 from warmfleet.router.text.schema import COMBINERS, MAX_DEPTH, SPACING, intersects
 from warmfleet.router.text.schema_view import Node, SchemaView, listed, literals, mapped, own_types
@@ -228,7 +226,7 @@ class _Arguments:
             return f"({' | '.join(quote(it) for it in values if isinstance(it, str))})"
         patterns = [_search(str(node["pattern"]))] if "pattern" in node else []
         if "format" in node:
-            patterns.append(f"/{regex_to_lark(FORMAT_PATTERNS[node['format']])}/")
+            patterns.append(regex(FORMAT_PATTERNS[node["format"]]))
         if node.keys() & {"minLength", "maxLength"}:
             least, most = _bounds(node, "minLength", "maxLength")
             patterns.append(f"/(?s:.{{{least},{'' if most is None else most}}})/")
@@ -253,7 +251,7 @@ class _Arguments:
 def _search(pattern: str) -> str:
     """JSON Schema's patterns match anywhere in a string, unless they are anchored."""
     before, after = ("" if anchor in pattern else ANY_TEXT for anchor in "^$")
-    return f"({before} /{regex_to_lark(pattern)}/ {after})"
+    return f"({before} {regex(pattern, ascii_words=True)} {after})"
 
 
 def _bounds(node: Node, lower: str, upper: str) -> tuple[int, int | None]:

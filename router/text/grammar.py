@@ -11,14 +11,13 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from llguidance import regex_to_lark
 from tokenizers import Tokenizer
 
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.call_grammar import calls_rule, harmony_calls_rule, json_rule
 from warmfleet.router.text.formats import ToolFormat
 from warmfleet.router.text.grammar_trial import GrammarTrial
-from warmfleet.router.text.lark import ANY_TEXT, Rules, quote
+from warmfleet.router.text.lark import ANY_TEXT, Rules, quote, regex
 from warmfleet.router.text.reasoning import CHANNELS, Thinking
 from warmfleet.router.text.schema import check_size, fit_schema
 from warmfleet.router.text.schema_view import Node
@@ -185,7 +184,7 @@ class _Draft:
             raise ValueError(f"a pattern must be a string of at most {MAX_REGEX_CHARS} characters")
         if (len(value) - len(value.rstrip("\\"))) % 2:
             raise ValueError("the pattern ends in a lone backslash")
-        return self._rules.terminal(f"/{regex_to_lark(value)}/")
+        return self._rules.terminal(regex(value))
 
     def _fit(self, schema: Node, strict: bool) -> Node:
         keywords: set[str] = set()

@@ -7,6 +7,8 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
+from llguidance import regex_to_lark
+
 MAX_GRAMMAR_CHARS = 512 * 1024
 ANY_TEXT = "/(?s:.*)/"
 MARKER = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")
@@ -76,3 +78,8 @@ class Rules:
 
 def quote(text: str) -> str:
     return json.dumps(text)
+
+
+def regex(pattern: str, ascii_words: bool = False) -> str:
+    r"""A pattern in which `\d` is 0 to 9. By default it would be a digit of any script."""
+    return f"/{regex_to_lark(pattern, 'dw' if ascii_words else 'd')}/"

@@ -61,7 +61,7 @@ def test_each_sdks_parse_helper_gets_its_object(client, messages):
 
 @pytest.mark.parametrize(
     ("asked", "pattern"),
-    [({"regex": r"\d{3}-[a-c]"}, r"\d{3}-[a-c]"), ({"choice": ["oui", "non 😀"]}, "oui|non 😀")],
+    [({"regex": r"\d{3}-[a-c]"}, "[0-9]{3}-[a-c]"), ({"choice": ["oui", "non 😀"]}, "oui|non 😀")],
 )
 def test_sampled_answers_keep_to_a_pattern_or_a_choice(client, asked, pattern):
     reply = client.chat.completions.create(

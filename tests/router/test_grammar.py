@@ -108,6 +108,8 @@ BOTH = {"allOf": [PERSON, NAMED]}
         ),
         ("json", {"type": "integer", "x-guidance": {"whitespace_flexible": True}}, "1", " 1"),
         ("regex", "^a/b\n\\d{2}$", "a/b\n42", "a/b\n4"),
+        ("regex", r"\d{2}", "42", "4२"),
+        ("regex", r"[\d-]+ \w+", "4-2 été", "4-२ été"),
         ("choice", ['a"\n/', "é😀", "a"], "é😀", "é"),
     ],
 )

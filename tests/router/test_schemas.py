@@ -184,11 +184,8 @@ async def test_an_answer_follows_its_schema_after_any_thinking(template):
         jsonschema.validate(json.loads(answer.text), schema)
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
-async def test_a_strict_tool_leaves_the_model_free_to_talk_and_to_call(template):
-    model = load_sample(template)
-    form, function = model.markup.tool_format, {"name": "f", "parameters": of(SHORT)}
-    tools = Tools([{"function": function | {"strict": True}}, {"function": {"name": "g"}}])
+async def judge_of(model, tools):
+    """Says whether the grammar for `tools` allows a whole reply."""
     tail = prompt_of(model, [{"role": "user", "content": "Hi"}], tools, enable_thinking=False).tail
     grammar = await model.markup.grammar(tail, tools, None)
 
@@ -197,6 +194,23 @@ async def test_a_strict_tool_leaves_the_model_free_to_talk_and_to_call(template)
         tokens = model.tokenizer.encode(reply + "</s>", add_special_tokens=False)
         return matcher.validate_tokens(tokens) == len(tokens)
 
+    return accepts
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+async def test_a_patterns_classes_are_ascii_in_every_format(template):
+    model, schema = load_sample(template), holding({"type": "string", "pattern": r"^\d\w$"})
+    tools = Tools([{"function": {"name": "f", "parameters": schema}}], "required")
+    accepts, write = await judge_of(model, tools), model.markup.tool_format.write
+    assert [it for it in ("4a", "४a", "4é") if accepts(write([("f", {"v": it})]))] == ["4a"]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+async def test_a_strict_tool_leaves_the_model_free_to_talk_and_to_call(template):
+    model = load_sample(template)
+    form, function = model.markup.tool_format, {"name": "f", "parameters": of(SHORT)}
+    tools = Tools([{"function": function | {"strict": True}}, {"function": {"name": "g"}}])
+    accepts = await judge_of(model, tools)
     is_harmony = form.name == "harmony"
     assert accepts("<|channel|>final<|message|>" * is_harmony + "It is <b>{cold}</b>.")
     assert accepts(form.write([("f", {"v": "<a", "w": 2})]))
