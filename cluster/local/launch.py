@@ -79,7 +79,7 @@ def _start(
     try:
         private_ray.start(settings, host, folder)
     except Exception as error:  # Ray's timeouts are of no particular class.
-        raise SetupError(f"Ray did not start: {str(error).splitlines()[0]}") from None
+        raise SetupError(f"Ray did not start: {_last_error(str(error))}") from None
     _console.print("Loading the model. The first start also compiles the kernels.")
     app = application.bind(settings, engine_factory or application.ENGINE_FACTORY)
     ray_serve.run_many(

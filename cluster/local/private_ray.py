@@ -5,16 +5,23 @@ Ray reads its switches when it is imported, so this module imports it late.
 
 import logging
 import os
+import random
 import signal
 import socket
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import psutil
 from huggingface_hub import constants as hub
 
-from warmfleet.cluster.settings import Settings
+from warmfleet.cluster.settings import Settings, SetupError
+
+# Above the ports of Ray's workers, and below those that the kernel hands out. One of the kernel's
+# could go to any socket, Ray's own among them, in the seconds before its owner binds it.
+_PORTS = range(20_000, 30_000)
+_shuffled_ports = cycle(random.Random().sample(_PORTS, len(_PORTS)))
 
 
 def set_switches(folder: Path) -> None:
@@ -48,7 +55,7 @@ def set_switches(folder: Path) -> None:
         # Serve lets processes share a port, so two clusters on one would swap requests.
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": free_port(),
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": first_port,
-        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": min(first_port + 1000, 65535),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": first_port + 1000,
         # A busy machine starts slowly, and Serve would give up on its proxy.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": 60,
         "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": 60,
@@ -119,8 +126,10 @@ def _is_one_outer_address(host: str) -> bool:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in islice(_shuffled_ports, len(_PORTS)):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise SetupError(f"No port from {_PORTS[0]} to {_PORTS[-1]} is free on 127.0.0.1.")
 
 
 def count_gpus() -> int:
