@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: serve test lint bench chaos clients cluster-test mixture-test gpu-check redis
+.PHONY: serve test lint bench simulation chaos soak clients cluster-test mixture-test gpu-check redis
 
 serve: .venv/.serve
 	-@scripts/install-redis
@@ -25,8 +25,14 @@ lint: .venv/.test $(LINKS)
 bench: .venv/.test redis
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
+simulation: .venv/.test
+	$(BIN)/python -m tests.simulation $(ARGS)
+
 chaos: .venv/.test redis
 	$(BIN)/python -m tests.hosts.chaos $(ARGS)
+
+soak: .venv/.test redis
+	$(BIN)/python -m tests.hosts.soak $(ARGS)
 
 # The clients call their makers when they can, so they get a network with only loopback.
 clients: .venv/.test .venv/.samples .venv/.clients redis
