@@ -34,6 +34,10 @@ spec:
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 # HAProxy would log each path to syslog, and a stored response's id is its key.
                 - {name: RAY_SERVE_HAPROXY_LOG_TARGET, value: /dev/null}
+                # HAProxy reloads when a router comes or goes, and cuts open replies this long after.
+                # It is the highest request_timeout_s. A router's port would else be held as long.
+                - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "1000000"}
+                - {name: RAY_SERVE_PORT_QUARANTINE_S, value: "150"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

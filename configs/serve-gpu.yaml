@@ -10,6 +10,10 @@ controller_options:
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       # HAProxy would log each path to syslog, and a stored response's id is its key.
       RAY_SERVE_HAPROXY_LOG_TARGET: /dev/null
+      # HAProxy reloads when a router comes or goes, and cuts open replies this long after. It is
+      # the highest request_timeout_s. A router's port would else be held back for as long.
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "1000000"
+      RAY_SERVE_PORT_QUARANTINE_S: "150"
 
 applications:
   - name: warmfleet

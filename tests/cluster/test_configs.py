@@ -1,16 +1,20 @@
 import json
+import os
 import re
+import runpy
 import shutil
 import subprocess
+from unittest import mock
 
 import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.serve._private import constants as serve_constants
 from ray.serve.schema import ServeDeploySchema
 
 from scripts.check_layers import breaches
 from tests.harness import ROOT
-from warmfleet.cluster.settings import parse_settings
+from warmfleet.cluster.settings import Settings, parse_settings
 
 CONFIGS = ROOT / "configs"
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
@@ -41,6 +45,22 @@ def test_serve_config_fits_serves_schema_and_ours(name):
         config = yaml.safe_load(config["spec"]["serveConfigV2"])
     (application,) = ServeDeploySchema.model_validate(config).applications
     assert parse_settings(application.args).routers == 2
+
+
+@pytest.mark.parametrize("name", ["serve-cpu.yaml", "serve-gpu.yaml", "rayservice.yaml"])
+def test_haproxys_reload_outwaits_the_longest_request(name):
+    config = load(name)
+    if "spec" in config:
+        head = config["spec"]["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]
+        switches = {row["name"]: row["value"] for row in head["containers"][0]["env"]}
+    else:
+        switches = config["controller_options"]["runtime_env"]["env_vars"]
+    # Ray reads these as it is imported, so its own lines are run again, with the file's values.
+    with mock.patch.dict(os.environ, switches):
+        seen = runpy.run_path(serve_constants.__file__)
+    longest_s = Settings.model_json_schema()["properties"]["request_timeout_s"]["maximum"]
+    assert seen["RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S"] >= longest_s
+    assert seen["RAY_SERVE_PORT_QUARANTINE_S"] == serve_constants.RAY_SERVE_PORT_QUARANTINE_S
 
 
 @needs_promtool
