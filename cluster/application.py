@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,7 +12,7 @@ import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
-from warmfleet.cluster import environment, model_files
+from warmfleet.cluster import environment, fixed_size, model_files
 from warmfleet.cluster.deployments import Router, Worker, WorkerFinder
 from warmfleet.cluster.settings import CPU_MODEL, GPU_MODEL, Settings, SetupError, parse_settings
 
@@ -32,7 +33,10 @@ def build(args: dict[str, Any]) -> serve.Application:
     if not settings.redis:
         logging.getLogger(__name__).warning("No `redis` is set: routers will share no index.")
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return bind(resolve(settings, nodes))
+    settings = resolve(settings, nodes)
+    if _scales(settings):
+        _check_fixed_size(args, settings.workers or 1, settings.max_workers or 1)
+    return bind(settings)
 
 
 def resolve(settings: Settings, nodes: Nodes) -> Settings:
@@ -99,17 +103,29 @@ def bind(settings: Settings, engine_factory: str = ENGINE_FACTORY) -> serve.Appl
     return router.bind(settings, worker.bind(settings, engine_factory, known), known)
 
 
+def _check_fixed_size(args: dict[str, Any], least: int, most: int) -> None:
+    with suppress(ValueError):  # `serve run` builds the application before it starts Serve.
+        for config in ray.get(fixed_size.ask_for_configs()).values():
+            size = fixed_size.asked_for(config) if config.args == args else None
+            if size is not None and (problem := fixed_size.misfit(size, least, most)):
+                raise SetupError(problem)
+
+
+def _scales(settings: Settings) -> bool:
+    return settings.max_workers not in (None, settings.workers)
+
+
 def _scale(settings: Settings) -> dict[str, Any]:
-    if not settings.max_workers or settings.max_workers == settings.workers:
+    if not _scales(settings):
         return {"num_replicas": settings.workers}
     config = AutoscalingConfig(
         min_replicas=settings.workers or 1,
-        max_replicas=settings.max_workers,
+        max_replicas=settings.max_workers or 1,
         metrics_interval_s=1,
         look_back_period_s=10,
         upscale_delay_s=10,
         downscale_delay_s=settings.scale_down_delay_s,
-        policy=AutoscalingPolicy(policy_function="warmfleet.cluster.autoscaling:policy"),
+        policy=AutoscalingPolicy(policy_function="warmfleet.cluster.fixed_size:Policy"),
     )
     return {"autoscaling_config": config}
 
