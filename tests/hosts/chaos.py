@@ -1,24 +1,46 @@
 """`make chaos`: real traffic while parts fail, held to an undisturbed run and to the ledger.
 
 Each fault has a round of its own: traffic starts, the fault strikes, the cluster recovers, traffic
-ends, and then every text, the totals, the blocks and the index are checked.
+ends, and then every text, the totals, the blocks and the index are checked. A few rounds aim their
+fault at one request instead, and have modules of their own.
 """
 
-import json
+import argparse
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from random import Random
 from threading import Event
+from typing import NamedTuple
 
 import httpx
 
 from tests.harness import wait_until
+from tests.hosts import long_reply, pulls
+from tests.hosts.client import COUNTS, Client, completion
 from tests.live.traffic import words
 
-COUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
-MAX_TOKENS = 16
+AIMED = {
+    "long_reply": long_reply.outlive_routers,
+    "kill_holder": pulls.kill_holder,
+    "freeze_holder": pulls.freeze_holder,
+    "cut_holder_off": pulls.cut_holder_off,
+}
+
+
+class Death(NamedTuple):
+    """A router died between two times, and may have lost the bookings of its last `unsaved_s`."""
+
+    after_s: float
+    before_s: float
+    unsaved_s: float
+
+    def may_cut(self, reply):
+        return reply.sent_s <= self.before_s and self.after_s <= reply.ended_s
+
+    def may_lose(self, reply):
+        return self.unsaved_s and self.after_s - self.unsaved_s <= reply.ended_s <= self.before_s
 
 
 class Chaos:
@@ -26,36 +48,106 @@ class Chaos:
         *("kill_worker", "freeze_worker", "kill_router"),
         *("kill_redis", "freeze_redis", "empty_redis"),
     )
-    ON_HOSTS = (*ON_ONE_MACHINE, "cut_host_off", "scale", "redeploy")
+    ON_HOSTS = (*ON_ONE_MACHINE, "cut_host_off", "scale", "redeploy", *AIMED)
 
     def __init__(self, cluster, seed, num_kinds, num_clients):
         self.cluster, self.random, self.num_clients = cluster, Random(seed), num_clients
-        self.http = httpx.Client(base_url=cluster.url, timeout=600)
-        self.told = Counter()  # By all completed responses.
+        self.http = httpx.Client(base_url=cluster.url)
+        self.told = Counter()  # By all completed responses of the rounds.
         self.num_cut = 0
+        self.spared = set()  # The ids of processes that no fault picks.
+        self._replies, self._deaths = [], []  # Of this round.
+        self._shown = dict.fromkeys(COUNTS, 0)
         stats = self.stats()
         self.size = (len(stats["workers"]), len(stats["routers"]))
         self.kinds = [self._make_request(f"{seed} {number}") for number in range(num_kinds)]
-        self.expected = [self._send(body)[0] for body in self.kinds]
+        self.expected = [self.send(body).texts for body in self.kinds]
 
     def run(self, faults, min_requests):
         for fault in self.random.sample(faults, len(faults)):
-            started_s = time.monotonic()
-            self._round(fault, -(-min_requests // len(faults)))
-            print(
-                f"{fault}: passed in {time.monotonic() - started_s:.0f} s; "
-                f"{self.told['requests']} requests so far, {self.num_cut} cut with their router",
-                flush=True,
-            )
+            self.round(fault, -(-min_requests // len(faults)))
+
+    def round(self, fault, min_requests):
+        started_s, before = time.monotonic(), self.stats()["totals"]
+        self._replies, self._deaths = [], []
+        if fault in AIMED:
+            AIMED[fault](self)
+        else:
+            with self.traffic():
+                getattr(self, fault)()
+                self.wait_until_whole()
+                wait_until(lambda: len(self._replies) >= min_requests, 600)
+        self._check_cuts()
+        self._check_books(before)
+        print(
+            f"{fault}: passed in {time.monotonic() - started_s:.0f} s; "
+            f"{self.told['requests']} requests so far, {self.num_cut} cut with their router",
+            flush=True,
+        )
+
+    @contextmanager
+    def traffic(self):
+        """Keep every client busy, and hold each whole reply to its undisturbed text."""
+        done, num_before = Event(), len(self._replies)
+
+        def keep_sending(seed):
+            random = Random(seed)
+            with closing(Client(self.cluster.url)) as client:
+                while not done.is_set():
+                    number = random.randrange(len(self.kinds))
+                    reply = client.complete(self._vary(self.kinds[number], random))
+                    self._replies.append(reply)
+                    assert reply.cut_by or reply.texts == self.expected[number], (
+                        f"{reply} should read {self.expected[number]}"
+                    )
+
+        with ThreadPoolExecutor(self.num_clients) as pool:
+            seeds = [self.random.random() for _ in range(self.num_clients)]
+            clients = [pool.submit(keep_sending, seed) for seed in seeds]
+            try:
+                wait_until(lambda: len(self._replies) > num_before, 120, "a first reply")
+                yield
+            finally:
+                done.set()
+                for finished in clients:
+                    finished.result()
+
+    def send(self, body):
+        """One request that must end whole. It counts in this round's books."""
+        with closing(Client(self.cluster.url)) as client:
+            reply = client.complete(body)
+        assert not reply.cut_by, f"cut after {reply.ended_s - reply.sent_s:.0f} s: {reply.cut_by!r}"
+        self._replies.append(reply)
+        return reply
 
     def stats(self):
-        """A scrape's own connection may be cut too."""
+        """Scrape, and require that no total has dipped. A scrape's own connection may be cut."""
 
         def get():
             with suppress(httpx.HTTPError):
                 return self.http.get("/stats", timeout=5).raise_for_status().json()
 
-        return wait_until(get, 120)
+        stats = wait_until(get, 120)
+        shown, self._shown = self._shown, {name: stats["totals"][name] for name in COUNTS}
+        assert all(shown[name] <= self._shown[name] for name in COUNTS), (
+            f"the totals fell from {shown} to {self._shown}"
+        )
+        return stats
+
+    def ids(self, kind):
+        return {process["id"] for process in self.stats()[kind]}
+
+    def wait_until_whole(self):
+        def is_whole():
+            views = [self.stats() for _ in range(2 * self.size[1])]
+            sizes = {(len(stats["workers"]), len(stats["routers"])) for stats in views}
+            if sizes == {self.size} and not any(stats["ledger_stale"] for stats in views):
+                return True
+            time.sleep(0.2)  # Scrapes take the cores that a starting replica needs.
+
+        wait_until(is_whole, 600, "every worker, every router and Redis")
+
+    # Faults.
 
     def kill_worker(self):
         self._lose("workers", self._busy_worker(), "KILL")
@@ -65,8 +157,10 @@ class Chaos:
         self._lose("workers", worker, "STOP")
         self.cluster.signal(worker, "CONT")
 
-    def kill_router(self):
-        self._lose("routers", self.random.choice(self.stats()["routers"]), "KILL")
+    def kill_router(self, unsaved_s=0):
+        router, started_s = self.random.choice(self._victims("routers")), time.monotonic()
+        self._lose("routers", router, "KILL")
+        self._deaths.append(Death(started_s, time.monotonic(), unsaved_s))
 
     def kill_redis(self):
         self.cluster.kill_redis()
@@ -90,123 +184,107 @@ class Chaos:
             self.cluster.deploy(num_workers=workers)
             wait_until(lambda workers=workers: len(self.stats()["workers"]) == workers, 600)
 
-    def redeploy(self):
-        def ids():
+    def redeploy(self, lingering=frozenset()):
+        """Replace every replica. Those in `lingering` have a request that they must end first."""
+        stats = self.stats()
+        old = (self.ids("workers") | self.ids("routers")) - lingering
+        self.cluster.deploy(max_running=stats["workers"][0]["max_running"] - 1)
+
+        def is_replaced():
+            time.sleep(0.2)
             stats = self.stats()
-            return {process["id"] for process in stats["workers"] + stats["routers"]}
+            ids = {process["id"] for process in stats["workers"] + stats["routers"]}
+            return not old & ids and len(ids - lingering) == sum(self.size)
 
-        old = ids()
-        self.cluster.deploy(max_running=self.random.randrange(64, 256))
-        wait_until(lambda: not old & ids(), 900)
+        wait_until(is_replaced, 1800, "new replicas in place of the old")
 
-    def _round(self, fault, min_requests):
-        before, told_before, done = self.stats()["totals"], self.told.copy(), Event()
-        results = []
+    def _victims(self, kind):
+        return [process for process in self.stats()[kind] if process["id"] not in self.spared]
 
-        def client(seed):
-            random = Random(seed)
-            while not done.is_set():
-                number = random.randrange(len(self.kinds))
-                try:
-                    results.append((number, *self._send(self.kinds[number])))
-                except (httpx.HTTPError, EOFError) as error:
-                    results.append((number, error, None))
+    def _busy_worker(self):
+        return max(self._victims("workers"), key=lambda worker: worker["num_running"])
 
-        with ThreadPoolExecutor(self.num_clients) as pool:
-            clients = [pool.submit(client, self.random.random()) for _ in range(self.num_clients)]
-            try:
-                wait_until(lambda: results, 120)
-                getattr(self, fault)()
-                wait_until(self._is_whole, 600)
-                wait_until(lambda: len(results) >= min_requests, 600)
-            finally:
-                done.set()
-        for finished in clients:
-            finished.result()
-        cut = [texts for _, texts, usage in results if usage is None]
-        assert len(cut) <= (self.num_clients if fault == "kill_router" else 0), (fault, cut)
-        assert all(isinstance(error, httpx.TransportError | EOFError) for error in cut), cut
+    def _lose(self, kind, process, signal_name):
+        self.cluster.signal(process, signal_name)
+        wait_until(lambda: process["id"] not in self.ids(kind), 60, f"{process} to be missed")
+
+    def _stay_stale(self):
+        wait_until(lambda: self.stats()["ledger_stale"], what="a stale ledger")
+        time.sleep(4)
+
+    # Checks.
+
+    def _check_cuts(self):
+        """Only a request that was open when a router died may be cut, and one for each client."""
+        cut = [reply for reply in self._replies if reply.cut_by]
+        unexplained = [it for it in cut if not any(death.may_cut(it) for death in self._deaths)]
+        assert not unexplained, [(it.sent_s, it.ended_s, it.cut_by) for it in unexplained[:20]]
+        assert len(cut) <= self.num_clients * len(self._deaths), [it.cut_by for it in cut]
         self.num_cut += len(cut)
-        for number, texts, usage in results:
-            if usage:
-                assert texts == self.expected[number], (fault, texts, self.expected[number])
-                self.told.update(usage)
-        self._check_books(before, self.told - told_before, len(cut))
 
-    def _check_books(self, before, told, num_cut):
+    def _check_books(self, before):
         def is_settled():
             keys = ("num_running", "num_waiting", "held_blocks", "booked")
             rows = [row for _ in range(2 * self.size[1]) for row in self.stats()["workers"]]
             return all(row["index_agrees"] and not any(row[key] for key in keys) for row in rows)
 
         wait_until(is_settled, 5, "no block to be held, and the index to agree")
+        told, most_over, most_under = Counter(), Counter(), Counter()
+        for reply in self._replies:
+            if reply.cut_by:
+                most_over.update(reply.most_counts)
+            else:
+                told.update(reply.counts)
+                if any(death.may_lose(reply) for death in self._deaths):
+                    most_under.update(reply.counts)
+        self.told.update(told)
         after = self.stats()["totals"]
-        longest = max(len(body["prompt"]) for body in self.kinds)
-        for name, most in zip(COUNTS, (1, longest, longest, 2 * MAX_TOKENS), strict=True):
+        for name in COUNTS:
             untold = after[name] - before[name] - told[name]
-            assert 0 <= untold <= num_cut * most, f"{name} is off by {untold}"
+            assert -most_under[name] <= untold <= most_over[name], f"{name} is off by {untold}"
+        # A router that lives books a cut request as one of these, so each was on a dead router.
+        for ending in ("abort", "error"):
+            assert after["endings"][ending] == before["endings"][ending], after["endings"]
+
+    # Requests.
 
     def _make_request(self, seed):
         random = Random(seed)
-        return {
-            "prompt": f"{words(random.randrange(3), 40)}. Once upon a time, {words(seed, 20)}",
-            "max_tokens": MAX_TOKENS,
-            "ignore_eos": True,
-            "n": random.choice([1, 1, 1, 2]),
-            "temperature": random.choice([0, 0.8]),
-            "seed": random.randrange(1000),
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+        return completion(
+            f"{words(random.randrange(3), 40)}. Once upon a time, {words(seed, 20)}",
+            max_tokens=16,
+            n=random.choice([1, 1, 1, 2]),
+            temperature=random.choice([0, 0.8]),
+            seed=random.randrange(1000),
+        )
 
-    def _send(self, body):
-        texts = [""] * body["n"]
-        with self.http.stream("POST", "/v1/completions", json=body) as response:
-            if response.is_server_error and "json" not in response.headers.get("content-type", ""):
-                raise EOFError  # A proxy's word for a router that died. Our own errors are JSON.
-            response.raise_for_status()
-            for line in filter(None, response.iter_lines()):
-                chunk = json.loads(line.removeprefix("data: "))
-                assert "error" not in chunk, chunk
-                for choice in chunk["choices"]:
-                    texts[choice["index"]] += choice["text"]
-                if usage := chunk.get("usage"):
-                    hit = usage["prompt_tokens_details"]["cached_tokens"]
-                    values = (1, usage["prompt_tokens"], hit, usage["completion_tokens"])
-                    return texts, dict(zip(COUNTS, values, strict=True))
-        raise EOFError
-
-    def _busy_worker(self):
-        return max(self.stats()["workers"], key=lambda worker: worker["num_running"])
-
-    def _lose(self, kind, process, signal_name):
-        self.cluster.signal(process, signal_name)
-        wait_until(lambda: process["id"] not in {other["id"] for other in self.stats()[kind]}, 60)
-
-    def _stay_stale(self):
-        wait_until(lambda: self.stats()["ledger_stale"])
-        time.sleep(4)
-
-    def _is_whole(self):
-        views = [self.stats() for _ in range(2 * self.size[1])]
-        sizes = {(len(stats["workers"]), len(stats["routers"])) for stats in views}
-        return sizes == {self.size} and not any(stats["ledger_stale"] for stats in views)
+    def _vary(self, body, random):
+        """A subclass may change here whatever leaves the text alone."""
+        return body
 
 
 def main():
     from tests.hosts.lab import Lab, Prometheus, enter_lab
 
+    parser = argparse.ArgumentParser(prog="make chaos ARGS=", description=__doc__)
+    known = ", ".join(Chaos.ON_HOSTS)
+    parser.add_argument("rounds", nargs="*", help=f"any of {known}; by default all")
+    parser.add_argument("--seed", type=int, default=0, help="draws the order and the victims")
+    options = parser.parse_args()
+    if unknown := set(options.rounds) - set(Chaos.ON_HOSTS):
+        parser.error(f"there is no round {min(unknown)!r}. The rounds are {known}.")
+    rounds = options.rounds or Chaos.ON_HOSTS
+
     enter_lab("tests.hosts.chaos")
     with Lab(workers=3, dtype="float32") as lab, Prometheus(lab) as prometheus:
-        chaos = Chaos(lab, seed=0, num_kinds=40, num_clients=12)
+        chaos = Chaos(lab, options.seed, num_kinds=40, num_clients=12)
         before = chaos.stats()["totals"]["prompt_tokens"]
-        chaos.run(Chaos.ON_HOSTS, min_requests=2000)
+        chaos.run(rounds, min_requests=225 * len(rounds))
         total = chaos.stats()["totals"]["prompt_tokens"]
         wait_until(lambda: prometheus.query("vllm:prefix_cache_queries_total") == [total])
-        resets = prometheus.query("resets(vllm:prefix_cache_queries_total[2h])")
-        assert resets == [0] and prometheus.query("max_over_time(warmfleet:ledger_stale[2h])") == [
-            1
-        ]
+        assert prometheus.query("resets(vllm:prefix_cache_queries_total[2h])") == [0]
+        if {"kill_redis", "freeze_redis"} & set(rounds):
+            assert prometheus.query("max_over_time(warmfleet:ledger_stale[2h])") == [1]
         print(
             f"Prometheus saw {total - before} prompt tokens and no dip; "
             f"completed responses told of {chaos.told['prompt_tokens']}."
