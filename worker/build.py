@@ -13,7 +13,13 @@ from warmfleet.worker.model.census import take_census
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.model.weights import Weights, load_weights, random_weights
-from warmfleet.worker.runner.memory import free_host_bytes, require, size_pools
+from warmfleet.worker.runner.memory import (
+    free_host_bytes,
+    grown_in_siblings,
+    note_size_without_pools,
+    require,
+    size_pools,
+)
 from warmfleet.worker.runner.runner import ModelRunner
 from warmfleet.worker.runner.warmup import warm_up
 from warmfleet.worker.sampling.sampler import Sampler
@@ -56,7 +62,10 @@ def assemble_engine(
     sampler = Sampler(config.folder, model.config.vocab_size, model.device, _sampling(config))
     trial = model.new_kv(1, block_size)
     free_gpu = _try_steps(config, ModelRunner(model, trial, block_size, sampler), model.config)
-    num_blocks, num_host_blocks = size_pools(config, trial.nbytes, free_host_bytes(), free_gpu)
+    note_size_without_pools()
+    num_blocks, num_host_blocks = size_pools(
+        config, trial.nbytes, free_host_bytes(), free_gpu, grown_in_siblings()
+    )
     kv = model.new_kv(num_blocks, block_size)
     decode_graphs = None
     if on_gpu if graphs is None else graphs:

@@ -1,6 +1,8 @@
+import multiprocessing
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import psutil
 import pytest
 
 from tests.tiny import save_tiny_model
+from tests.worker import small_host
 from tests.worker.real import request, run
 from warmfleet.kernels.reference import ReferenceKernels
 from warmfleet.worker.build import build_engine, random_engine
@@ -84,6 +87,32 @@ def test_a_model_or_a_cache_too_large_for_memory_is_refused_with_its_size(config
 )
 def test_pools_take_this_workers_share(settings, free_gpu, blocks):
     assert size_pools(EngineConfig(Path(), **settings), MIB, 8 * GIB, free_gpu) == blocks
+
+
+def test_a_worker_that_restarts_beside_a_full_one_gets_its_old_share():
+    one_parent = multiprocessing.get_context("forkserver")
+    one_parent.set_forkserver_preload([small_host.__name__])
+
+    def restart(cache_tokens=None):
+        with ProcessPoolExecutor(1, one_parent) as worker:
+            return worker.submit(small_host.start_worker, cache_tokens).result()
+
+    with ProcessPoolExecutor(1, one_parent) as other:
+        large = small_host.tokens_in(0.4 * small_host.HOST_BYTES)
+        other.submit(small_host.start_worker, large).result()
+        old_share = restart()
+        other.submit(small_host.fill_cache).result()
+        assert restart() == pytest.approx(old_share, rel=0.02)
+        assert restart(large) == large
+        with pytest.raises(ValueError, match="KV cache needs"):
+            restart(small_host.tokens_in(0.55 * small_host.HOST_BYTES))
+
+
+def test_a_share_is_never_more_than_is_free_however_the_others_have_grown():
+    config = EngineConfig(Path(), workers_on_host=2, cache_tokens=16 * 4096)
+    assert size_pools(config, MIB, 6 * GIB, None, 4 * GIB) == (4096, 0)
+    with pytest.raises(ValueError, match=r"needs 4\.00 GiB .* has 3\.00 GiB"):
+        size_pools(config, MIB, 3 * GIB, None, 7 * GIB)
 
 
 @pytest.mark.parametrize(

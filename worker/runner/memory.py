@@ -1,5 +1,8 @@
 """How much memory there is, and how many blocks of each tier to take from it."""
 
+import os
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -16,6 +19,8 @@ MIN_CACHE_TOKENS = 256  # A default smaller than this is an error: no real promp
 # The files for a control group's limit and usage, and the key of its reclaimable page cache.
 CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
 CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
+
+_NOTE = "warmfleet-size-without-pools"
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:
@@ -41,12 +46,58 @@ def _room_in_group(folder: Path, limit: str, usage: str, reclaimable: str) -> li
         return []
 
 
+def note_size_without_pools() -> None:
+    """Let the workers that start later see how much this one has grown since now."""
+    os.pwrite(_note(), _private_bytes(psutil.Process()).to_bytes(8), 0)
+
+
+def grown_in_siblings() -> int:
+    """The bytes by which this host's other workers have grown since they sized their pools.
+
+    A pool takes memory only as it fills, so its size says nothing of this. The workers of one host
+    are the children of one process, which under Ray is the raylet.
+    """
+    total, parent = 0, psutil.Process().parent()
+    for sibling in parent.children() if parent else []:
+        with suppress(OSError, psutil.Error):  # It has ended, or is another user's.
+            if sibling.pid != os.getpid() and (note := _read_note(sibling.pid)):
+                total += max(_private_bytes(sibling) - int.from_bytes(note), 0)
+    return total
+
+
+@cache
+def _note() -> int:
+    """A file with no path. Others read it through /proc, and it is gone when this process is."""
+    return os.memfd_create(_NOTE)
+
+
+def _read_note(process_id: int) -> bytes | None:
+    for link in Path(f"/proc/{process_id}/fd").iterdir():
+        with suppress(FileNotFoundError):  # It was closed just now.
+            if os.readlink(link).startswith(f"/memfd:{_NOTE}"):
+                return link.read_bytes()
+    return None
+
+
+def _private_bytes(process: psutil.Process) -> int:
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 def size_pools(
-    config: EngineConfig, block_bytes: int, free_host: int, free_gpu: int | None = None
+    config: EngineConfig,
+    block_bytes: int,
+    free_host: int,
+    free_gpu: int | None = None,
+    grown_in_siblings: int = 0,
 ) -> tuple[int, int]:
-    """Return the numbers of device and host blocks. `free_gpu` is what the cache may take."""
+    """Return the numbers of device and host blocks. `free_gpu` is what the cache may take.
+
+    What the other workers have grown by came out of their own shares, so it is counted back in
+    before dividing. A worker then gets the same share beside full ones as beside empty ones.
+    """
     block_size = config.scheduler.block_size
-    free_host //= config.workers_on_host
+    free_host = min((free_host + grown_in_siblings) // config.workers_on_host, free_host)
     share = int(free_host * HOST_SHARE) // block_bytes
     num_host_blocks = (config.host_cache_tokens or 0) // block_size
     if config.cache_tokens is not None:
