@@ -1,17 +1,18 @@
-# Each target does its own set-up. `make serve ARGS="MODEL --workers 2"` passes flags on.
-PYTHON ?= $(shell for p in python3 python3.11 python3.12; do \
-	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 12))' 2>/dev/null \
-	&& echo $$p && break; done)
+# Each target does its own set-up, with the first PYTHON that fits.
+# `make serve ARGS="MODEL --workers 2"` passes flags on.
+PYTHON ?= python3 python3.11 python3.12 python3.13
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: serve test lint bench simulation chaos soak clients cluster-test mixture-test gpu-check redis
+.PHONY: serve install test lint bench simulation chaos soak clients cluster-test mixture-test gpu-check redis
 
 serve: .venv/.serve
 	-@scripts/install-redis
 	@exec $(BIN)/warmfleet serve $(ARGS)
+
+install: .venv/.serve
 
 test: .venv/.test .venv/.samples redis
 	$(if $(ARGS),$(BIN)/pytest $(ARGS),scripts/run-tests)
@@ -40,7 +41,7 @@ clients: .venv/.test .venv/.samples .venv/.clients redis
 	WARMFLEET_CLIENTS=1 HF_HUB_OFFLINE=1 unshare --map-root-user --net \
 		sh -c 'ip link set lo up && exec "$$@"' - $(BIN)/pytest -s tests/clients $(ARGS)
 
-cluster-test: .venv/.test redis
+cluster-test: .venv/.test
 	$(BIN)/python -m tests.hosts.ray_up $(ARGS)
 
 mixture-test: .venv/.test redis
@@ -50,26 +51,26 @@ mixture-test: .venv/.test redis
 gpu-check: $(LINKS)
 	PYTHONPATH=build/links $(firstword $(wildcard $(BIN)/python) python3) -m benchmarks.gpu_check $(ARGS)
 
-redis: $(BIN)/python
+redis: $(BIN)/pip
 	@scripts/install-redis
 
-$(BIN)/python:
-	@test -n "$(PYTHON)" || { echo "warmfleet needs Python 3.11 or 3.12: set PYTHON." >&2; exit 1; }
-	$(PYTHON) -m venv .venv
+# A venv that failed halfway has a python, and no pip.
+$(BIN)/pip:
+	scripts/make-venv .venv $(PYTHON)
 
-.venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.serve: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) .
 	@touch $@
 
-.venv/.test: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.test: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[test,lint]'
 	@touch $@ .venv/.serve
 
-.venv/.samples: scripts/install-samples | $(BIN)/python
+.venv/.samples: scripts/install-samples | $(BIN)/pip
 	scripts/install-samples
 	@touch $@
 
-.venv/.clients: tests/clients/install | $(BIN)/python
+.venv/.clients: tests/clients/install | $(BIN)/pip
 	tests/clients/install
 	@touch $@
 

@@ -1,6 +1,7 @@
 """Secrets. Each comes from a variable NAME, or from the file that NAME_FILE points to."""
 
 import os
+import re
 from pathlib import Path
 
 from warmfleet.cluster.settings import Settings, SetupError
@@ -19,7 +20,10 @@ def read_secret(name: str) -> str | None:
 
 
 def load_keyring(settings: Settings) -> Keyring:
-    sources = [read_secret(API_KEYS), settings.api_key_file and _read(settings.api_key_file)]
+    sources = [
+        _unquote(read_secret(API_KEYS) or ""),
+        settings.api_key_file and _read(settings.api_key_file),
+    ]
     texts = [text for text in sources if text]
     try:
         keyring = Keyring.parse("\n".join(texts))
@@ -28,6 +32,12 @@ def load_keyring(settings: Settings) -> Keyring:
     if texts and keyring.is_open:
         raise SetupError("The API keys hold only comments, which would leave the server open.")
     return keyring
+
+
+def _unquote(text: str) -> str:
+    """kubectl keeps the quotes of an env file that was written for a shell."""
+    match = re.fullmatch(r"([\"'])(.+)\1", text, re.DOTALL)
+    return match[2] if match else text
 
 
 def _read(path: Path) -> str:

@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f configs/Dockerfile -t warmfleet .
-FROM python:3.12-slim
+FROM python:3.13-slim
 # Triton needs a C compiler, and KubeRay's probes need wget.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/*
@@ -11,3 +11,5 @@ COPY router /src/router
 COPY worker /src/worker
 RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
 ENV RAY_USAGE_STATS_ENABLED=0
+# Each request logs a line, and Ray rotates a replica's log only if this is set.
+ENV RAY_ROTATION_MAX_BYTES=67108864

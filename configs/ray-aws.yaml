@@ -31,7 +31,7 @@ available_node_types:
 # Triton compiles a small launcher with the machine's own C compiler.
 initialization_commands:
   - sudo apt-get -o DPkg::Lock::Timeout=300 update -qq
-  - sudo apt-get -o DPkg::Lock::Timeout=300 install -y -qq python3-venv python3-dev gcc
+  - sudo apt-get -o DPkg::Lock::Timeout=300 install -y -qq python3-dev gcc
 
 # Run `ray up` from the root of this repository. docs/deployment.md describes ~/.warmfleet.env.
 file_mounts:

@@ -38,6 +38,8 @@ spec:
                 # It is the highest request_timeout_s. A router's port would else be held as long.
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "1000000"}
                 - {name: RAY_SERVE_PORT_QUARANTINE_S, value: "150"}
+                # A cold or busy machine starts slowly, and Serve would give up on its proxy.
+                - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "60"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

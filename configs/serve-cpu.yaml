@@ -14,6 +14,8 @@ controller_options:
       # the highest request_timeout_s. A router's port would else be held back for as long.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "1000000"
       RAY_SERVE_PORT_QUARANTINE_S: "150"
+      # A cold or busy machine starts slowly, and Serve would give up on its proxy.
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
 
 applications:
   - name: warmfleet

@@ -1,4 +1,7 @@
-"""Three hosts made of namespaces, brought up with the files in configs/ as an operator would."""
+"""Three hosts made of namespaces, brought up with the files in configs/.
+
+They share this machine's files, and so its warmfleet. bare_hosts.py makes hosts that have none.
+"""
 
 import os
 import secrets
@@ -28,7 +31,8 @@ def enter_lab(module):
             RAY_USAGE_STATS_ENABLED="0",
         )
         rig = ROOT / "tests/hosts/fake-hosts"
-        os.execv(rig, [rig, "--share", hub.HF_HOME, "3", "--", sys.executable, "-m", module])
+        again = [sys.executable, "-m", module, *sys.argv[1:]]
+        os.execv(rig, [rig, "--share", hub.HF_HOME, "3", "--", *again])
 
 
 def run(*command, **options):
@@ -38,16 +42,18 @@ def run(*command, **options):
 
 
 class Lab:
-    def __init__(self, **args):
+    def __init__(self, env=None, **args):
+        """`env` goes into each host's env file, and `args` into the Serve config."""
         self.head, *self._others = os.environ["FAKE_HOSTS"].split()
         self.url = f"http://{self.head}:8000"
         self._args = {"cache_tokens": 8192, "threads": 1, **args}
-        self._password = secrets.token_hex(8)
+        self.redis_password = secrets.token_hex(8)
+        self._env = {"HF_HOME": hub.HF_HOME, "HF_HUB_OFFLINE": 1, **(env or {})}
         self._cluster_file = Path.home() / "cluster.yaml"
 
     def __enter__(self):
-        values = {"WARMFLEET_REDIS_PASSWORD": self._password, "HF_HOME": hub.HF_HOME}
-        lines = [f"{name}={value}\n" for name, value in {**values, "HF_HUB_OFFLINE": 1}.items()]
+        values = {"WARMFLEET_REDIS_PASSWORD": self.redis_password, **self._env}
+        lines = [f"{name}={value}\n" for name, value in values.items()]
         (Path.home() / ".warmfleet.env").write_text("".join(lines))
         config = yaml.safe_load((ROOT / "configs/ray-ssh.yaml").read_text())
         config["provider"].update(head_ip=self.head, worker_ips=self._others)
@@ -91,10 +97,10 @@ class Lab:
         self.signal_redis("KILL")
 
     def start_redis(self):
-        self.ssh(self.head, "redis-server ~/warmfleet-redis/redis.conf")
+        self.ssh(self.head, "bash ~/warmfleet/configs/node.sh redis")
 
     def empty_redis(self):
-        command = f"REDISCLI_AUTH={shlex.quote(self._password)} redis-cli -p 6380 flushall"
+        command = f"REDISCLI_AUTH={shlex.quote(self.redis_password)} redis-cli -p 6380 flushall"
         assert self.ssh(self.head, command).strip() == "OK"
 
     def cut_off(self, host, seconds):
