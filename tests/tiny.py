@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SHAPE = {
@@ -54,6 +55,16 @@ def save_tiny_model(
         Path(folder), max_shard_size=max_shard_size, save_original_format=not fused
     )
     return model.eval()
+
+
+def save_character_tokenizer(folder, characters):
+    """Write and return a tokenizer with one token for each of these ASCII characters."""
+    splitter = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    names = [splitter.pre_tokenize_str(character)[0][0] for character in characters]
+    tokenizer = Tokenizer(models.BPE({name: token for token, name in enumerate(names)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
 
 
 def edit_config(folder, **changes):
