@@ -11,5 +11,7 @@ COPY router /src/router
 COPY worker /src/worker
 RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
 ENV RAY_USAGE_STATS_ENABLED=0
+# At Ray's 15, any other busy process starves the replicas.
+ENV RAY_worker_niceness=0
 # Each request logs a line, and Ray rotates a replica's log only if this is set.
 ENV RAY_ROTATION_MAX_BYTES=67108864

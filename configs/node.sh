@@ -8,6 +8,7 @@ read_env ~/.warmfleet.env
 export PATH=~/warmfleet-venv/bin:$PATH:~/warmfleet/.venv/redis/bin
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled://
 export RAY_enable_autoscaler_v2=0 # The newer autoscaler stalls on machines reached over ssh.
+export RAY_worker_niceness=0      # At Ray's 15, any other busy process starves the replicas.
 # Each request logs a line, and Ray rotates a replica's log only if this is set.
 export RAY_ROTATION_MAX_BYTES=${RAY_ROTATION_MAX_BYTES:-67108864}
 ulimit -Sn hard                   # Each stream holds sockets, and a login gets only 1,024 files.

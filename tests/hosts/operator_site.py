@@ -87,8 +87,8 @@ class Site:
 
     def start_release(self):
         """It has no `make install`, and no command that waits for the other machines."""
-        with self._env_file.open("a") as file:  # Its configs lack this, and the hosts are slow.
-            file.write("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60\n")
+        with self._env_file.open("a") as file:  # Its configs lack these, and the hosts are slow.
+            file.write("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60\nRAY_worker_niceness=0\n")
         self.terminal.paste(
             "make .venv/.serve && source .venv/bin/activate && CLUSTER=configs/ray-ssh.yaml && "
             "SERVE=configs/serve-cpu.yaml && ray up -y $CLUSTER"
