@@ -21,9 +21,12 @@ def pressure(load: Load, capacity: Capacity) -> float:
 
 def wanted_workers(pressures: Collection[float], target: int) -> int:
     """At most double at a time, since a queue that has built up overstates the lasting need."""
-    if len(pressures) < target:
-        return target  # Some are still starting, and will take their share.
-    return min(max(math.ceil(sum(pressures)), 1), 2 * target)
+    if not pressures:
+        return target
+    # Workers that are still starting will take their share, so none are added meanwhile. The fleet
+    # may still shrink, since one that cannot start is starting for ever.
+    most = target if len(pressures) < target else 2 * target
+    return min(max(math.ceil(sum(pressures)), 1), most)
 
 
 def policy(context: Any) -> tuple[int, dict[str, Any]]:

@@ -20,7 +20,8 @@ from ray.serve.request_router import RequestRouter
 
 from warmfleet.cluster import environment, model_files
 from warmfleet.cluster.autoscaling import pressure
-from warmfleet.cluster.link.connection import Address, Credentials, Process
+from warmfleet.cluster.link.connection import Credentials
+from warmfleet.cluster.link.messages import Address, Process
 from warmfleet.cluster.model_files import KnownConfig, ModelFolder
 from warmfleet.cluster.router_side.fleet import Fleet
 from warmfleet.cluster.settings import Settings

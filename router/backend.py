@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+from warmfleet.router.counting.stats import Stats
 from warmfleet.worker.protocol import Output, PromptScores, Sampling
 
 
@@ -67,8 +68,12 @@ class Job:
 class Stream(Protocol):
     """A job in flight. It outlives the loss of a worker, and must be closed."""
 
-    worker_id: str  # Both are as first admitted, and are set once `read` has returned.
-    sources: Sources
+    @property
+    def worker_id(self) -> str:
+        """This and `sources` are as first admitted, and are set once `read` has returned."""
+
+    @property
+    def sources(self) -> Sources: ...
 
     async def read(self) -> list[PromptScores | Output]:
         """Wait for news and return all there is; [] once every choice has ended. May refuse."""
@@ -102,7 +107,7 @@ class Backend(Protocol):
     async def metrics(self) -> bytes:
         """The whole cluster's figures, in Prometheus's text format."""
 
-    async def stats(self, tenant: str | None) -> dict[str, Any]:
+    async def stats(self, tenant: str | None) -> Stats:
         """The body of /stats, with one tenant's totals, or with everyone's for None."""
 
 

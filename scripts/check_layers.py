@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _CLUSTER = ("warmfleet.cluster", "ray", "redis")
-_NOT_ON_A_BARE_MACHINE = (*_CLUSTER, "warmfleet.router", "fastapi", "pydantic", "msgpack")
+_NOT_ON_A_BARE_MACHINE = (*_CLUSTER, "warmfleet.router", "fastapi", "pydantic", "msgspec")
 LAYERS = ("kernels", "worker", "router", "cluster")
 FORBIDDEN = {
     "kernels": (*_NOT_ON_A_BARE_MACHINE, "warmfleet.worker"),

@@ -65,6 +65,7 @@ class Engine:
         self.groups: dict[int, SeqGroup] = {}
         self._config = config
         self._sequence_ids = count()
+        self._displaced_ids = count(-(1 << 62))  # A lower id is an earlier arrival.
         self._in_flight: deque[Schedule] = deque()
         self._progress = Progress([], [], [], [], [])
 
@@ -101,7 +102,7 @@ class Engine:
             return
         group = self.groups[request.id] = SeqGroup(request)
         for choice in sorted(request.choices, key=lambda choice: len(choice.resumed)):
-            sequence_id = next(self._sequence_ids)
+            sequence_id = next(self._displaced_ids if request.displaced else self._sequence_ids)
             group.seqs[choice.number] = Seq(sequence_id, group, choice, self.capacity.max_model_len)
         first, *first.attached = group.seqs.values()
         self.scheduler.enqueue(first)
@@ -216,7 +217,7 @@ class Engine:
                 f"but a prompt of {num_tokens} tokens and its answer need at least {needed}."
             )
             return Failure(request.id, "invalid", message)
-        if len(self.scheduler.waiting) >= self._config.max_waiting:
+        if len(self.scheduler.waiting) >= self._config.max_waiting and not request.displaced:
             message = f"The worker's queue is full: it holds {self._config.max_waiting} requests."
             return Failure(request.id, "overloaded", message)
         return None

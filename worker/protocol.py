@@ -1,6 +1,7 @@
 """What routers and workers say to each other, and the block hash that both compute.
 
-Messages are named tuples of plain values, so they are frozen and pack as msgpack arrays.
+These are named tuples of plain values, so they are frozen and pack as msgpack arrays. They travel
+inside the messages of `cluster/link/messages.py`, which says how a field may be added.
 """
 
 from array import array
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Literal, NamedTuple
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 FinishReason = Literal["stop", "length"]
 
@@ -81,6 +82,7 @@ class Request(NamedTuple):
     cache_prompt: bool = True  # False neither reads the cache nor adds to it.
     retain_s: float = 0.0  # Keep the prefix ahead of others for this long.
     retain_tokens: int | None = None  # How much of it to keep; None is the whole prompt.
+    displaced: bool = False  # Another worker had begun it, so it goes before those that wait here.
 
 
 class Score(NamedTuple):
@@ -139,7 +141,7 @@ class Load(NamedTuple):
     host_blocks: int = 0
     total_preemptions: int = 0
     prefill_tokens_per_s: float = 0.0  # Measured; 0 until there is a measurement.
-    pull_tokens_per_s: float = 0.0  # Likewise, for KV that this worker pulled from peers.
+    pull_tokens_per_s: float = 0.0  # Likewise for pulls, with the time to compute what they missed.
 
 
 class Recomputed(NamedTuple):

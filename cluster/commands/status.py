@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated, cast
 
 import typer
 from rich.console import Console, Group, RenderableType
@@ -14,6 +14,7 @@ from rich.text import Text
 from typer import Argument, Option
 
 from warmfleet.cluster.commands.remote import DEFAULT_URL, Remote, RemoteError, printable
+from warmfleet.router.counting.stats import Stats, Summary, WorkerStats
 
 INTERVAL_S = 1.0
 BAR_WIDTH = 20
@@ -26,8 +27,6 @@ SOURCES = {
     "elsewhere": ("yellow", "cached only on another worker"),
     "required": ("white", "a last token, or opted out"),
 }
-
-Stats = dict[str, Any]
 
 
 def status(
@@ -66,7 +65,7 @@ def _fetch(remote: Remote) -> Stats:
     stats = asyncio.run(remote.get("/stats"))
     if not isinstance(stats, dict) or not {"totals", "workers", "advice"} <= stats.keys():
         raise RemoteError(f"{remote.url} is not a warmfleet server")
-    return stats
+    return cast(Stats, stats)
 
 
 def render(stats: Stats, earlier: Stats) -> RenderableType:
@@ -90,7 +89,7 @@ def render(stats: Stats, earlier: Stats) -> RenderableType:
     )
 
 
-def _sources(totals: Stats) -> Table:
+def _sources(totals: Summary) -> Table:
     table = _table("Source", "Tokens", "Share")
     for name, (color, meaning) in SOURCES.items():
         share = totals["sources"][name] / max(totals["prompt_tokens"], 1)
@@ -99,7 +98,7 @@ def _sources(totals: Stats) -> Table:
     return table
 
 
-def _workers(workers: list[Stats]) -> Table:
+def _workers(workers: list[WorkerStats]) -> Table:
     table = _table("Worker", "Node", "Device", "Running", "Waiting", "KV held", "Cached", "Host")
     for worker in workers:
         name = f"{worker['id']} (draining)" if worker["draining"] else worker["id"]

@@ -1,17 +1,26 @@
-"""Puts flights on workers, hands them their news, and moves them when a worker is lost."""
+"""Puts flights on workers, hands them their news, and moves them when a worker is lost.
 
-import time
-from collections.abc import Awaitable, Callable, Sequence
+It has no socket and no timer. Its owner passes on what workers say, and calls `beat` at each
+heartbeat.
+"""
+
+from collections.abc import Callable, Sequence
 from itertools import count
 
-from warmfleet.cluster.link.packing import pack_request
+from warmfleet.cluster.link.messages import Abort, Beat, Peers, Process, Status, StepNews, Submit
 from warmfleet.cluster.router_side.flight import Flight, Leg
 from warmfleet.cluster.router_side.worker_client import WorkerClient
 from warmfleet.router.backend import Refusal
 from warmfleet.router.counting.ledger import Ledger
+from warmfleet.router.routing.announcements import IndexFollower
 from warmfleet.router.routing.placement import Placer
 from warmfleet.worker.protocol import Failure, Progress
 
+# Silence is counted in beats, so that this router's own stalls blame nobody.
+_LOST_AFTER_BEATS = 12
+# A flight that has lost a worker avoids those that are this quiet. Otherwise a router that is cut
+# off would try one dead link after another, and blame the flight for each.
+_QUIET_AFTER_BEATS = 4
 # A request that has lost two workers with no token in between may be what kills them. Suspects
 # go one at a time, so that the next death blames the right one, and that death fails it.
 _SUSPECT_AFTER_LOSSES = 2
@@ -25,85 +34,34 @@ def _overloaded(message: str) -> Refusal:
 class Dispatcher:
     """Owns the question of where each open flight is: on one worker, or parked until one is free.
 
-    Every placement that it books is finished exactly once, in `ground`.
+    Every placement that it books is finished exactly once, in `ground`. An answer that has begun is
+    never refused for want of room, and no new arrival passes a flight that is parked for room.
     """
 
     def __init__(
-        self,
-        placer: Placer,
-        ledger: Ledger,
-        max_waiting: int,
-        settle: Callable[[Flight], Awaitable[None]],
+        self, placer: Placer, ledger: Ledger, max_waiting: int, clock: Callable[[], float]
     ) -> None:
         self.ledger = ledger
+        self.clock = clock
+        self.follower = IndexFollower(placer.index)
         self.workers: dict[str, WorkerClient] = {}
+        self.fleet_was_whole = False
         self._placer = placer
         self._max_waiting = max_waiting
-        self._settle = settle
         self._legs: dict[int, Leg] = {}
         self._leg_ids = count()
         self._parked: dict[Flight, float] = {}  # Those with no worker to go to, and since when.
         self._suspect: Flight | None = None
 
-    def add_worker(self, worker: WorkerClient) -> None:
-        self.workers[worker.id] = worker
-        self._placer.add_worker(worker.id, worker.capacity)
+    @property
+    def routers(self) -> set[Process]:
+        """Every router that some worker is linked to."""
+        return {router for worker in self.workers.values() for router in worker.status.routers}
 
-    def lose_worker(self, worker: WorkerClient) -> None:
-        del self.workers[worker.id]
-        flights = [leg.flight for leg in self._legs.values() if leg.worker is worker]
-        for flight in flights:
-            self.ground(flight)
-        self._placer.remove_worker(worker.id)
-        for flight in flights:
-            flight.lost_workers += 1
-            if flight.lost_workers <= _SUSPECT_AFTER_LOSSES:
-                self.send(flight)
-            else:  # Not a status that clients retry.
-                message = f"{flight.lost_workers} workers in a row were lost on this request."
-                flight.fail(Refusal(422, message, code="request_kills_workers"))
-
-    def retry_parked(self, trouble: str = "") -> None:
-        """With `trouble`, the reason why no worker is coming, only begun answers keep waiting."""
-        now_s = time.monotonic()
-        for flight, since_s in list(self._parked.items()):
-            flight.refused_by.clear()
-            if now_s - since_s > _MAX_WAIT_FOR_WORKER_S or (trouble and not flight.is_admitted):
-                message = f"No worker is up. {trouble}".strip()
-                flight.fail(Refusal(503, message, code="no_worker", retry_after_s=10))
-            else:
-                self.send(flight)
-
-    def send(self, flight: Flight) -> None:
-        """Send a flight to a worker. With none to be had, it waits here or is refused."""
-        is_suspect = flight.lost_workers >= _SUSPECT_AFTER_LOSSES
-        if is_suspect and self._suspect and self._suspect.lost_workers:
-            self._park(flight)
-            return
-        job = flight.job
-        leaving = {worker.id for worker in self.workers.values() if worker.status.draining}
-        full = flight.refused_by | {w.id for w in self.workers.values() if self._is_full(w)}
-        placement = self._placer.place(
-            flight.hashes,
-            len(job.tokens),
-            time.monotonic(),
-            cache_prompt=job.cache_prompt,
-            exclude=leaving | full,
-        )
-        if placement:
-            self._parked.pop(flight, None)
-            self._suspect = flight if is_suspect else self._suspect
-            worker = self.workers[placement.worker_id]
-            flight.leg = leg = Leg(next(self._leg_ids), flight, worker, placement)
-            self._legs[leg.id] = leg
-            holder = self.workers[placement.pull_from].address if placement.pull_from else None
-            request = pack_request(flight.request(leg.id))
-            worker.link.send("submit", request, holder, placement.pull_blocks)
-        elif len(leaving) == len(self.workers) or flight.is_admitted or flight in self._parked:
-            self._park(flight)
-        else:
-            limit = f"max_waiting is {self._max_waiting}"
-            flight.fail(_overloaded(f"Every worker's queue is full ({limit}). Try again shortly."))
+    def submit(self, flight: Flight) -> None:
+        """Send a new flight to a worker. With none to be had, it waits here or is refused."""
+        if not (self._send_parked() and self._send(flight)):
+            self._park_or_refuse(flight)
 
     def ground(self, flight: Flight) -> None:
         """Take a flight off its worker, or out of the parked ones."""
@@ -115,14 +73,142 @@ class Dispatcher:
             del self._legs[leg.id]
             self._placer.finish(leg.placement)
             if flight.is_unfinished:
-                leg.worker.link.send("abort", leg.id, None)
+                leg.worker.link.send(Abort(leg.id))
 
-    async def settle(self, flight: Flight) -> None:
-        await self._settle(flight)
+    def add_worker(self, worker: WorkerClient) -> None:
+        self.workers[worker.id] = worker
+        self._placer.add_worker(worker.id, worker.capacity)
 
-    def deliver(self, received: Sequence[int], progress: Progress) -> None:
+    def lose_worker(self, worker: WorkerClient) -> None:
+        """Move a worker's flights to others, once its link has closed."""
+        del self.workers[worker.id]
+        flights = [leg.flight for leg in self._legs.values() if leg.worker is worker]
+        for flight in flights:
+            self.ground(flight)
+        self._placer.remove_worker(worker.id)
+        self.follower.forget_resets(worker.id)
+        for flight in flights:
+            flight.lost_workers += 1
+            if flight.lost_workers <= _SUSPECT_AFTER_LOSSES:
+                self._move(flight)
+            else:  # Not a status that clients retry.
+                message = f"{flight.lost_workers} workers in a row were lost on this request."
+                flight.fail(Refusal(422, message, code="request_kills_workers"))
+
+    def hear(self, worker: WorkerClient, message: StepNews | Status) -> None:
+        worker.silent_beats = 0
+        if isinstance(message, Status):
+            self._take_status(worker, message)
+        else:
+            worker.load = message.load
+            self._placer.report(worker.id, message.load)
+            self._deliver(message.received, message.progress)
+
+    def beat(self, trouble: str = "") -> None:
+        """With `trouble`, the reason why no worker is coming, only begun answers keep waiting."""
+        for worker in list(self.workers.values()):
+            self._send_beat(worker)
+            worker.silent_beats += 1
+            if worker.silent_beats > _LOST_AFTER_BEATS:
+                worker.link.close()
+        self._placer.set_routers(self.ledger.router_id, [router.id for router in self.routers])
+        now_s = self.clock()
+        for flight, since_s in list(self._parked.items()):
+            flight.refused_by.clear()
+            if now_s - since_s > _MAX_WAIT_FOR_WORKER_S or (trouble and not flight.is_admitted):
+                message = f"No worker is up. {trouble}".strip()
+                flight.fail(Refusal(503, message, code="no_worker", retry_after_s=10))
+        self._send_parked()
+
+    # Sending.
+
+    def _send(self, flight: Flight) -> bool:
+        """Send a flight to the best worker that may take it, if there is one."""
+        job = flight.job
+        unfit = {worker.id for worker in self.workers.values() if not self._fits(flight, worker)}
+        placement = self._placer.place(
+            flight.hashes,
+            len(job.tokens),
+            self.clock(),
+            cache_prompt=job.cache_prompt,
+            exclude=unfit,
+        )
+        if placement is None:
+            return False
+        self._parked.pop(flight, None)
+        if flight.lost_workers >= _SUSPECT_AFTER_LOSSES:
+            self._suspect = flight
+        worker = self.workers[placement.worker_id]
+        flight.leg = leg = Leg(next(self._leg_ids), flight, worker, placement)
+        self._legs[leg.id] = leg
+        holder = self.workers[placement.pull_from].address if placement.pull_from else None
+        worker.link.send(Submit(flight.request(leg.id), holder, placement.pull_blocks))
+        return True
+
+    def _fits(self, flight: Flight, worker: WorkerClient) -> bool:
+        if worker.status.draining or worker.id in flight.refused_by:
+            return False
+        if flight.lost_workers and worker.silent_beats >= _QUIET_AFTER_BEATS:
+            return False
+        return flight.is_admitted or not self._is_full(worker)
+
+    def _is_full(self, worker: WorkerClient) -> bool:
+        room = worker.capacity.max_running + self._max_waiting
+        return (
+            worker.load.num_waiting >= self._max_waiting
+            or self._placer.num_booked(worker.id) >= room
+        )
+
+    def _is_held_back(self, flight: Flight) -> bool:
+        """Whether this is a suspect, and another suspect has yet to prove itself harmless."""
+        is_suspect = flight.lost_workers >= _SUSPECT_AFTER_LOSSES
+        return is_suspect and self._suspect is not None and self._suspect.lost_workers > 0
+
+    def _move(self, flight: Flight) -> None:
+        """Find another worker for a flight that one has dropped."""
+        if self._is_held_back(flight):
+            self._park(flight)
+        elif not self._send(flight):
+            self._park_or_refuse(flight)
+
+    def _send_parked(self) -> bool:
+        """Send parked flights in turn, begun answers first. False if one finds no worker."""
+        in_turn = sorted(self._parked, key=lambda flight: not flight.is_admitted)
+        return all(self._is_held_back(flight) or self._send(flight) for flight in in_turn)
+
+    def _park_or_refuse(self, flight: Flight) -> None:
+        staying = [worker for worker in self.workers.values() if not worker.status.draining]
+        are_full = all(w.id in flight.refused_by or self._is_full(w) for w in staying)
+        if staying and are_full and not flight.is_admitted:
+            limit = f"max_waiting is {self._max_waiting}"
+            flight.fail(_overloaded(f"Every worker's queue is full ({limit}). Try again shortly."))
+        else:
+            self._park(flight)
+
+    def _park(self, flight: Flight) -> None:
+        if flight.is_admitted or len(self._parked) < self._max_waiting:
+            self._parked[flight] = self.clock()
+        else:
+            flight.fail(_overloaded(f"{len(self._parked)} requests already wait for a worker."))
+
+    def _send_beat(self, worker: WorkerClient) -> None:
+        worker.link.send(Beat(self.fleet_was_whole, worker.status.last_reset))
+
+    # Hearing.
+
+    def _take_status(self, worker: WorkerClient, status: Status) -> None:
+        earlier, worker.status = worker.status, status
+        if status.last_reset != earlier.last_reset:
+            self._placer.forget(worker.id)
+            self.follower.take_reset(worker.id, status.last_reset)
+            self._send_beat(worker)  # The worker confirms a reset once every router knows of it.
+        if status.draining:
+            staying = [w.address for w in self.workers.values() if not w.status.draining]
+            worker.link.send(Peers(staying))
+
+    def _deliver(self, received: Sequence[int], progress: Progress) -> None:
         """Hand out one step's news. What concerns a flight that has left is dropped."""
-        legs, placer, now_s = self._legs, self._placer, time.monotonic()
+        legs, placer, now_s = self._legs, self._placer, self.clock()
         for leg_id in received:
             if leg := legs.get(leg_id):
                 placer.received(leg.placement)
@@ -148,21 +234,6 @@ class Dispatcher:
         if failure.kind == "invalid":
             leg.flight.fail(Refusal(400, failure.message))
             return
-        if failure.kind == "draining":
-            leg.worker.status = leg.worker.status._replace(draining=True)
         leg.flight.refused_by.add(leg.worker.id)
         self.ground(leg.flight)
-        self.send(leg.flight)
-
-    def _is_full(self, worker: WorkerClient) -> bool:
-        room = worker.capacity.max_running + self._max_waiting
-        return (
-            worker.load.num_waiting >= self._max_waiting
-            or self._placer.num_booked(worker.id) >= room
-        )
-
-    def _park(self, flight: Flight) -> None:
-        if flight in self._parked or flight.is_admitted or len(self._parked) < self._max_waiting:
-            self._parked.setdefault(flight, time.monotonic())
-        else:
-            flight.fail(_overloaded(f"{len(self._parked)} requests already wait for a worker."))
+        self._move(leg.flight)

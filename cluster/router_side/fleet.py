@@ -1,53 +1,42 @@
-"""The fleet as one router sees it: its links to the workers, and the figures of the whole."""
+"""The fleet as one router sees it: the parts of a router, joined to the clock and the network."""
 
 import asyncio
 import logging
 import time
 from array import array
-from collections.abc import Collection
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import cast
 
-from warmfleet.cluster.link.connection import (
-    HEARTBEAT_S,
-    LINK_ERRORS,
-    Address,
-    Credentials,
-    LinkRefused,
-    Process,
-)
-from warmfleet.cluster.link.packing import unpack_progress
+from warmfleet.cluster.background import Background
+from warmfleet.cluster.link.connection import HEARTBEAT_S, Credentials
+from warmfleet.cluster.link.messages import Address, Process, Reset
+from warmfleet.cluster.router_side.books import Books
 from warmfleet.cluster.router_side.dispatcher import Dispatcher
 from warmfleet.cluster.router_side.flight import Flight
+from warmfleet.cluster.router_side.links import WorkerLinks
 from warmfleet.cluster.router_side.recorder import TraceRecorder
-from warmfleet.cluster.router_side.worker_client import Status, WorkerClient
+from warmfleet.cluster.router_side.stream import FlightStream
+from warmfleet.cluster.router_side.worker_client import WorkerClient
 from warmfleet.cluster.settings import Settings
 from warmfleet.cluster.store.client import Store
-from warmfleet.cluster.store.index_store import IndexFollower
-from warmfleet.cluster.store.ledger_store import LedgerStore
+from warmfleet.cluster.store.index_store import follow
 from warmfleet.router.backend import Job, Refusal
 from warmfleet.router.counting import metrics
 from warmfleet.router.counting.advice import advise
-from warmfleet.router.counting.ledger import Ledger, Record, Totals, add_up, merge, summarize
+from warmfleet.router.counting.ledger import Ledger, summarize
+from warmfleet.router.counting.stats import ProcessStats, Stats, Summary, WorkerStats
 from warmfleet.router.routing.hashing import hash_prompt
 from warmfleet.router.routing.placement import Placer
-from warmfleet.worker.protocol import Load, root_hash
+from warmfleet.worker.protocol import root_hash
 
 log = logging.getLogger(__name__)
 
-_WORKER_SILENT_BEATS = 12  # Counted in beats, so that this router's own stalls blame nobody.
-_RECONNECT_S = 0.5
 _RESET_TIMEOUT_S = 30.0
-_NUM_RELAYS = 3
 _LOG_EVERY_S = 10.0
 
 
 class Fleet:
-    """The `Backend` of a router. It owns the links, the placer, the ledger and their tasks.
-
-    It keeps one link to every worker that Serve lists. When a link closes or falls silent, the
-    dispatcher is told, and moves that worker's flights.
-    """
+    """The `Backend` of a router. It owns the dispatcher, the links, the books and their tasks."""
 
     def __init__(
         self,
@@ -56,48 +45,39 @@ class Fleet:
         credentials: Credentials,
         store: Store,
         max_model_len: int,  # Until a worker states its own.
+        clock: Callable[
+            [], float
+        ] = time.monotonic,  # Serve's event loop counts whole milliseconds.
     ) -> None:
+        self.start_error = ""  # Why the last worker did not start, if its owner knows.
         self._process = process
         self._settings = settings
-        self._credentials = credentials
+        self._identity = credentials.identity
         self._store = store
-        self.max_model_len = max_model_len
-        self._ledger = Ledger(process.id)
-        self._ledger_store = LedgerStore(store, self._ledger)
+        self._max_model_len = max_model_len
+        self._tasks = Background()
         self._placer = Placer(settings.block_size, settings.routing, settings.kv_pull)
-        self._dispatcher = Dispatcher(
-            self._placer, self._ledger, settings.max_waiting, self._settle
-        )
+        self._dispatcher = Dispatcher(self._placer, Ledger(process.id), settings.max_waiting, clock)
         self._workers = self._dispatcher.workers
-        self._addresses: Collection[Address] = ()
-        self._keepers: dict[Address, asyncio.Task[None]] = {}
-        self._refusals: dict[Address, str] = {}  # Why each worker that is up cannot be used
-        self.start_error = ""  # Why the last worker did not start, if its owner knows
-        self._was_whole = False
+        self._links = WorkerLinks(process, credentials, self._dispatcher, self._tasks)
+        self._books = books = Books(store, self._dispatcher, self._links)
         path = settings.record_trace
         self._recorder = TraceRecorder(path, settings.block_size) if path else None
-        follower = IndexFollower(store, self._placer.index)
-        jobs = (self._beat(), self._relay(), self._log(), self._ledger_store.run(), follower.run())
-        self._tasks = [asyncio.create_task(job) for job in jobs]
+        following = follow(store, self._dispatcher.follower)
+        for job in (self._beat(), self._log(), books.relay(), books.stored.run(), following):
+            self._tasks.start(job)
+
+    # What the replica calls.
 
     async def close(self) -> None:
-        await asyncio.gather(self._ledger_store.refresh(), self._exchange_records())
-        tasks = [*self._tasks, *self._keepers.values()]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await self._books.close()
+        await asyncio.gather(*self._tasks.cancel(), return_exceptions=True)
 
     def check_health(self) -> None:
-        for task in (*self._tasks, *self._keepers.values()):
-            if task.done():
-                task.result()
+        self._tasks.check_health()
 
     def set_addresses(self, addresses: Collection[Address]) -> None:
-        """Link to these workers. A link to any other lasts until that worker has drained."""
-        self._addresses = addresses
-        for address in addresses:
-            if address not in self._keepers:
-                self._keepers[address] = asyncio.create_task(self._keep_link(address))
+        self._links.set_addresses(addresses)
 
     @property
     def num_workers(self) -> int:
@@ -106,176 +86,106 @@ class Fleet:
     @property
     def is_refused(self) -> bool:
         """Whether some worker is up, and does not belong with this router."""
-        return bool(self._refusals)
+        return bool(self._links.refusals)
 
     # What the HTTP layer calls.
 
     @property
+    def max_model_len(self) -> int:
+        if self._workers:
+            self._max_model_len = max(w.capacity.max_model_len for w in self._workers.values())
+        return self._max_model_len
+
+    @property
     def trouble(self) -> str:
         """Why there is no worker, when waiting alone may not bring one."""
-        return "" if self._workers else next(iter(self._refusals.values()), self.start_error)
+        return "" if self._workers else next(iter(self._links.refusals.values()), self.start_error)
 
     @property
     def healthy(self) -> bool:
-        return self._was_whole and any(not w.status.draining for w in self._workers.values())
+        return self._was_whole() and any(not w.status.draining for w in self._workers.values())
 
-    def submit(self, job: Job) -> Flight:
-        root = root_hash(self._credentials.identity, job.namespace, job.cache_salt)
+    def submit(self, job: Job) -> FlightStream:
+        root = root_hash(self._identity, job.namespace, job.cache_salt)
+        hashes = hash_prompt(root, array("I", job.tokens), self._settings.block_size)
+        flight = Flight(job, root, hashes, self._dispatcher)
         limit_s = self._settings.request_timeout_s
-        timeout_s = min(job.timeout_s or limit_s, limit_s)
-        flight = Flight(job, root, self._settings.block_size, timeout_s, self._dispatcher)
-        self._dispatcher.send(flight)
-        return flight
+        stream = FlightStream(flight, min(job.timeout_s or limit_s, limit_s), self._settle)
+        self._dispatcher.submit(flight)
+        return stream
 
     async def reset_cache(self) -> None:
-        calls = [w.call("reset", timeout_s=_RESET_TIMEOUT_S) for w in self._workers.values()]
-        try:
-            await asyncio.gather(*calls)
-        except TimeoutError:
-            raise Refusal(503, "A worker did not confirm the reset.", retry_after_s=1) from None
+        calls = [self._links.call(w, Reset, _RESET_TIMEOUT_S) for w in self._workers.values()]
+        if not all(await asyncio.gather(*calls)):
+            raise Refusal(503, "A worker did not confirm the reset.", retry_after_s=1)
 
     async def metrics(self) -> bytes:
-        totals, stale = await self._read_totals()
-        return metrics.render(self._describe(totals, stale), totals.histograms)
+        totals, stale = await self._books.read()
+        return metrics.render(self._describe(totals.overall(), {}, stale), totals.histograms)
 
-    async def stats(self, tenant: str | None) -> dict[str, Any]:
-        totals, stale = await self._read_totals()
-        if tenant is not None:
-            own, totals = totals.tenants[tenant], Totals()
-            totals.tenants[tenant] = own
-        stats = self._describe(totals, stale)
-        stats["advice"] = advise(stats)
-        if tenant is not None:
-            stats["workers"] = []  # Their loads and caches would tell the sizes of others' prompts.
-        return stats
+    async def stats(self, tenant: str | None) -> Stats:
+        totals, stale = await self._books.read()
+        if tenant is None:
+            return self._describe(totals.overall(), totals.tenants, stale)
+        own: Mapping[str, int] = totals.tenants.get(tenant, {})
+        # The workers' loads and caches would tell the sizes of others' prompts.
+        return {**self._describe(own, {tenant: own}, stale), "workers": []}
 
-    # Links.
-
-    async def _keep_link(self, address: Address) -> None:
-        while address in self._addresses:
-            try:
-                worker = await WorkerClient.open(address, self._credentials, self._process)
-                self._refusals.pop(address, None)
-                await self._listen(worker)
-            except LinkRefused as error:
-                refusal = f"A worker cannot be used: {error}."
-                if self._refusals.get(address) != refusal:
-                    log.warning("Not using the worker at %s:%d: %s", *address, error)
-                self._refusals[address] = refusal
-            except LINK_ERRORS:
-                pass
-            await asyncio.sleep(_RECONNECT_S)
-        del self._keepers[address]
-        self._refusals.pop(address, None)
-
-    async def _listen(self, worker: WorkerClient) -> None:
-        self._dispatcher.add_worker(worker)
-        self.max_model_len = max(w.capacity.max_model_len for w in self._workers.values())
-        try:
-            while True:
-                match await worker.link.receive():
-                    case ("step", load, received, progress):
-                        worker.load = Load(*load)
-                        self._placer.report(worker.id, worker.load)
-                        self._dispatcher.deliver(received, unpack_progress(progress))
-                    case ("status", *fields):
-                        self._take_status(worker, Status(*fields))
-                    case ("reply", call_id, value):
-                        worker.take_reply(call_id, value)
-        finally:
-            worker.link.close()
-            log.info(
-                "Worker %s %s.", worker.id, "has left" if worker.status.draining else "is lost"
-            )
-            self._dispatcher.lose_worker(worker)
-
-    def _take_status(self, worker: WorkerClient, status: Status) -> None:
-        if status.num_resets != worker.status.num_resets:
-            self._placer.forget(worker.id)
-            if not self._store.up:
-                self._placer.index.drop(worker.id)
-        worker.status = status
-        if status.draining:
-            staying = [w.address for w in self._workers.values() if not w.status.draining]
-            worker.link.send("peers", staying)
-        if not self._was_whole:
-            wanted = self._settings
-            linked = [w for w in self._workers.values() if len(w.status.routers) >= wanted.routers]
-            self._was_whole = status.fleet_was_whole or len(linked) >= (wanted.workers or 1)
+    # The rest is the fleet's own.
 
     async def _beat(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            for worker in self._workers.values():
-                worker.link.send("beat", self._was_whole)
-                worker.link.silent_beats += 1
-                if worker.link.silent_beats > _WORKER_SILENT_BEATS:
-                    worker.link.close()
-            self._placer.set_routers(self._process.id, [router.id for router in self._routers()])
-            self._dispatcher.retry_parked(self.trouble)
+            self._was_whole()
+            self._dispatcher.beat(self.trouble)
 
-    # Figures.
+    def _was_whole(self) -> bool:
+        """Whether this router, or another, has ever seen every worker linked to every router."""
+        if not self._dispatcher.fleet_was_whole:
+            statuses, wanted = [w.status for w in self._workers.values()], self._settings
+            num_linked = sum(len(status.routers) >= wanted.routers for status in statuses)
+            self._dispatcher.fleet_was_whole = num_linked >= (wanted.workers or 1) or any(
+                status.fleet_was_whole for status in statuses
+            )
+        return self._dispatcher.fleet_was_whole
 
     async def _settle(self, flight: Flight) -> None:
         if self._recorder:
             job, output = flight.job, flight.generated[0]
             tokens = array("I", [*job.tokens, *output] if job.cache_prompt else [])
             hashes = hash_prompt(flight.root, tokens, self._settings.block_size)
-            arrived_s = time.time() - (time.monotonic() - flight.arrived_s)
+            arrived_s = time.time() - (self._dispatcher.clock() - flight.arrived_s)
             try:
                 self._recorder.record(arrived_s, hashes, len(job.tokens), len(output))
             except OSError as error:
                 log.error("The trace is no longer recorded: %s", error)
                 self._recorder = None
-        await self._ledger_store.save()
-
-    async def _read_totals(self) -> tuple[Totals, bool]:
-        fresh = await self._ledger_store.refresh()
-        return add_up((await self._exchange_records()).values()), not fresh
-
-    async def _exchange_records(self) -> dict[str, Record]:
-        """Swap records with a few workers, and return only what they now hold.
-
-        What one router has shown, the next therefore finds there, even while Redis is down.
-        """
-        records = self._ledger.records()
-
-        async def swap(worker: WorkerClient) -> None:
-            with suppress(TimeoutError):
-                reply = await worker.call("records", dict(records), timeout_s=2 * HEARTBEAT_S)
-                merge(records, {name: Record(*fields) for name, fields in reply.items()})
-
-        await asyncio.gather(*(swap(w) for _, w in sorted(self._workers.items())[:_NUM_RELAYS]))
-        self._ledger.merge(records)
-        return records
-
-    async def _relay(self) -> None:
-        while True:
-            await asyncio.sleep(1)
-            if not self._store.up:
-                await self._exchange_records()
+        await self._books.stored.save()
 
     def _routers(self) -> list[Process]:
-        linked = {Process(*router) for w in self._workers.values() for router in w.status.routers}
-        return sorted({self._process, *linked})
+        return sorted({self._process, *self._dispatcher.routers})
 
-    def _describe(self, totals: Totals, stale: bool) -> dict[str, Any]:
-        return {
+    def _describe(
+        self, overall: Mapping[str, int], tenants: Mapping[str, Mapping[str, int]], stale: bool
+    ) -> Stats:
+        stats: Stats = {
             "model": self._settings.model_name,
             "block_size": self._settings.block_size,
             "max_model_len": self.max_model_len,
             "ledger_stale": stale,
             "time_s": time.time(),
-            "totals": summarize(totals.overall()),
-            "tenants": {name: summarize(counts) for name, counts in sorted(totals.tenants.items())},
+            "totals": summarize(overall),
+            "tenants": {name: summarize(tenants[name]) for name in sorted(tenants)},
             "router": self._process.id,
-            "routers": [router._asdict() for router in self._routers()],
+            "routers": [cast(ProcessStats, router._asdict()) for router in self._routers()],
             "workers": [self._describe_worker(w) for _, w in sorted(self._workers.items())],
+            "advice": [],
         }
+        return {**stats, "advice": advise(stats)}
 
-    def _describe_worker(self, worker: WorkerClient) -> dict[str, Any]:
+    def _describe_worker(self, worker: WorkerClient) -> WorkerStats:
         index = self._placer.index
-        return {
+        fields = {
             **worker.process._asdict(),
             "device": worker.device,
             "draining": worker.status.draining,
@@ -286,16 +196,18 @@ class Fleet:
             "indexed_blocks": index.num_blocks(worker.id),
             "index_agrees": index.digest(worker.id) == worker.status.digest,
         }
+        return cast(WorkerStats, fields)
 
     async def _log(self) -> None:
         """While there is traffic, the router with the first id sums it up for all of them."""
-        await asyncio.sleep(1)  # Time for the stored totals to arrive.
-        before = summarize(add_up(self._ledger.records().values()).overall())
+        await asyncio.sleep(1)  # Time for the links to open.
+        before = await self._summary()
         while True:
             await asyncio.sleep(_LOG_EVERY_S)
-            now = summarize(add_up(self._ledger.records().values()).overall())
-            keys = ("prompt_tokens", "cached_tokens", "output_tokens")
-            (prompt, cached, output), before = [now[key] - before[key] for key in keys], now
+            now = await self._summary()
+            prompt = now["prompt_tokens"] - before["prompt_tokens"]
+            cached = now["cached_tokens"] - before["cached_tokens"]
+            output, before = now["output_tokens"] - before["output_tokens"], now
             loads = [worker.load for worker in self._workers.values()]
             running = sum(load.num_running for load in loads)
             if (prompt or output or running) and self._routers()[0] == self._process:
@@ -308,3 +220,7 @@ class Fleet:
                     100 * sum(load.held_blocks for load in loads) / max(num_blocks, 1),
                     *(100 * cached / max(prompt, 1), 100 * now["hit_rate"]),
                 )
+
+    async def _summary(self) -> Summary:
+        totals, _ = await self._books.read()
+        return summarize(totals.overall())

@@ -1,20 +1,19 @@
 """One job from its arrival to its end, across however many workers that takes.
 
 A flight holds the prompt and every token received, so any worker can continue it. It books the
-prompt when it first hears of an admission, and all later work as recomputed.
+prompt when it first hears of an admission, and all later work as recomputed. It never waits:
+`stream.py` does that for the HTTP layer.
 """
 
-import asyncio
 import logging
-import time
-from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from warmfleet.cluster.link.messages import Abort, Pause
 from warmfleet.cluster.router_side.worker_client import WorkerClient
 from warmfleet.router.backend import Job, Refusal, Sources
 from warmfleet.router.counting.ledger import Ledger
-from warmfleet.router.routing.hashing import hash_prompt
 from warmfleet.router.routing.placement import Placement
 from warmfleet.worker.protocol import Choice, Output, PromptScores, Request
 
@@ -37,12 +36,10 @@ class Control(Protocol):
     """What a flight needs from its dispatcher."""
 
     ledger: Ledger
+    clock: Callable[[], float]
 
     def ground(self, flight: "Flight") -> None:
         """Take a flight off its worker, or out of the queue."""
-
-    async def settle(self, flight: "Flight") -> None:
-        """Record a closed flight."""
 
 
 class Flight:
@@ -51,43 +48,37 @@ class Flight:
     It is on at most one worker at a time, and its prompt enters the ledger at most once.
     """
 
-    def __init__(
-        self, job: Job, root: bytes, block_size: int, timeout_s: float, control: Control
-    ) -> None:
+    def __init__(self, job: Job, root: bytes, hashes: Sequence[int], control: Control) -> None:
         self.job = job
         self.root = root
-        self._tokens = array("I", job.tokens)
-        self.hashes = hash_prompt(root, self._tokens, block_size)
-        self.worker_id = ""
+        self.hashes = hashes
+        self.on_news: Callable[[], None] = lambda: None  # Called when `take_news` has something.
+        self.placement: Placement | None = None  # This and `sources` are as first admitted.
         self.sources = Sources()
         self.leg: Leg | None = None
         self.generated: list[list[int]] = [[] for _ in range(job.n)]
-        self.is_admitted = False
         self.refused_by: set[str] = set()
         self.lost_workers = 0  # Since its last token.
-        self.arrived_s = time.monotonic()
+        self.arrived_s = control.clock()
         self._control = control
         self._ledger = control.ledger
         self._open_choices = set(range(job.n))
         self._scored_until = 1
         self._news: list[PromptScores | Output] = []
-        self._reader: asyncio.Future[None] | None = None
         self._refusal: Refusal | None = None
         self._ending = "stop"
         self._is_paused = self._is_closed = False
         self._num_counted = 0
         self._admitted_s = self._first_token_s = self._last_token_s = 0.0
-        late = Refusal(504, f"The request passed its deadline of {timeout_s:g} s.", code="timeout")
-        self._deadline = asyncio.get_running_loop().call_later(timeout_s, self.fail, late)
 
-    # What the HTTP layer calls.
+    # What its reader calls.
 
-    async def read(self) -> list[PromptScores | Output]:
-        while not self._news and self._open_choices and not self._refusal:
-            self._reader = asyncio.get_running_loop().create_future()
-            await self._reader
-        if self._refusal and not self._news:
-            raise self._refusal
+    def take_news(self) -> list[PromptScores | Output] | None:
+        """Return all that is unread: [] once every choice has ended, or None if more is to come."""
+        if not self._news:
+            if self._refusal:
+                raise self._refusal
+            return None if self._open_choices else []
         news, self._news = self._news, []
         if self._is_paused:
             self._pause(False)
@@ -101,22 +92,27 @@ class Flight:
         self._news = [n for n in self._news if not (isinstance(n, Output) and n.choice == choice)]
         if choice in self._open_choices:
             if self.leg:
-                self.leg.worker.link.send("abort", self.leg.id, choice)
+                self.leg.worker.link.send(Abort(self.leg.id, choice))
             self._end_choice(choice)
+            self.on_news()
 
-    async def close(self) -> None:
+    def close(self) -> bool:
+        """Abort what still runs, and book the end. False if there was nothing to book."""
         if self._is_closed:
-            return
+            return False
         self._is_closed = True
-        self._deadline.cancel()
         if self._open_choices:
             self._ending = "error" if self._refusal else "abort"
             self._control.ground(self)
         if self.is_admitted:
             self._book_end()
-            await self._control.settle(self)
+        return self.is_admitted
 
     # What the dispatcher calls.
+
+    @property
+    def is_admitted(self) -> bool:
+        return self.placement is not None
 
     @property
     def is_unfinished(self) -> bool:
@@ -128,17 +124,16 @@ class Flight:
         return Request(
             id=request_id,
             root=self.root,
-            tokens=self._tokens,
+            tokens=job.tokens,
             hashes=self.hashes,
             sampling=job.sampling,
-            choices=[
-                Choice(number, self.generated[number]) for number in sorted(self._open_choices)
-            ],
+            choices=[Choice(n, self.generated[n][:]) for n in sorted(self._open_choices)],
             prompt_logprobs=job.prompt_logprobs if self._scored_until < len(job.tokens) else None,
             priority=job.priority,
             cache_prompt=job.cache_prompt,
             retain_s=job.retain_s,
             retain_tokens=job.retain_tokens,
+            displaced=self.is_admitted,
         )
 
     def admit(self, leg: Leg, sources: Sources) -> None:
@@ -150,20 +145,20 @@ class Flight:
             self._ledger.count(job.tenant, "recomputed_tokens", again)
             log.info("request=%s resumed on worker=%s", job.request_id, leg.worker.id)
             return
-        self.is_admitted, self._admitted_s = True, time.monotonic()
-        self.worker_id, self.sources = leg.worker.id, sources
+        self.placement, self.sources, self._admitted_s = placement, sources, self._control.clock()
         self._ledger.book_prompt(job.tenant, sources, placement.expected_tokens)
         log.info(
             "request=%s worker=%s reason=%s prompt=%d expected=%d cached=%d",
-            *(job.request_id, self.worker_id, placement.reason, len(job.tokens)),
+            *(job.request_id, leg.worker.id, placement.reason, len(job.tokens)),
             *(placement.expected_tokens, sources.cached),
         )
 
     def take_scores(self, scores: PromptScores) -> None:
         """Keep those that an earlier worker did not already give."""
         if fresh := scores.scores[self._scored_until - scores.start :]:
-            self._tell(PromptScores(scores.request_id, self._scored_until, fresh))
+            self._news.append(PromptScores(scores.request_id, self._scored_until, fresh))
             self._scored_until += len(fresh)
+            self.on_news()
 
     def take_output(self, output: Output, now_s: float) -> None:
         if output.choice not in self._open_choices:
@@ -176,40 +171,31 @@ class Flight:
         self._last_token_s, self.lost_workers = now_s, 0
         if output.token is not None:
             self.generated[output.choice].append(output.token)
-        self._tell(output)
+        self._news.append(output)
         if output.finish:
             self._ending = output.finish
             self._end_choice(output.choice)
         elif len(self._news) > _MAX_UNREAD_OUTPUTS and not self._is_paused:
             self._pause(True)
+        self.on_news()
 
     def fail(self, refusal: Refusal) -> None:
         if self._open_choices and not self._refusal and not self._is_closed:
             self._refusal = refusal
-            self._deadline.cancel()
             if not self.is_admitted and refusal.status != 400:
                 self._ledger.count(self.job.tenant, "rejected")
             self._control.ground(self)
-            self._wake()
+            self.on_news()
 
     def _end_choice(self, choice: int) -> None:
         self._open_choices.remove(choice)
         if not self._open_choices:
             self._control.ground(self)
-            self._wake()
-
-    def _tell(self, news: PromptScores | Output) -> None:
-        self._news.append(news)
-        self._wake()
-
-    def _wake(self) -> None:
-        if self._reader and not self._reader.done():
-            self._reader.set_result(None)
 
     def _pause(self, paused: bool) -> None:
         self._is_paused = paused
         if self.leg:
-            self.leg.worker.link.send("pause", self.leg.id, paused)
+            self.leg.worker.link.send(Pause(self.leg.id, paused))
 
     def _book_end(self) -> None:
         observe, num_tokens = self._ledger.observe, self._num_counted
@@ -217,7 +203,7 @@ class Flight:
         observe("request_prompt_tokens", len(self.job.tokens))
         observe("request_generation_tokens", num_tokens)
         observe("request_queue_time_seconds", self._admitted_s - self.arrived_s)
-        observe("e2e_request_latency_seconds", time.monotonic() - self.arrived_s)
+        observe("e2e_request_latency_seconds", self._control.clock() - self.arrived_s)
         if self._first_token_s:
             decode_s = self._last_token_s - self._first_token_s
             observe("request_prefill_time_seconds", max(self._first_token_s - self._admitted_s, 0))

@@ -1,26 +1,20 @@
 """Keeps a router's ledger and Redis in step, in both directions."""
 
 import asyncio
+import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from math import inf
 
 from warmfleet.cluster.store.client import Store
-from warmfleet.router.counting.ledger import Ledger, Record
+from warmfleet.router.counting.ledger import Ledger, Record, RecordExchange
+
+log = logging.getLogger(__name__)
 
 BOOKING_WAIT_S = 0.045  # With the timer's own lateness, under 50 ms.
 _SCRAPE_WAIT_S = 0.5
 _REFRESH_S = 1.0
-
-_WRITE = """
-local numbers, bodies = unpack(KEYS)
-for i = 1, #ARGV, 3 do
-  if tonumber(redis.call('HGET', numbers, ARGV[i]) or 0) < tonumber(ARGV[i + 1]) then
-    redis.call('HSET', bodies, ARGV[i], ARGV[i + 2])
-    redis.call('HSET', numbers, ARGV[i], ARGV[i + 1])
-  end
-end
-"""
+_LOG_LOSS_EVERY_S = 60.0
 
 
 class LedgerStore:
@@ -29,11 +23,17 @@ class LedgerStore:
     def __init__(self, store: Store, ledger: Ledger) -> None:
         self._store = store
         self._ledger = ledger
-        self._keys = [store.key("ledger", "numbers"), store.key("ledger", "bodies")]
-        self._script = store.redis.register_script(_WRITE)
+        self._clock = asyncio.get_running_loop().time
         self._wanted = asyncio.Event()
         self._read_wanted = True
         self._next_round = asyncio.Event()
+        self._stored: dict[str, int] = {}  # The numbers that Redis was last known to have.
+        self._worked_s = self._logged_loss_s = -inf
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether a round has failed or is overdue. A frozen Redis takes a while to fail one."""
+        return not self._store.up or self._clock() - self._worked_s > 1.25 * _REFRESH_S
 
     async def save(self) -> None:
         """Wait briefly for Redis to have all that is booked. It is tried again if that fails."""
@@ -54,37 +54,43 @@ class LedgerStore:
         return done.is_set()
 
     async def run(self) -> None:
-        loop, read_at_s = asyncio.get_running_loop(), 0.0
+        read_at_s, own_id = 0.0, self._ledger.router_id
         while self._store.configured:
             self._wanted.clear()
             done, self._next_round = self._next_round, asyncio.Event()
-            async with self._store.attempt():
-                if self._read_wanted or loop.time() >= read_at_s:
-                    self._read_wanted, read_at_s = False, loop.time() + _REFRESH_S
+            async with self._store.attempt("ledger"):
+                if self._read_wanted or self._clock() >= read_at_s:
+                    self._read_wanted, read_at_s = False, self._clock() + _REFRESH_S
                     await self._exchange()
-                elif own := self._ledger.records().get(self._ledger.router_id):
-                    await self._write({self._ledger.router_id: own})
+                elif own := self._ledger.records().get(own_id):
+                    await self._write({own_id: own})
+                self._worked_s = self._clock()
                 done.set()
             with suppress(TimeoutError):
-                async with asyncio.timeout(max(read_at_s - loop.time(), 0)):
+                async with asyncio.timeout_at(read_at_s):
                     await self._wanted.wait()
 
     async def _exchange(self) -> None:
         """Read the records that Redis has newer, and write back those that it has older."""
-        reply: Any = await self._store.redis.hgetall(self._keys[0])
-        stored = {router_id.decode(): int(number) for router_id, number in reply.items()}
-        held = self._ledger.records()
-        await self._write({name: r for name, r in held.items() if r.number > stored.get(name, 0)})
-        newer = [name for name, n in stored.items() if name not in held or held[name].number < n]
-        if newer:
-            async with self._store.redis.pipeline(transaction=True) as pipeline:
-                for key in self._keys:
-                    pipeline.hmget(key, newer)
-                numbers, bodies = await pipeline.execute()
-            rows = zip(newer, numbers, bodies, strict=True)
-            self._ledger.merge({name: Record(int(n), body) for name, n, body in rows if n and body})
+        numbers = await self._store.ledger.read_numbers()
+        self._notice_losses(numbers)
+        exchange = RecordExchange(numbers)
+        if wanted := exchange.wanted(self._ledger.records()):
+            self._ledger.merge(await self._store.ledger.read(wanted))
+        if owed := exchange.outgoing(self._ledger.records()):
+            await self._write(owed)
 
     async def _write(self, records: Mapping[str, Record]) -> None:
-        if records:
-            fields = [field for name, record in records.items() for field in (name, *record)]
-            await self._script(self._keys, fields)
+        await self._store.ledger.write(records)
+        self._stored.update({name: record.number for name, record in records.items()})
+
+    def _notice_losses(self, numbers: dict[str, int]) -> None:
+        known, self._stored = self._stored, numbers
+        num_lost = sum(numbers.get(name, 0) < number for name, number in known.items())
+        if num_lost and self._clock() - self._logged_loss_s > _LOG_LOSS_EVERY_S:
+            self._logged_loss_s = self._clock()
+            log.warning(
+                "Redis at %s has evicted or lost %d of the ledger's records: writing them back. "
+                "Its maxmemory-policy should be noeviction.",
+                *(self._store.place, num_lost),
+            )

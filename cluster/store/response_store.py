@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from redis.exceptions import RedisError, ResponseError
 
-from warmfleet.cluster.store.client import Store
+from warmfleet.cluster.store.client import Store, diagnose
 from warmfleet.router.backend import Refusal
 
 log = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ class ResponseStore:
                 is_stored = await self._write(owner, name, parts, size)
             self._report("" if is_stored else "there is no room for one in Redis")
         except (RedisError, OSError) as error:  # Its text could quote the command.
-            self._report(f"Redis failed with {type(error).__name__}")
+            self._report(f"Redis {diagnose(error)}")
         finally:
             self._waiting_bytes -= size
 
@@ -146,6 +146,6 @@ class ResponseStore:
 def _needing_redis() -> Iterator[None]:
     try:
         yield
-    except (RedisError, OSError):
-        message = "Stored responses cannot be reached, since Redis does not answer."
+    except (RedisError, OSError) as error:
+        message = f"Stored responses cannot be reached, since Redis {diagnose(error)}."
         raise Refusal(503, message, retry_after_s=1) from None

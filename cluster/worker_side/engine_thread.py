@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from warmfleet.cluster.worker_side.rates import TimedRunner
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import CacheEvents, Load, Progress, Request
 
@@ -16,26 +17,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _STUCK_AFTER_S = 600.0
-_MIN_TIMED_TOKENS = 64  # A smaller step says more about its overhead than about prefill.
 
 # A step's progress, the load and cache events after it, and the requests that it took in.
 Report = Callable[[Progress, Load, CacheEvents, list[int]], None]
-
-
-class Rate:
-    """Tokens a second, over the last several measurements."""
-
-    def __init__(self) -> None:
-        self._tokens = 0.0
-        self._seconds = 0.0
-
-    def add(self, num_tokens: int, seconds: float) -> None:
-        self._tokens = 0.8 * self._tokens + num_tokens
-        self._seconds = 0.8 * self._seconds + seconds
-
-    @property
-    def per_s(self) -> float:
-        return self._tokens / self._seconds if self._seconds else 0.0
 
 
 class EngineThread:
@@ -47,9 +31,11 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Callable[[Engine], object] | None] = queue.SimpleQueue()
         self._received: list[int] = []
-        self._prefill = Rate()
         self._step_started_s: float | None = None
         self._failure: BaseException | None = None
+
+    def clock(self) -> float:
+        return time.monotonic()
 
     async def start(self, build: Callable[[], Engine]) -> Engine:
         """Build the engine on the thread that will run it: thread pools belong to their thread."""
@@ -63,7 +49,7 @@ class EngineThread:
     @property
     def failure(self) -> BaseException | None:
         started_s = self._step_started_s
-        if started_s is not None and time.monotonic() - started_s > _STUCK_AFTER_S:
+        if started_s is not None and self.clock() - started_s > _STUCK_AFTER_S:
             return self._failure or TimeoutError(f"a step has run for {_STUCK_AFTER_S:.0f} s")
         return self._failure
 
@@ -74,6 +60,15 @@ class EngineThread:
         def work(engine: Engine) -> None:
             engine.submit(request)
             self._received.append(request.id)
+
+        self.post(work)
+
+    def reset(self, on_reset: Callable[[CacheEvents], None]) -> None:
+        """Empty the cache. `on_reset` runs on the event loop, in its place among the reports."""
+
+        def work(engine: Engine) -> None:
+            engine.reset_cache()
+            self._loop.call_soon_threadsafe(self._deliver, on_reset, engine.take_events())
 
         self.post(work)
 
@@ -93,18 +88,24 @@ class EngineThread:
 
     def _run(self, build: Callable[[], Engine], built: Future[Engine]) -> None:
         try:
-            engine = build()
+            engine = self._time(build())
         except Exception as error:
             built.set_exception(error)
             return
         built.set_result(engine)
         try:
             while self._take_work(engine):
-                self._step(engine)
+                news = progress, load, _, received = self._step(engine)
+                self._loop.call_soon_threadsafe(self._deliver, self._report, *news)
+                if not (load.num_running or any(progress) or received) and engine.busy:
+                    time.sleep(0.002)  # All that waits is waiting for a grammar to compile.
         except Exception as error:
-            log.exception("The engine has stopped")
-            self._failure = error
-            self._loop.call_soon_threadsafe(self._on_failure)
+            self._loop.call_soon_threadsafe(self._fail, error)
+
+    def _time(self, engine: Engine) -> Engine:
+        max_batch_tokens = engine.scheduler.config.max_batch_tokens
+        engine.runner = self._timed = TimedRunner(engine.runner, max_batch_tokens, self.clock)
+        return engine
 
     def _take_work(self, engine: Engine) -> bool:
         """Do all that was posted, waiting for it if the engine is idle. False means stop."""
@@ -117,19 +118,22 @@ class EngineThread:
             wait = False
         return True
 
-    def _step(self, engine: Engine) -> None:
-        queued_before = engine.load().queued_tokens
-        self._step_started_s = started_s = time.monotonic()
-        progress = engine.step(started_s)
+    def _step(self, engine: Engine) -> tuple[Progress, Load, CacheEvents, list[int]]:
+        self._step_started_s = self.clock()
+        progress = engine.step(self._step_started_s)
         self._step_started_s = None
-        load = engine.load()
-        if not (load.num_running or any(progress) or self._received) and engine.busy:
-            time.sleep(0.002)  # All that waits is waiting for a grammar to compile.
-        computed = queued_before - load.queued_tokens - sum(a.cached for a in progress.admitted)
-        if computed >= _MIN_TIMED_TOKENS and not progress.failures:
-            self._prefill.add(computed, time.monotonic() - started_s)
-        load = load._replace(prefill_tokens_per_s=self._prefill.per_s)
+        load = engine.load()._replace(prefill_tokens_per_s=self._timed.prefill.per_s)
         received, self._received = self._received, []
-        self._loop.call_soon_threadsafe(
-            self._report, progress, load, engine.take_events(), received
-        )
+        return progress, load, engine.take_events(), received
+
+    def _deliver(self, callback: Callable[..., None], *news: object) -> None:
+        """The event loop would only log a callback's error, and the news would be lost for good."""
+        try:
+            callback(*news)
+        except Exception as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        log.error("The engine has stopped", exc_info=error)
+        self._failure = error
+        self._on_failure()

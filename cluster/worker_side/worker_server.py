@@ -2,76 +2,65 @@
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import count
-from typing import Any
 
+from warmfleet.cluster.background import Background
+from warmfleet.cluster.link import messages
 from warmfleet.cluster.link.connection import (
+    HANDSHAKE_TIMEOUT_S,
     HEARTBEAT_S,
     LINK_ERRORS,
-    Address,
     Credentials,
     Link,
-    LinkRefused,
-    Process,
 )
-from warmfleet.cluster.link.packing import unpack_request
+from warmfleet.cluster.link.messages import Address, Done, LinkRefused, Process, Status, Welcome
 from warmfleet.cluster.store.client import Store
-from warmfleet.cluster.store.index_store import IndexPublisher
+from warmfleet.cluster.store.index_store import publish
 from warmfleet.cluster.worker_side.engine_thread import EngineThread
+from warmfleet.cluster.worker_side.switchboard import LinkedRouter, Switchboard
 from warmfleet.cluster.worker_side.transfer import Prefix, Transfers
 from warmfleet.router.counting.ledger import Record, merge
+from warmfleet.router.routing.announcements import IndexPublisher
 from warmfleet.worker.engine import Engine
-from warmfleet.worker.protocol import CacheEvents, Failure, Load, Progress, Request
+from warmfleet.worker.protocol import CacheEvents, Load, Progress, Request
 
 log = logging.getLogger(__name__)
 
 _ROUTER_SILENT_BEATS = 120
 _HAND_OVER_TIMEOUT_S = 10.0
 _MIN_PULL_TIMEOUT_S = 2.0
-
-
-@dataclass(eq=False)
-class _LinkedRouter:
-    link: Link
-    process: Process
-    request_ids: dict[int, int] = field(default_factory=dict)  # The router's ids, to ours.
-
-
-@dataclass
-class _Open:
-    router: _LinkedRouter
-    their_id: int
-    choices: set[int]
-    pull: asyncio.Task[None] | None = None
-
-
-def _no_news() -> tuple[Progress, list[int]]:
-    return Progress([], [], [], [], []), []
+_RESET_HEARD_TIMEOUT_S = 5.0  # A router that takes longer is frozen or cut off.
 
 
 class WorkerServer:
-    """Owns a worker's links, the thread of its engine, and which router asked for each request.
+    """Owns a worker's links, the thread of its engine and its tasks.
 
-    News goes only to that router, and when a router's link closes, its requests are aborted.
+    When a router's link closes, its requests are aborted.
     """
 
-    def __init__(self, process: Process, device: str, credentials: Credentials, store: Store):
+    def __init__(
+        self,
+        process: Process,
+        device: str,
+        credentials: Credentials,
+        store: Store,
+        thread: type[EngineThread] = EngineThread,
+    ) -> None:
         self.process = process
         self.load = Load()
         self._device = device
         self._credentials = credentials
-        self._engine = EngineThread(self._report, self.close)
-        self._index = IndexPublisher(store, process.id)
-        self._routers: list[_LinkedRouter] = []
-        self._open: dict[int, _Open] = {}
-        self._request_ids = count()
+        self._store = store
+        self._tasks = Background()
+        self._engine = thread(self._report, self.close)
+        self._index = IndexPublisher(process.id)
+        self._index_changed = asyncio.Event()
+        self._board = Switchboard()
+        self._routers = self._board.routers
+        self._pulls: dict[int, asyncio.Task[None]] = {}  # By the request that waits for each.
         self._records: dict[str, Record] = {}
         self._peers: Sequence[Address] = ()
-        self._num_resets = 0
         self._draining = False
         self._fleet_was_whole = False
 
@@ -81,31 +70,34 @@ class WorkerServer:
         self._transfers = Transfers(self._engine, self.capacity, engine.layout, self._credentials)
         self._server = await asyncio.start_server(self._accept, host, 0)
         self.address: Address = (host, self._server.sockets[0].getsockname()[1])
-        self._tasks = [asyncio.create_task(job) for job in (self._beat(), self._index.run())]
+        self._tasks.start(self._beat())
+        self._tasks.start(publish(self._store, self._index, self._index_changed))
 
     @property
     def num_routers(self) -> int:
         return len(self._routers)
 
     def check_health(self) -> None:
-        if failure := self._engine.failure:
-            self.close()
-            raise RuntimeError("the engine has stopped") from failure
+        try:
+            self._tasks.check_health()
+            if failure := self._engine.failure:
+                raise RuntimeError("the engine has stopped") from failure
+        except RuntimeError:
+            self.close()  # Routers move its requests at once.
+            raise
 
     async def drain(self, timeout_s: float) -> None:
         """Take no more work, give the cache to peers, and send back what outlasts `timeout_s`."""
+        requests = self._board.requests
         if self._server.is_serving():
             self._draining = True
             self._send_status()
             await asyncio.sleep(HEARTBEAT_S)  # Routers answer with the peers that stay.
             await self._hand_over()
-            if self._open:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(timeout_s):
-                        while self._open:
-                            await asyncio.sleep(0.05)
+            if requests:
+                await _wait_until(lambda: not requests, timeout_s, every_s=0.05)
                 await self._hand_over()  # What those requests added.
-            for request_id in list(self._open):
+            for request_id in list(requests):
                 self._send_back(request_id)
             await asyncio.sleep(HEARTBEAT_S)
         self.close()
@@ -113,79 +105,97 @@ class WorkerServer:
     def close(self) -> None:
         self._server.close()
         self._engine.stop()
-        for task in self._tasks:
-            task.cancel()
-        for router in self._routers:
-            router.link.close()
+        self._tasks.cancel()
 
     async def _hand_over(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_HAND_OVER_TIMEOUT_S):
                 await self._transfers.hand_over(self.address, self._peers)
 
-    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    # Links.
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer)
+        self._tasks.start(self._serve(link)).add_done_callback(lambda _: link.close())
+
+    async def _serve(self, link: Link) -> None:
         try:
             await link.shake_hands(self._credentials, b"worker", b"caller")
-            purpose, *details = await link.receive()
-            if purpose == "pull":
-                await self._transfers.serve_pull(link, *details)
-            elif purpose == "adopt":
-                await self._transfers.serve_adopt(link, *details)
-            else:
-                await self._serve_router(_LinkedRouter(link, Process(*details)))
+            async with asyncio.timeout(HANDSHAKE_TIMEOUT_S):
+                opening = await link.receive(messages.OPENING)
+            match opening:
+                case messages.Hello(process):
+                    await self._serve_router(link, LinkedRouter(link, process))
+                case messages.Pull():
+                    await self._transfers.serve_pull(link, opening)
+                case messages.Adopt():
+                    await self._transfers.serve_adopt(link, opening)
         except LinkRefused as error:
             log.warning("Refused a link: %s", error)
         except LINK_ERRORS:
             pass
-        finally:
-            link.close()
 
-    async def _serve_router(self, router: _LinkedRouter) -> None:
+    async def _serve_router(self, link: Link, router: LinkedRouter) -> None:
         self._routers.append(router)
-        router.link.send(self.process, self._device, self.capacity)
-        self._send_status()
         try:
+            link.send(Welcome(self.process, self._device, self.capacity))
+            self._send_status()
+            link.send(messages.StepNews(self.load, [], Progress([], [], [], [], [])))
             while True:
-                await self._obey(router, await router.link.receive())
+                self._obey(router, await link.receive(messages.FROM_ROUTER))
         finally:
             self._routers.remove(router)
             for request_id in list(router.request_ids.values()):
                 self._abort(request_id, None)
 
-    async def _obey(self, router: _LinkedRouter, message: tuple[Any, ...]) -> None:
+    def _obey(self, router: LinkedRouter, message: messages.FromRouter) -> None:
+        """An abort or a pause may cross the request's end, and is then too late to matter."""
+        router.silent_beats = 0
         match message:
-            case ("submit", fields, holder, pull_blocks):
-                self._submit(router, unpack_request(fields), holder, pull_blocks)
-            case ("abort", their_id, choice) if their_id in router.request_ids:
+            case messages.Submit(request, holder, pull_blocks):
+                self._submit(self._board.open(router, request), holder, pull_blocks)
+            case messages.Abort(their_id, choice) if their_id in router.request_ids:
                 self._abort(router.request_ids[their_id], choice)
-            case ("pause", their_id, paused) if their_id in router.request_ids:
+            case messages.Pause(their_id, paused) if their_id in router.request_ids:
                 request_id = router.request_ids[their_id]
                 self._engine.post(lambda engine: engine.pause(request_id, paused))
-            case ("beat", fleet_was_whole):
+            case messages.Beat(fleet_was_whole, last_reset):
                 self._fleet_was_whole |= fleet_was_whole
-            case ("peers", peers):
-                self._peers = peers
-            case ("reset", call_id):
-                await self._engine.call(lambda engine: engine.reset_cache())
-                self._num_resets += 1
-                self._send_status()
-                router.link.send("reply", call_id, None)
-            case ("records", call_id, records):
-                merge(self._records, {name: Record(*fields) for name, fields in records.items()})
-                router.link.send("reply", call_id, self._records)
+                router.last_reset = last_reset
+            case messages.Peers(addresses):
+                self._peers = addresses
+            case messages.Reset(call_id):
+                self._engine.reset(lambda events: self._announce_reset(events, router, call_id))
+            case messages.SwapRecords(call_id, records):
+                merge(self._records, records)
+                router.exchange.incoming(records)
+                router.link.send(Done(call_id, router.exchange.outgoing(self._records)))
 
-    def _submit(
-        self, router: _LinkedRouter, request: Request, holder: Address | None, pull_blocks: int
-    ) -> None:
-        their_id, request = request.id, request._replace(id=next(self._request_ids))
-        router.request_ids[their_id] = request.id
-        entry = _Open(router, their_id, {choice.number for choice in request.choices})
-        self._open[request.id] = entry
+    def _send_status(self) -> None:
+        index, routers = self._index, [router.process for router in self._routers]
+        status = Status(
+            self._draining, self._fleet_was_whole, index.last_reset, index.digest, routers
+        )
+        for router in self._routers:
+            router.link.send(status)
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            self._send_status()
+            for router in self._routers:
+                router.silent_beats += 1
+                if router.silent_beats > _ROUTER_SILENT_BEATS:
+                    router.link.close()
+
+    # Requests.
+
+    def _submit(self, request: Request, holder: Address | None, pull_blocks: int) -> None:
         if self._draining:
             self._send_back(request.id)
         elif holder:
-            entry.pull = asyncio.create_task(self._pull_and_submit(request, holder, pull_blocks))
+            pull = self._pull_and_submit(request, holder, pull_blocks)
+            self._pulls[request.id] = self._tasks.start(pull)
         else:
             self._engine.submit(request)
 
@@ -195,63 +205,50 @@ class WorkerServer:
         # Waiting longer than the computation would take gains nothing.
         compute_s = len(tokens) / (self.load.prefill_tokens_per_s or float("inf"))
         await self._transfers.pull(holder, prefix, request.id, max(compute_s, _MIN_PULL_TIMEOUT_S))
-        entry = self._open[request.id]
-        choices = [choice for choice in request.choices if choice.number in entry.choices]
-        entry.pull = None
+        del self._pulls[request.id]
+        still_open = self._board.requests[request.id].choices
+        choices = [choice for choice in request.choices if choice.number in still_open]
         self._engine.submit(request._replace(choices=choices))
 
     def _abort(self, request_id: int, choice: int | None) -> None:
-        self._end(request_id, choice)
+        self._board.end(request_id, choice)
+        if request_id in self._pulls and request_id not in self._board.requests:
+            self._pulls.pop(request_id).cancel()
         self._engine.post(lambda engine: engine.abort(request_id, choice))
 
-    def _end(self, request_id: int, choice: int | None) -> None:
-        """Note that one choice, or with None the whole request, is over."""
-        entry = self._open[request_id]
-        entry.choices -= entry.choices if choice is None else {choice}
-        if not entry.choices:
-            del self._open[request_id], entry.router.request_ids[entry.their_id]
-            if entry.pull:
-                entry.pull.cancel()
-
     def _send_back(self, request_id: int) -> None:
-        entry = self._open[request_id]
-        progress, received = _no_news()
-        progress.failures.append(Failure(entry.their_id, "draining", "the worker is leaving"))
-        entry.router.link.send("step", self.load, received, progress)
+        self._board.send_back(request_id, self.load)
         self._abort(request_id, None)
 
     def _report(self, step: Progress, load: Load, events: CacheEvents, received: list[int]) -> None:
-        self.load = load._replace(pull_tokens_per_s=self._transfers.rate.per_s)
+        pull_rate = self._transfers.rate.per_s(load.prefill_tokens_per_s)
+        self.load = load._replace(pull_tokens_per_s=pull_rate)
+        if events.stored or events.evicted:
+            self._index.add(events)
+            self._index_changed.set()
+        self._board.report(step, self.load, received)
+
+    # Resets.
+
+    def _announce_reset(self, events: CacheEvents, asker: LinkedRouter, call_id: int) -> None:
         self._index.add(events)
-        news: defaultdict[_LinkedRouter, tuple[Any, list[int]]] = defaultdict(_no_news)
-        for request_id in received:
-            if entry := self._open.get(request_id):
-                news[entry.router][1].append(entry.their_id)
-        for kind, items in enumerate(step):
-            for request_id, *rest in items:  # type: ignore[attr-defined]
-                if entry := self._open.get(request_id):
-                    news[entry.router][0][kind].append((entry.their_id, *rest))
-        for router in self._routers:
-            progress, their_ids = news[router]
-            router.link.send("step", self.load, their_ids, progress)
-        for output in step.outputs:
-            if output.finish and output.request_id in self._open:
-                self._end(output.request_id, output.choice)
-        for failure in step.failures:
-            if failure.request_id in self._open:
-                self._end(failure.request_id, None)
+        self._index.mark_reset()
+        self._index_changed.set()
+        self._send_status()
+        self._tasks.start(self._confirm_reset(self._index.last_reset, asker, call_id))
 
-    def _send_status(self) -> None:
-        routers = [router.process for router in self._routers]
-        status = (self._draining, self._fleet_was_whole, self._num_resets, self._index.digest)
-        for router in self._routers:
-            router.link.send("status", *status, routers)
+    async def _confirm_reset(self, reset: int, asker: LinkedRouter, call_id: int) -> None:
+        """Answer once every router has heard, so that none of them expects a hit afterwards."""
+        await _wait_until(
+            lambda: all(router.last_reset >= reset for router in self._routers),
+            _RESET_HEARD_TIMEOUT_S,
+            every_s=0.005,
+        )
+        asker.link.send(Done(call_id))
 
-    async def _beat(self) -> None:
-        while True:
-            await asyncio.sleep(HEARTBEAT_S)
-            self._send_status()
-            for router in self._routers:
-                router.link.silent_beats += 1
-                if router.link.silent_beats > _ROUTER_SILENT_BEATS:
-                    router.link.close()
+
+async def _wait_until(condition: Callable[[], bool], timeout_s: float, every_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            while not condition():
+                await asyncio.sleep(every_s)

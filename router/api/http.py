@@ -9,7 +9,7 @@ import logging
 import re
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Mapping
 from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any, TypeVar
@@ -71,7 +71,7 @@ def openai_error(refusal: Refusal) -> dict[str, Any]:
 class Route:
     method: str
     path: str  # It may end in "/{id}".
-    handler: Callable[..., Awaitable[dict[str, Any] | None]]  # Takes the call, and any body.
+    handler: Callable[..., Awaitable[Mapping[str, Any] | None]]  # Takes the call, and any body.
     body: type[Body] | None = None
     word_error: Callable[[Refusal], dict[str, Any]] = openai_error
     roles: tuple[Role, ...] | None = ("user", "operator")  # None needs no key.

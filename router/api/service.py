@@ -14,6 +14,7 @@ from warmfleet.router.api.http import Call, Route
 from warmfleet.router.api.prompts import check_tokens, encode_plain
 from warmfleet.router.api.query import Body
 from warmfleet.router.backend import Refusal
+from warmfleet.router.counting.stats import Stats
 
 STARTED_AT = int(time.time())
 
@@ -105,7 +106,7 @@ async def metrics(call: Call) -> None:
     await call.respond(await call.backend.metrics(), "text/plain; version=0.0.4; charset=utf-8")
 
 
-async def stats(call: Call) -> dict[str, Any]:
+async def stats(call: Call) -> Stats:
     """Totals, routers and workers. Only an operator sees other tenants and the workers."""
     return await call.backend.stats(None if call.caller.role == "operator" else call.caller.tenant)
 

@@ -1,30 +1,31 @@
 """Say, from the body of /stats, what would help the cluster most."""
 
 from collections.abc import Iterator
-from typing import Any
+
+from warmfleet.router.counting.stats import Stats, Summary
 
 MIN_REQUESTS = 10  # Fewer say more about chance than about the traffic.
 NOTABLE_SHARE = 0.05
 
 
-def advise(stats: dict[str, Any]) -> list[str]:
+def advise(stats: Stats) -> list[str]:
     """Return sentences that each name a finding and its remedy, faults first."""
     return [*_on_fleet(stats), *_on_traffic(stats["totals"])]
 
 
-def _on_fleet(stats: dict[str, Any]) -> Iterator[str]:
+def _on_fleet(stats: Stats) -> Iterator[str]:
     workers = [worker for worker in stats["workers"] if not worker["draining"]]
     if not workers:
         yield "No worker is taking requests: look at the server's log."
     if stats["ledger_stale"]:
-        yield "Redis is not answering, so totals may lag and routing sees less: check Redis."
+        yield "Redis is not working, so totals may lag and routing sees less: the log says why."
     waiting = sum(worker["num_waiting"] for worker in workers)
     running = sum(worker["num_running"] for worker in workers)
     if waiting > max(running, MIN_REQUESTS):
         yield f"{waiting:,} requests are waiting behind {running:,} running: add workers."
 
 
-def _on_traffic(totals: dict[str, Any]) -> Iterator[str]:
+def _on_traffic(totals: Summary) -> Iterator[str]:
     offered = totals["requests"] + totals["rejected"]
     if offered < MIN_REQUESTS:
         return
@@ -57,7 +58,7 @@ def _on_traffic(totals: dict[str, Any]) -> Iterator[str]:
         )
 
 
-def _on_recomputing(share: float, totals: dict[str, Any]) -> str:
+def _on_recomputing(share: float, totals: Summary) -> str:
     finding = f"Work equal to {share:.0%} of prompt tokens was done twice"
     if totals["failovers"] > totals["preemptions"]:
         return f"{finding}, after workers were lost: look at their logs."

@@ -8,11 +8,13 @@ with the highest number wins, and the cluster's totals are the sum of the winner
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import orjson
 
 from warmfleet.router.backend import Sources
+from warmfleet.router.counting.stats import Summary
 
 _SECONDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
@@ -32,16 +34,12 @@ HISTOGRAMS = {
     "request_prompt_tokens": _TOKENS,
     "request_generation_tokens": _TOKENS,
 }
-_COUNTS = (
-    *("requests", "output_tokens", "recomputed_tokens", "expected_tokens"),
-    *("overestimated_tokens", "underestimated_tokens", "preemptions", "failovers", "rejected"),
-)
 ENDINGS = ("stop", "length", "abort", "error")
 
 
 class Record(NamedTuple):
     number: int
-    body: bytes  # JSON: {"tenants": {tenant: {count: n}}, "histograms": {name: [*buckets, sum]}}
+    body: bytes  # JSON, which docs/redis.md describes.
 
 
 class Totals:
@@ -65,16 +63,72 @@ class Totals:
         return sum(self.tenants.values(), Counter())
 
 
-def summarize(counts: Counter[str]) -> dict[str, Any]:
+class RunningTotals(Totals):
+    """The sum of every router's newest record. A change costs what that one record does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._added: dict[str, Record] = {}
+        self._overall: Counter[str] = Counter()
+        # Floats would round by the order of the records, and a sum that differs in its last bit
+        # from one router to the next looks to Prometheus like a counter that was reset.
+        self._sums = dict.fromkeys(HISTOGRAMS, Fraction())
+
+    def update(self, router_id: str, record: Record) -> bool:
+        """Put a record in the place of its older copy. False if it is no newer."""
+        earlier = self._added.get(router_id)
+        if earlier and earlier.number >= record.number:
+            return False
+        self._added[router_id] = record
+        old = orjson.loads(earlier.body) if earlier else {"tenants": {}, "histograms": {}}
+        new = orjson.loads(record.body)
+        for tenant, counts in new["tenants"].items():
+            if counts != (before := old["tenants"].get(tenant, {})):
+                self._add_counts(tenant, before, counts)
+        for name in HISTOGRAMS.keys() & new["histograms"].keys():
+            cells = new["histograms"][name]
+            self._add_cells(name, old["histograms"].get(name, [0] * len(cells)), cells)
+        return True
+
+    def overall(self) -> Counter[str]:
+        return self._overall
+
+    def _add_counts(self, tenant: str, old: Mapping[str, int], new: Mapping[str, int]) -> None:
+        counts = self.tenants[tenant]
+        for name, value in new.items():
+            if growth := value - old.get(name, 0):
+                counts[name] += growth
+                self._overall[name] += growth
+
+    def _add_cells(self, name: str, old: list[Any], new: list[Any]) -> None:
+        cells = self.histograms[name]
+        for i in range(len(cells) - 1):
+            cells[i] += new[i] - old[i]
+        self._sums[name] += Fraction(new[-1]) - Fraction(old[-1])
+        cells[-1] = float(self._sums[name])
+
+
+def summarize(counts: Mapping[str, int]) -> Summary:
     """Spell out one set of counts, with all that follows from them."""
-    sources = Sources(*(counts[source] for source in Sources._fields))
+    count = counts.get
+    sources = {name: count(name, 0) for name in Sources._fields}
+    prompt_tokens = sum(sources.values())
+    cached_tokens = Sources._make(sources.values()).cached
     return {
-        **{name: counts[name] for name in _COUNTS},
-        "prompt_tokens": sum(sources),
-        "cached_tokens": sources.cached,
-        "hit_rate": sources.cached / max(sum(sources), 1),
-        "sources": sources._asdict(),
-        "endings": {ending: counts[f"ended_{ending}"] for ending in ENDINGS},
+        "requests": count("requests", 0),
+        "rejected": count("rejected", 0),
+        "prompt_tokens": prompt_tokens,
+        "cached_tokens": cached_tokens,
+        "output_tokens": count("output_tokens", 0),
+        "hit_rate": cached_tokens / max(prompt_tokens, 1),
+        "sources": sources,
+        "expected_tokens": count("expected_tokens", 0),
+        "overestimated_tokens": count("overestimated_tokens", 0),
+        "underestimated_tokens": count("underestimated_tokens", 0),
+        "recomputed_tokens": count("recomputed_tokens", 0),
+        "preemptions": count("preemptions", 0),
+        "failovers": count("failovers", 0),
+        "endings": {ending: count(f"ended_{ending}", 0) for ending in ENDINGS},
     }
 
 
@@ -90,6 +144,28 @@ def add_up(records: Iterable[Record]) -> Totals:
     for record in records:
         totals.add(record)
     return totals
+
+
+class RecordExchange:
+    """Knows which copies the other end of an exchange holds, so that only news travels."""
+
+    def __init__(self, numbers: Mapping[str, int] = {}) -> None:
+        self._numbers = dict(numbers)
+
+    def outgoing(self, records: Mapping[str, Record]) -> dict[str, Record]:
+        """Those that the other end lacks. From now on it is taken to have them."""
+        news = {name: r for name, r in records.items() if r.number > self._numbers.get(name, -1)}
+        self.incoming(news)
+        return news
+
+    def incoming(self, records: Mapping[str, Record]) -> None:
+        for name, record in records.items():
+            self._numbers[name] = max(record.number, self._numbers.get(name, 0))
+
+    def wanted(self, records: Mapping[str, Record]) -> list[str]:
+        """The routers whose record the other end has newer."""
+        numbers = self._numbers.items()
+        return [name for name, n in numbers if name not in records or records[name].number < n]
 
 
 class Ledger:
@@ -134,6 +210,7 @@ class Ledger:
         """Every record, with this router's as it stands now. An idle router has none."""
         sealed = self._records.get(self.router_id)
         if self.number > (sealed.number if sealed else 0):
-            body = {"tenants": self._own.tenants, "histograms": self._own.histograms}
+            own = self._own
+            body = {"number": self.number, "tenants": own.tenants, "histograms": own.histograms}
             self._records[self.router_id] = Record(self.number, orjson.dumps(body))
         return dict(self._records)

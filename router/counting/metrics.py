@@ -14,6 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from warmfleet.router.counting.ledger import HISTOGRAMS
+from warmfleet.router.counting.stats import Stats
 
 # Metric name, key in the totals, help.
 _COUNTERS = (
@@ -83,7 +84,7 @@ class _Scrape(Collector):
             ("vllm:kv_cache_usage_perc", "The share of blocks that requests hold.", usage),
             ("warmfleet:workers", "Workers that this router reaches.", len(workers)),
             ("warmfleet:routers", "Routers that those workers reach.", len(stats["routers"])),
-            ("warmfleet:ledger_stale", "1 if Redis did not answer.", stats["ledger_stale"]),
+            ("warmfleet:ledger_stale", "1 while Redis does not work.", stats["ledger_stale"]),
         ):
             yield self._single(kind, name, help_text, value)
         for key, help_text in _WORKER_GAUGES:
@@ -104,6 +105,6 @@ class _Scrape(Collector):
         return family
 
 
-def render(stats: Mapping[str, Any], histograms: Mapping[str, Sequence[float]]) -> bytes:
+def render(stats: Stats, histograms: Mapping[str, Sequence[float]]) -> bytes:
     """Render the body of /stats, and the ledger's histograms."""
     return generate_latest(_Scrape(stats, histograms))

@@ -52,6 +52,7 @@ class Holdings:
         self.expected = RecentHashes()
         self.digest = 0
         self.followed = False  # Whether its announcements reach this router.
+        self.is_linked = False  # Whether this router can send it prompts.
 
     def has_announced(self, block: int) -> bool:
         return block in self.announced
@@ -82,8 +83,10 @@ class Index:
 
     def replace(self, worker_id: str, hashes: Iterable[int]) -> None:
         """Take a worker's whole set."""
-        blocks = set(hashes)
-        self.apply(worker_id, blocks, self.holdings(worker_id).announced - blocks)
+        worker, blocks = self.holdings(worker_id), set(hashes)
+        if not worker.followed:  # Its evictions went unheard, so any expectation may be wrong.
+            worker.expected = RecentHashes()
+        self.apply(worker_id, blocks, worker.announced - blocks)
 
     def apply(self, worker_id: str, stored: Collection[int], evicted: Collection[int]) -> None:
         """Take one batch of events. Repeating it changes nothing."""
@@ -97,6 +100,15 @@ class Index:
         worker.followed = True
         if gone:
             self._evicted.add(gone, EVICTED_HASHES)
+
+    def unfollow(self, worker_id: str) -> None:
+        """A worker's announcements have stopped. What it held is now only expected."""
+        worker = self.holdings(worker_id)
+        if not worker.is_linked:
+            return self.drop(worker_id)
+        self._evicted.add(worker.announced, EVICTED_HASHES)  # If one misses now, that is why.
+        worker.expected.older |= worker.announced
+        worker.announced, worker.digest, worker.followed = set(), 0, False
 
     def drop(self, worker_id: str) -> None:
         """Forget all about a worker. What it held counts as evicted."""

@@ -57,13 +57,17 @@ class Placer:
         self._seat = Seat(everyone.index(own_id), len(everyone))
 
     def add_worker(self, worker_id: str, capacity: Capacity) -> None:
-        self._workers[worker_id] = WorkerView(worker_id, capacity, self.index.holdings(worker_id))
+        holdings = self.index.holdings(worker_id)
+        holdings.is_linked = True
+        self._workers[worker_id] = WorkerView(worker_id, capacity, holdings)
 
     def remove_worker(self, worker_id: str) -> None:
         """Send it nothing more. What it announced stays until the index drops it."""
         self.forget(worker_id)
         self._workers.pop(worker_id, None)
-        if not self.index.holdings(worker_id).followed:
+        holdings = self.index.holdings(worker_id)
+        holdings.is_linked = False
+        if not holdings.followed:
             self.index.drop(worker_id)
 
     def report(self, worker_id: str, load: Load) -> None:

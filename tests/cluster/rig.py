@@ -7,7 +7,8 @@ from itertools import count
 from random import Random
 
 from tests.worker.toy import ToyRunner, uncached_output
-from warmfleet.cluster.link.connection import Credentials, Process
+from warmfleet.cluster.link.connection import Credentials
+from warmfleet.cluster.link.messages import Process
 from warmfleet.cluster.router_side.fleet import Fleet
 from warmfleet.cluster.settings import parse_settings
 from warmfleet.cluster.store.client import Store
@@ -76,7 +77,7 @@ class Reading:
 
 class Rig:
     def __init__(self, redis_url):
-        self.redis_url = redis_url
+        self.redis_url, self.redis_password = redis_url, None
         self.workers, self.routers, self.engines = {}, [], {}
         self.step_s = 0.0
         self.settings = {}
@@ -91,7 +92,7 @@ class Rig:
         return self.routers[0]
 
     def store(self):
-        return Store(self.redis_url, None, "test")
+        return Store(self.redis_url, self.redis_password, "test")
 
     async def add_worker(self, credentials=CREDENTIALS, layout="toy"):
         name, settings = f"w{next(self._numbers)}", parse_settings(self.settings)
@@ -128,8 +129,7 @@ class Rig:
     def kill_router(self, fleet):
         """End it with no last write."""
         self.routers.remove(fleet)
-        for task in (*fleet._tasks, *fleet._keepers.values()):
-            task.cancel()
+        fleet._tasks.cancel()
 
     async def ask(self, tokens, fleet=None, **fields):
         return await Reading(fleet or self.routers[0], job(tokens, **fields)).finish()

@@ -1,11 +1,14 @@
 import asyncio
+from contextlib import suppress
+from itertools import count
 
 import pytest
 
 from tests.cluster.rig import CREDENTIALS, POISON, Reading, job, prompt, until
 from tests.worker.toy import uncached_scores
-from warmfleet.cluster.link.connection import LinkRefused, connect
-from warmfleet.cluster.router_side import fleet as fleet_module
+from warmfleet.cluster.link.connection import connect
+from warmfleet.cluster.link.messages import LinkRefused
+from warmfleet.cluster.router_side import dispatcher
 from warmfleet.router.backend import Refusal
 
 
@@ -30,16 +33,17 @@ async def test_stream_continues_unbroken_when_its_worker_dies(rig, n):
 async def test_prompt_scores_are_neither_lost_nor_repeated_by_a_failover(rig):
     fleet = await rig.start(workers=2, max_batch_tokens=16)
     rig.step_s = 0.02
-    reading = Reading(fleet, job(prompt(1, 150), prompt_logprobs=0))
+    tokens = prompt(1, 150)
+    reading = Reading(fleet, job(tokens, prompt_logprobs=0))
     await reading.read()
     assert 0 < len(reading.scores) < 149
     rig.kill_worker(reading.stream.worker_id)
     await reading.finish()
-    assert reading.scores == uncached_scores(reading.job.tokens)
+    assert [s.logprob for s in reading.scores] == [s.logprob for s in uncached_scores(tokens)]
 
 
 async def test_silent_worker_is_given_up(rig, monkeypatch):
-    monkeypatch.setattr(fleet_module, "_WORKER_SILENT_BEATS", 3)
+    monkeypatch.setattr(dispatcher, "_LOST_AFTER_BEATS", 3)
     fleet = await rig.start(workers=2)
     rig.step_s = 0.005
     reading = Reading(fleet, job(prompt(2, 50), 100))
@@ -75,6 +79,48 @@ async def test_leaving_worker_hands_over_its_requests_and_its_prefixes(rig):
     await until(rig.index_agrees)
     assert [(await rig.ask(tokens)).sources.cached for tokens in prompts] == [96] * 18
     assert (await rig.totals())["failovers"] == 1
+
+
+async def test_stream_that_loses_its_worker_goes_before_new_arrivals(rig):
+    fleet = await rig.start(workers=2, max_running=1, max_waiting=2, routing="round-robin")
+    rig.step_s, started = 0.01, []
+    stream = Reading(fleet, job(prompt(0, 20), 200))
+    await stream.read()
+
+    async def keep_asking(seed):
+        for number in count():
+            with suppress(Refusal):
+                started.append((await rig.ask(prompt(f"{seed} {number}", 20))).worker_id)
+            await asyncio.sleep(0)
+
+    crowd = [asyncio.create_task(keep_asking(seed)) for seed in range(12)]
+    await until(lambda: len(started) > 3)
+    rig.kill_worker(stream.stream.worker_id)
+    await until(lambda: fleet.num_workers == 1)
+    before, ledger = len(started), fleet._dispatcher.ledger
+    await until(lambda: ledger._own.overall()["failovers"])
+    assert len(started) - before <= 2  # Those that ran while it was on its way.
+    for task in crowd:
+        task.cancel()
+    rig.step_s = 0
+    await stream.finish()
+
+
+@pytest.mark.parametrize("side", ["router", "worker", "report"])
+async def test_background_work_that_dies_makes_its_replica_unhealthy(rig, side, monkeypatch):
+    fleet = await rig.start()
+    worker = rig.workers["w0"]
+    owner, name, replica = {
+        "router": (fleet._dispatcher.follower, "take_batch", fleet),
+        "worker": (worker._index, "next_batch", worker),
+        "report": (worker._board, "report", worker),
+    }[side]
+    replica.check_health()
+    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    Reading(fleet, job(prompt(0, 20)))
+    with pytest.raises(RuntimeError) as failure:
+        await until(replica.check_health)
+    assert isinstance(failure.value.__cause__, ZeroDivisionError)
 
 
 async def test_requests_wait_while_the_only_worker_is_replaced(rig):

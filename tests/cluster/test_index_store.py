@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from tests.cluster.rig import prompt, until
-from warmfleet.cluster.store import index_store
+from warmfleet.cluster.store import tables
+from warmfleet.router.routing import announcements
 from warmfleet.router.routing.rules import HashedPrompt
 
 KEY = "warmfleet:v1:test:"
@@ -26,7 +27,7 @@ async def test_new_router_finds_every_cached_prefix(rig):
 
 @pytest.mark.parametrize("damage", ["flush", "restart", "gap", "wrong set", "wrong mirror"])
 async def test_index_repairs_itself(rig, redis_server, damage, monkeypatch):
-    monkeypatch.setattr(index_store, "_MAX_BATCH_HASHES", 7)
+    monkeypatch.setattr(announcements, "MAX_BATCH_HASHES", 7)
     fleet = await rig.start(workers=2, cache_tokens=512)
     await fill(rig, range(20))
     await until(rig.index_agrees)
@@ -50,7 +51,7 @@ async def test_index_repairs_itself(rig, redis_server, damage, monkeypatch):
     await fill(rig, range(30, 33))
     await until(rig.index_agrees, timeout_s=10)
     for name, worker in rig.workers.items():
-        held = len(worker._index._held)
+        held = len(worker._index.held)
         await until(lambda n=name, h=held: client.scard(KEY + f"blocks:{n}") == h)
         await until(lambda n=name, h=held: index.num_blocks(n) == h > 0)
 
@@ -64,14 +65,13 @@ async def test_no_router_expects_a_hit_after_a_reset(rig, redis_server, redis_is
         redis_server.kill()
         await until(lambda: not any(fleet._store.up for fleet in rig.routers))
     await first.reset_cache()
-    await until(rig.index_agrees, timeout_s=2)
     stream = await rig.ask(prompt(0, 65), rig.routers[1])
     assert (stream.sources.cached, stream.sources.evicted) == (0, 64)
     assert (await rig.totals(rig.routers[1]))["expected_tokens"] == 0
 
 
 async def test_dead_workers_keys_expire_and_leave_the_mirror(rig, redis_server, monkeypatch):
-    monkeypatch.setattr(index_store, "_LEASE_MS", 1500)
+    monkeypatch.setattr(tables, "LEASE_MS", 1500)
     fleet = await rig.start()
     await fill(rig, [0])
     await until(lambda: fleet._placer.index.num_blocks("w0"))
@@ -91,6 +91,33 @@ async def test_without_redis_routers_agree_by_the_hash_alone(rig, redis_server):
     settled = homes[10:]  # The first few teach each router that the system prompt is shared.
     assert all(first == second for first, second in settled)
     assert len({first for first, _ in settled}) == 4
+
+
+async def test_when_redis_is_lost_routing_goes_by_the_hash_and_keeps_its_hits(rig, redis_server):
+    await rig.start(workers=4, routers=2)
+    await fill(rig, range(8))
+    await until(rig.index_agrees)
+    redis_server.kill()
+    mirrors = [fleet._placer.index.holdings(name) for fleet in rig.routers for name in rig.workers]
+    await until(lambda: not any(mirror.followed or mirror.announced for mirror in mirrors))
+    for seed in range(16):
+        first, second = [await rig.ask(prompt(seed, 65), fleet) for fleet in rig.routers]
+        assert first.worker_id == second.worker_id
+        assert (first.sources.cached, second.sources.cached) == (64 if seed < 8 else 0, 64)
+
+
+async def test_router_backs_off_from_pulls_that_always_fail(rig, monkeypatch):
+    fleet = await rig.start(workers=2, routing="round-robin")
+    for engine in rig.engines.values():
+        monkeypatch.setattr(engine, "export_blocks", lambda *_: (0, b""))
+    pulls = []
+    for seed in range(6):
+        await rig.ask(prompt(seed, 400))
+        await until(rig.index_agrees)
+        pulls.append((await rig.ask(prompt(seed, 400))).flight.placement.pull_from)
+    assert pulls[0] and not any(pulls[1:])
+    (puller,) = [row for row in (await fleet.stats(None))["workers"] if row["id"] != pulls[0]]
+    assert 0 < puller["pull_tokens_per_s"] < puller["prefill_tokens_per_s"]
 
 
 @pytest.mark.parametrize("holder", ["healthy", "emptied", "dead", "other layout"])

@@ -47,7 +47,7 @@ async def test_unread_stream_pauses_and_delays_nobody(rig, monkeypatch):
     rig.step_s = 0.002
     slow = Reading(fleet, job(prompt(0, 20), 300))
     await rig.ask(prompt(1, 20))
-    assert 8 < len(slow.stream.generated[0]) < 300
+    assert 8 < len(slow.stream.flight.generated[0]) < 300
     await slow.finish()
 
 
@@ -93,4 +93,8 @@ def test_two_workers_scale_with_queued_work_and_held_blocks(load, wanted):
 
 
 def test_scaling_waits_for_workers_that_are_starting():
-    assert wanted_workers([5.0], target=2) == 2
+    assert wanted_workers([5.0], target=2) == wanted_workers([], target=2) == 2
+
+
+def test_idle_fleet_shrinks_beside_a_worker_that_cannot_start():
+    assert wanted_workers([pressure(Load(), CAPACITY)] * 3, target=4) == 1

@@ -14,6 +14,10 @@ _LINES = Path(__file__).with_name("released_names.txt").read_text().splitlines()
 RELEASED = {module: names for module, *names in map(str.split, _LINES)}
 # Internals that a redesign replaced.
 REPLACED = {
+    "cluster.link": {
+        *("pack_tokens", "unpack_tokens"),
+        *("pack_request", "unpack_request", "unpack_progress"),
+    },
     "kernels.cpu.backend": {"Buffers"},
     "kernels.gpu.pointwise": {"add_norm"},
     "kernels.interface": {"Linear", "Layer", "Parameters"},

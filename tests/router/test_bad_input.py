@@ -1,14 +1,15 @@
 import json
 import socket
 
-import msgpack
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from warmfleet.cluster.link.messages import FROM_ROUTER, Submit, encode
 from warmfleet.router.api import limits
 from warmfleet.router.api.dialects.chat import ChatBody
 from warmfleet.router.api.dialects.completions import CompletionBody
+from warmfleet.worker.protocol import Request
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
@@ -197,5 +198,6 @@ def test_no_value_in_any_field_is_a_server_error_or_overflows_the_link(http, bac
     response = http.post(path, content=json.dumps(body | fields))
     assert response.status_code in (200, 400, 404)
     for job in backend.jobs:
-        assert msgpack.packb(vars(job))
+        shared = {name: value for name, value in vars(job).items() if name in Request._fields}
+        assert FROM_ROUTER.read(encode(Submit(Request(0, b"", hashes=[], **shared))))
         assert json.dumps(vars(job), allow_nan=False)

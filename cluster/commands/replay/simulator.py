@@ -1,12 +1,15 @@
-"""Runs a trace through real placers and engines on a virtual clock.
+"""Runs a trace through the cluster's own dispatchers, indexes and engines, on a virtual clock.
 
-As on a live link, a worker takes new requests between steps, and its load and its news reach the
-routers when a step ends. While every sequence only decodes, a worker coasts: it sleeps through
-those steps, and is told afterwards how many have passed.
+Only the links and the time that work takes are modelled. As on a live link, a worker takes new
+requests between steps, and its load and its news reach the routers when a step ends. While every
+sequence only decodes, a worker coasts: it sleeps through those steps, and is told afterwards how
+many have passed.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from math import ceil
@@ -23,9 +26,17 @@ from warmfleet.cluster.commands.replay.worker import (
     cache_answer,
     engine_request,
 )
-from warmfleet.router.routing.placement import Placement, Placer
+from warmfleet.cluster.link.messages import LinkMessage, Process, Status, Submit, Welcome
+from warmfleet.cluster.router_side.dispatcher import Dispatcher
+from warmfleet.cluster.router_side.flight import Flight
+from warmfleet.cluster.router_side.worker_client import WorkerClient
+from warmfleet.cluster.worker_side.switchboard import LinkedRouter, Switchboard
+from warmfleet.router.backend import Job, Refusal
+from warmfleet.router.counting.ledger import Ledger
+from warmfleet.router.routing.announcements import IndexBatch, IndexPublisher
+from warmfleet.router.routing.placement import Placer
 from warmfleet.router.routing.rules import RULES
-from warmfleet.worker.protocol import CacheEvents, Load, Progress, Request
+from warmfleet.worker.protocol import Load, Progress, Request
 from warmfleet.worker.scheduling.fast_forward import num_plain_steps, skip_steps
 
 ALL_RULES = RULES | PEER_RULES
@@ -33,13 +44,11 @@ ALL_RULES = RULES | PEER_RULES
 
 @dataclass(slots=True)
 class SimulatedFlight:
-    traced: TraceRequest
-    request: Request
-    placer: Placer
-    placement: Placement
-    arrived_s: float
+    """A flight, as its client sees it."""
+
+    number: int
+    flight: Flight
     first_token_s: float | None = None
-    pulled: range = range(0)  # The blocks that came from a peer with it.
 
 
 class Coast(NamedTuple):
@@ -49,6 +58,15 @@ class Coast(NamedTuple):
     num_sequences: int
 
 
+class Wire(NamedTuple):
+    """A `Channel` that delivers at once."""
+
+    send: Callable[[Any], None]
+
+    def close(self) -> None:
+        raise AssertionError("no worker is lost in a replay")
+
+
 class Node:
     """One worker."""
 
@@ -56,7 +74,10 @@ class Node:
         self.id = worker_id
         self.runner = VirtualRunner(setup, block_size)
         self.engine = build_engine(setup, self.runner, block_size)
-        self.inbox: list[SimulatedFlight] = []
+        self.board = Switchboard()
+        self.publisher = IndexPublisher(worker_id)
+        self.inbox: list[tuple[Request, range]] = []  # With the blocks that a peer has sent.
+        self.traced: dict[int, TraceRequest] = {}  # Its open requests.
         self.is_awake = False
         self.coast: Coast | None = None
         self.link_free_s = 0.0  # Its pulls take turns.
@@ -71,67 +92,114 @@ class Simulator:
             Placer(trace.block_size, ALL_RULES[setup.routing](), setup.kv_pull)
             for _ in range(setup.routers)
         ]
+        self._dispatchers = [
+            Dispatcher(placer, Ledger(str(number)), sys.maxsize, lambda: self._now_s)
+            for number, placer in enumerate(self.placers)
+        ]
         self._tally = Tally(list(self.nodes))
-        self._flights: dict[int, SimulatedFlight] = {}
+        self._traced: dict[Sequence[int], TraceRequest] = {}  # Those under way, by their prompt.
         self._now_s = 0.0
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = count()
-        for number, placer in enumerate(self.placers):
-            placer.set_routers(str(number), map(str, range(setup.routers)))
         for node in nodes:
-            for placer in self.placers:
-                placer.add_worker(node.id, node.engine.capacity)
-                placer.index.replace(node.id, [])
-            self._report_load(node)
+            self._link(node)
+        for dispatcher in self._dispatchers:
+            dispatcher.beat()
 
     def run(self) -> dict[str, Any]:
         self._expect_arrival(0)
         while self._agenda:
             self._now_s, _, action, arguments = heappop(self._agenda)
             action(*arguments)
-        assert not self._flights, "every request ends"
+        assert not self._traced, "every request ends"
         preemptions = sum(node.engine.load().total_preemptions for node in self.nodes.values())
         return self._tally.summary(self._now_s, preemptions)
 
     def _at(self, time_s: float, action: Callable[..., None], *arguments: Any) -> None:
         heappush(self._agenda, (max(time_s, self._now_s), next(self._order), action, arguments))
 
+    def _link(self, node: Node) -> None:
+        welcome = Welcome(Process(node.id, 0, ""), "", node.engine.capacity)
+        for dispatcher in self._dispatchers:
+            self._link_router(node, welcome, dispatcher)
+        status = Status(routers=[router.process for router in node.board.routers])
+        for router in node.board.routers:
+            router.link.send(status)
+        self._report(node, Progress([], [], [], [], []), [])
+        self._follow(node.publisher.next_batch())
+
+    def _link_router(self, node: Node, welcome: Welcome, dispatcher: Dispatcher) -> None:
+        client = WorkerClient(Wire(lambda it: self._obey(node, router, it)), (node.id, 0), welcome)
+        process = Process(dispatcher.ledger.router_id, 0, "")
+        router: LinkedRouter = LinkedRouter(Wire(partial(dispatcher.hear, client)), process)
+        node.board.routers.append(router)
+        dispatcher.add_worker(client)
+
+    # Clients.
+
     def _expect_arrival(self, number: int) -> None:
         if number < len(self._trace.requests):
             self._at(self._trace.requests[number].time_s, self._arrive, number)
 
     def _arrive(self, number: int) -> None:
-        traced, placer = self._trace.requests[number], self.placers[number % len(self.placers)]
+        traced = self._trace.requests[number]
         if self._setup.serial:
             traced = traced._replace(num_output_tokens=0)
-        request = engine_request(number, traced, self._trace.block_size)
-        placement = placer.place(request.hashes, traced.num_prompt_tokens, self._now_s)
-        assert placement is not None
-        flight = self._flights[number] = SimulatedFlight(
-            traced, request, placer, placement, self._now_s
-        )
-        if not self._setup.serial:
-            self._expect_arrival(number + 1)
-        node = self.nodes[placement.worker_id]
-        if placement.pull_from:
-            self._at(
-                self._pull(node, self.nodes[placement.pull_from], flight), self._hand_over, flight
-            )
         else:
-            self._hand_over(flight)
+            self._expect_arrival(number + 1)
+        request = engine_request(number, traced, self._trace.block_size)
+        self._traced[request.tokens] = traced
+        dispatcher = self._dispatchers[number % len(self._dispatchers)]
+        job = Job(str(number), request.tokens, request.sampling)
+        flight = Flight(job, ROOT, request.hashes, dispatcher)
+        flight.on_news = partial(self._read, SimulatedFlight(number, flight))
+        dispatcher.submit(flight)
 
-    def _pull(self, node: Node, holder: Node, flight: SimulatedFlight) -> float:
-        """Fetch what the holder still has, and return the time at which that is done."""
-        prompt = ROOT, flight.request.tokens, flight.request.hashes
-        stop = min(holder.engine.cached_blocks(*prompt), flight.placement.pull_blocks)
-        flight.pulled = range(node.engine.cached_blocks(*prompt), stop)
-        seconds = len(flight.pulled) * self._trace.block_size / self._cost.pull_tokens_per_s
+    def _read(self, client: SimulatedFlight) -> None:
+        flight = client.flight
+        try:
+            flight.take_news()
+        except Refusal:
+            self._tally.rejected += 1
+            return self._finish(client)
+        if client.first_token_s is None:
+            assert flight.placement is not None
+            client.first_token_s = self._now_s
+            self._tally.admitted(flight.placement, flight.sources)
+        if not flight.is_unfinished:
+            assert flight.placement is not None
+            room = flight.placement.worker.capacity.max_model_len - len(flight.job.tokens)
+            self._tally.answered(
+                client.first_token_s - flight.arrived_s,
+                self._now_s - client.first_token_s,
+                min(flight.job.sampling.max_tokens, room),
+            )
+            self._finish(client)
+
+    def _finish(self, client: SimulatedFlight) -> None:
+        del self._traced[client.flight.job.tokens]
+        if self._setup.serial:
+            self._expect_arrival(client.number + 1)
+
+    # Workers.
+
+    def _obey(self, node: Node, router: LinkedRouter, message: LinkMessage) -> None:
+        if not isinstance(message, Submit):
+            return  # A heartbeat, or the abort of a request that the engine has refused.
+        request = node.board.open(router, message.request)
+        node.traced[request.id] = self._traced[request.tokens]
+        if message.holder is None:
+            return self._hand_over(node, request, range(0))
+        prompt = ROOT, request.tokens, request.hashes
+        stop = min(self.nodes[message.holder[0]].engine.cached_blocks(*prompt), message.pull_blocks)
+        pulled = range(node.engine.cached_blocks(*prompt), stop)
+        seconds = len(pulled) * self._trace.block_size / self._cost.pull_tokens_per_s
         node.link_free_s = max(node.link_free_s, self._now_s) + seconds
-        return node.link_free_s + self._cost.pull_latency_s
+        done_s = node.link_free_s + self._cost.pull_latency_s
+        self._at(done_s, self._hand_over, node, request, pulled)
 
-    def _hand_over(self, flight: SimulatedFlight) -> None:
-        node = self.nodes[flight.placement.worker_id]
-        node.inbox.append(flight)
+    def _hand_over(self, node: Node, request: Request, pulled: range) -> None:
+        node.inbox.append((request, pulled))
         if node.coast:
             start_s, step_s, num_steps, _ = node.coast
             self._coast(node, node.coast._replace(
@@ -142,9 +210,8 @@ class Simulator:
             self._at(self._now_s, self._start_step, node)
 
     def _start_step(self, node: Node) -> None:
-        received, node.inbox = node.inbox, []
-        for flight in received:
-            request, pulled = flight.request, flight.pulled
+        inbox, node.inbox = node.inbox, []
+        for request, pulled in inbox:
             if pulled:
                 node.engine.import_blocks(
                     ROOT, request.tokens, request.hashes, pulled.start, len(pulled), b"", request.id
@@ -153,16 +220,17 @@ class Simulator:
         progress = node.engine.step(self._now_s)
         seconds, num_decoded = node.runner.take_work()
         self._tally.decoded(seconds, num_decoded)
+        received = [request.id for request, _ in inbox]
         self._at(self._now_s + seconds, self._end_step, node, received, progress)
 
-    def _end_step(self, node: Node, received: list[SimulatedFlight], progress: Progress) -> None:
-        for flight in received:
-            flight.placer.received(flight.placement)
-        self._read(node, progress)
-        load = self._report_load(node)
-        events = node.engine.take_events()
-        if events.stored or events.evicted:
-            self._at(self._now_s + self._cost.index_delay_s, self._announce, node, events)
+    def _end_step(self, node: Node, received: list[int], progress: Progress) -> None:
+        for output in progress.outputs:
+            if output.finish:
+                cache_answer(node.engine, node.traced.pop(output.request_id))
+        for failure in progress.failures:
+            del node.traced[failure.request_id]
+        load = self._report(node, progress, received)
+        self._publish(node)
         if node.inbox:
             self._start_step(node)
         elif num_steps := num_plain_steps(node.engine):
@@ -185,46 +253,25 @@ class Simulator:
             self._tally.decoded(coast.step_s, coast.num_steps * coast.num_sequences)
             self._start_step(node)
 
-    def _report_load(self, node: Node) -> Load:
+    def _report(self, node: Node, progress: Progress, received: list[int]) -> Load:
         load = node.engine.load()._replace(
             prefill_tokens_per_s=self._cost.prefill_tokens_per_s,
             pull_tokens_per_s=self._cost.pull_tokens_per_s,
         )
-        for placer in self.placers:
-            placer.report(node.id, load)
+        node.board.report(progress, load, received)
         return load
 
-    def _announce(self, node: Node, events: CacheEvents) -> None:
-        self._tally.announced(events)
-        for placer in self.placers:
-            placer.index.apply(node.id, events.stored, events.evicted)
+    def _publish(self, node: Node) -> None:
+        events = node.engine.take_events()
+        if events.stored or events.evicted:
+            self._tally.announced(events)
+            node.publisher.add(events)
+        while node.publisher.has_news:
+            self._at(
+                self._now_s + self._cost.index_delay_s, self._follow, node.publisher.next_batch()
+            )
 
-    def _read(self, node: Node, progress: Progress) -> None:
-        for admitted in progress.admitted:
-            flight = self._flights[admitted.request_id]
-            self._tally.admitted(flight.placement, flight.placer.admit(flight.placement, admitted))
-        for output in progress.outputs:
-            flight = self._flights[output.request_id]
-            if flight.first_token_s is None:
-                flight.first_token_s = self._now_s
-                flight.placer.first_token(flight.placement)
-            if output.finish:
-                self._answered(node, flight, flight.first_token_s)
-        for failure in progress.failures:
-            self._tally.rejected += 1
-            self._finish(self._flights[failure.request_id])
-
-    def _answered(self, node: Node, flight: SimulatedFlight, first_token_s: float) -> None:
-        room = node.engine.capacity.max_model_len - flight.traced.num_prompt_tokens
-        num_tokens = min(flight.traced.num_output_tokens, room)
-        self._tally.answered(
-            first_token_s - flight.arrived_s, self._now_s - first_token_s, num_tokens
-        )
-        cache_answer(node.engine, flight.traced)
-        self._finish(flight)
-
-    def _finish(self, flight: SimulatedFlight) -> None:
-        flight.placer.finish(flight.placement)
-        del self._flights[flight.request.id]
-        if self._setup.serial:
-            self._expect_arrival(flight.request.id + 1)
+    def _follow(self, batch: IndexBatch) -> None:
+        for dispatcher in self._dispatchers:
+            is_in_step = dispatcher.follower.take_batch(batch)
+            assert is_in_step, "no batch is lost in a replay"

@@ -1,0 +1,69 @@
+"""The body of /stats. The metrics, the advice, the dashboard and `warmfleet status` all read it."""
+
+from typing import TypedDict
+
+
+class Summary(TypedDict):
+    """The totals of one tenant, or of all."""
+
+    requests: int
+    rejected: int
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    hit_rate: float
+    sources: dict[str, int]  # Prompt tokens, by the fields of `Sources`.
+    expected_tokens: int
+    overestimated_tokens: int
+    underestimated_tokens: int
+    recomputed_tokens: int
+    preemptions: int
+    failovers: int
+    endings: dict[str, int]  # Requests, by how they ended.
+
+
+class ProcessStats(TypedDict):
+    id: str
+    pid: int
+    node: str
+
+
+class WorkerStats(ProcessStats):
+    device: str
+    draining: bool
+    # Its `Load`
+    num_running: int
+    num_waiting: int
+    queued_tokens: int
+    context_tokens: int
+    held_blocks: int
+    cached_blocks: int
+    host_blocks: int
+    total_preemptions: int
+    prefill_tokens_per_s: float
+    pull_tokens_per_s: float
+    # Its `Capacity`
+    block_size: int
+    num_blocks: int
+    num_host_blocks: int
+    max_model_len: int
+    max_running: int
+    kv_cache_usage: float
+    # As the answering router sees it
+    booked: int  # This router's open requests there.
+    indexed_blocks: int
+    index_agrees: bool
+
+
+class Stats(TypedDict):
+    model: str
+    block_size: int
+    max_model_len: int
+    ledger_stale: bool
+    time_s: float
+    totals: Summary
+    tenants: dict[str, Summary]
+    router: str  # The one that answered.
+    routers: list[ProcessStats]
+    workers: list[WorkerStats]
+    advice: list[str]

@@ -1,0 +1,129 @@
+"""Each way in which a real Redis can be up and not work: its cause is logged once, truly."""
+
+import asyncio
+import logging
+import subprocess
+
+import pytest
+
+from tests.cluster.rig import prompt, until
+from warmfleet.cluster.local.private_ray import free_port
+from warmfleet.cluster.store import client, ledger_store
+
+KEY = "warmfleet:v1:test:"
+# The words of the log line, the command that causes the fault, and the one that ends it.
+FAULTS = {
+    "read-only replica": (f"REPLICAOF 127.0.0.1 {free_port()}", "REPLICAOF NO ONE"),
+    "maxmemory": ("CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0"),
+    "too few replicas": (
+        "CONFIG SET min-replicas-to-write 1",
+        "CONFIG SET min-replicas-to-write 0",
+    ),
+    "ACL": ("ACL SETUSER default -@write", "ACL SETUSER default +@write"),
+}
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch, caplog):
+    monkeypatch.setattr(client, "RETRY_S", 0.02)
+    monkeypatch.setattr(client, "_CALM_S", 0.2)
+    monkeypatch.setattr(ledger_store, "_REFRESH_S", 0.05)
+    caplog.set_level(logging.INFO, "warmfleet.cluster.store")
+
+
+def lines(caplog, words):
+    return [record.getMessage() for record in caplog.records if words in record.getMessage()]
+
+
+async def ask_and_watch(rig, seeds):
+    """After each request, every router shows it."""
+    for seed in seeds:
+        await rig.ask(prompt(seed, 40), rig.routers[seed % 2])
+        for fleet in (rig.routers[seed % 2], rig.routers[1 - seed % 2]):
+            assert (await rig.totals(fleet))["requests"] == seed + 1
+        await asyncio.sleep(0.05)
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+async def test_redis_that_reads_but_refuses_writes(rig, redis_server, caplog, cause):
+    await rig.start(routers=2)
+    await ask_and_watch(rig, range(2))
+    start, end = FAULTS[cause]
+    redis_server.client.execute_command(*start.split())
+    await ask_and_watch(rig, range(2, 10))
+    assert (await rig.routers[0].stats(None))["ledger_stale"]
+    warnings = lines(caplog, "Requests are served")
+    assert len(warnings) == 3 and all(cause in line.split("Requests")[0] for line in warnings)
+    assert not lines(caplog, "works again")
+    redis_server.client.execute_command(*end.split())
+    await until(lambda: len(lines(caplog, "works again")) == 3)
+    await ask_and_watch(rig, range(10, 12))
+    await until(rig.index_agrees)
+
+
+@pytest.mark.parametrize("password", [None, "wrong"])
+async def test_wrong_password(rig, redis_server, caplog, password):
+    redis_server.client.config_set("requirepass", "right")
+    rig.redis_password = password
+    await rig.start(routers=2)
+    await ask_and_watch(rig, range(4))
+    assert len(lines(caplog, "Redis at")) == len(lines(caplog, "refuses the password")) == 3
+
+
+@pytest.mark.parametrize("has_slots", [False, True])
+async def test_cluster_mode(rig, redis_server, caplog, tmp_path, has_slots):
+    redis_server.kill()
+    ports = ["--port", str(redis_server.port), "--cluster-port", str(free_port())]
+    command = [
+        redis_server.process.args[0],
+        "--bind",
+        "127.0.0.1",
+        *ports,
+        "--cluster-enabled",
+        "yes",
+    ]
+    redis_server.process = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL)
+    await until(redis_server._answers)
+    if has_slots:
+        redis_server.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        await until(lambda: "ok" in str(redis_server.client.execute_command("CLUSTER", "INFO")))
+    await rig.start(routers=2)
+    await ask_and_watch(rig, range(4))
+    assert len(lines(caplog, "Redis at")) == len(lines(caplog, "is in Cluster mode")) == 3
+
+
+@pytest.mark.parametrize("key", ["ledger:numbers", "ledger:bodies"])
+async def test_evicted_ledger_key_is_named_and_written_again(rig, redis_server, caplog, key):
+    await rig.start(routers=2)
+    await ask_and_watch(rig, range(4))
+    rig.kill_router(rig.routers[1])
+    redis_server.client.delete(KEY + key)
+    await until(lambda: redis_server.client.hlen(KEY + key) == 2)
+    assert len(lines(caplog, "Redis at")) == len(lines(caplog, "has evicted or lost 2")) == 1
+    rig.kill_router(rig.routers[0])
+    rig.kill_worker("w0")
+    await rig.add_router()
+    assert (await rig.totals())["requests"] == 4
+
+
+async def test_records_outlive_their_numbers_with_no_router_to_write_them(rig, redis_server):
+    await rig.start(routers=2)
+    await ask_and_watch(rig, range(4))
+    for fleet in list(rig.routers):
+        await fleet.close()
+    rig.routers.clear()
+    rig.kill_worker("w0")
+    redis_server.client.delete(KEY + "ledger:numbers")
+    await rig.add_router()
+    assert (await rig.totals())["requests"] == 4
+
+
+@pytest.mark.parametrize("key", ["head:w0", "blocks:w0", "workers", "events"])
+async def test_evicted_index_key_is_written_again(rig, redis_server, key):
+    await rig.start(routers=2)
+    await ask_and_watch(rig, range(4))
+    await until(rig.index_agrees)
+    redis_server.client.delete(KEY + key)
+    await ask_and_watch(rig, range(4, 6))
+    await until(lambda: redis_server.client.scard(KEY + "blocks:w0") == 12)
+    await until(rig.index_agrees)
