@@ -1,0 +1,204 @@
+"""One seed: a cluster, its traffic and its faults, and then a calm in which all must come right.
+
+Routers and workers are the real `Fleet` and `WorkerServer`, with real links and engines. The model
+is the toy. The clock, the network, Redis and what Ray Serve does are modelled.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from contextlib import contextmanager
+from itertools import count
+from random import Random
+from unittest.mock import patch
+
+from tests.simulation.checks import Checks
+from tests.simulation.clients import Client, Traffic
+from tests.simulation.faults import Faults
+from tests.simulation.loop import OWNER, SimulatedProcess, VirtualLoop
+from tests.simulation.members import Router, Worker
+from tests.simulation.network import Network
+from tests.simulation.redis_model import RedisHost
+from warmfleet.cluster.router_side import flight
+from warmfleet.cluster.settings import parse_settings
+from warmfleet.router.counting.ledger import add_up
+from warmfleet.router.routing import announcements
+
+FINISH_WITHIN_S = 120
+SETTLE_WITHIN_S = 40  # A worker waits 30 s for a router whose host was lost.
+# A seed keeps to some kinds of fault, since a run with all of them promises the least.
+THEMES = (
+    Faults.ALL,
+    Faults.ALL,
+    Faults.WORKERS,
+    (*Faults.WORKERS, *Faults.NETWORK),
+    (*Faults.REDIS, *Faults.ROUTERS, "reset_cache"),
+    (*Faults.REDIS, "kill_router", "reset_cache", "add_worker"),
+)
+
+
+class World:
+    def __init__(self, seed):
+        self.random = random = Random(seed)
+        self.loop = VirtualLoop()
+        self.network = self.loop.network = Network(self.loop, Random(seed))
+        self.redis = RedisHost(SimulatedProcess(self.loop, "redis"), self.network)
+        # Long prefixes that go to each worker in turn are pulled, or fail to be in one of two ways.
+        self.pulls = random.choice(["rare"] * 6 + ["common", "common", "time out", "are refused"])
+        self.pulls_fail = self.pulls in ("time out", "are refused")
+        pulling = {} if self.pulls == "rare" else {"workers": 2, "routing": "round-robin"}
+        self.settings = parse_settings(
+            {
+                "workers": random.choice([1, 2, 2, 3, 3, 4]),
+                "routers": random.choice([1, 2, 2]),
+                "routing": random.choice(["affinity", "affinity", "round-robin", "least-loaded"]),
+                "max_running": random.choice([1, 2, 8]),
+                "max_waiting": random.choice([1, 3, 50]),
+                "max_batch_tokens": random.choice([128, 512]),
+                "eviction": random.choice(["lru", "lru", "conversation"]),
+            },
+            pulling,
+        )
+        self.all_workers, self.all_routers, self.listed = [], [], []
+        self.clients, self.log = [], []
+        self.steady_router = None  # One that no fault is aimed at.
+        self.faults = Faults(self)
+        self.checks = Checks(self)
+        self._numbers = count()
+
+    @property
+    def workers(self):
+        return [worker for worker in self.all_workers if worker.process.is_alive]
+
+    @property
+    def routers(self):
+        return [router for router in self.all_routers if router.process.is_alive]
+
+    def run(self):
+        with self._scaled_down(), self._logging():
+            self.loop.run(self._live())
+        return self
+
+    def tally(self):
+        """How much of each thing happened, to show that the checks had something to check."""
+        records = self.redis.model.read(self.redis.model.read_numbers())
+        counts = add_up(records.values()).overall()
+        return Counter(
+            {
+                "requests": len(self.clients),
+                "faults": len(self.faults.strikes),
+                "failovers": counts["failovers"],
+                "preemptions": counts["preemptions"],
+                "pulled tokens": counts["peer"],
+                "refusals": sum(client.refusal is not None for client in self.clients),
+                "requests lost with a router": sum(c.ended_s is None for c in self.clients),
+                "virtual seconds": round(self.loop.time()),
+            }
+        )
+
+    def watch(self, task):
+        """Fail the run if this task fails."""
+        task.add_done_callback(lambda _: task.cancelled() or task.result())
+        return task
+
+    # What Ray Serve does.
+
+    def add_worker(self):
+        self.all_workers.append(Worker(self, f"w{next(self._numbers):02}"))
+        self.listed.append(self.all_workers[-1].address)
+        self._announce()
+
+    def unlist(self, worker):
+        self.listed.remove(worker.address)
+        self._announce()
+
+    def add_router(self):
+        self.all_routers.append(Router(self, f"r{next(self._numbers):02}"))
+        self._announce()
+
+    def _announce(self):
+        for router in self.routers:
+            tell = router.fleet.set_addresses, tuple(self.listed)
+            self.loop.call_later(0.05, *tell, context=router.process.context)
+
+    # The run.
+
+    async def _live(self):
+        random = self.random
+        for _ in range(self.settings.workers):
+            self.add_worker()
+        for _ in range(self.settings.routers):
+            self.add_router()
+        if self.settings.routers > 1 and random.random() < 0.7:
+            self.steady_router = self.all_routers[0]
+        if self.pulls == "time out":
+            self.network.cut(lambda a, b: a[0] == b[0] == "w")
+        await asyncio.sleep(0.1)
+        storm_s, theme = random.uniform(3, 9), random.choice(THEMES)
+        lengths = random.choices([0, 40, 100, 280, 300], k=4)
+        traffic = Traffic(random, lengths if self.pulls == "rare" else [260, 280] * 4)
+        events = [(self._strike, random.choice(theme)) for _ in range(random.randint(1, 5))]
+        events += [(self._ask, traffic)] * random.randint(10, 30) + [(self._scrape, None)] * 6
+        tasks = [self._later(random.uniform(0, storm_s), *event) for event in events]
+        try:
+            async with asyncio.timeout(FINISH_WITHIN_S):
+                await asyncio.gather(*tasks)
+                while any(c.ended_s is None for router in self.routers for c in router.clients):
+                    await asyncio.sleep(0.25)
+        except TimeoutError:
+            self._check_health()
+            raise AssertionError("something never finished") from None
+        await self._settle()
+        self.checks.check_clients()
+        self.checks.check_logs()
+
+    async def _later(self, wait_s, action, argument):
+        await asyncio.sleep(wait_s)
+        await action(argument)
+
+    async def _strike(self, kind):
+        await self.faults.strike(kind)
+
+    async def _ask(self, traffic):
+        if routers := [router for router in self.routers if not router.is_leaving]:
+            router = self.random.choice(routers)
+            client = Client(router, traffic.job(tenant=router.name), traffic.habit())
+            self.clients.append(client)
+            router.clients.append(client)
+            self.watch(router.process.start(client.run()))
+
+    async def _scrape(self, _):
+        if routers := [router for router in self.routers if not router.is_leaving]:
+            router = self.random.choice(routers)
+            self.watch(router.process.start(self.checks.scrape(router)))
+
+    async def _settle(self):
+        deadline_s = self.loop.time() + SETTLE_WITHIN_S
+        while True:
+            await asyncio.sleep(0.5)
+            self._check_health()
+            try:
+                return await self.checks.check_settled()
+            except AssertionError:
+                if self.loop.time() > deadline_s:
+                    raise
+
+    def _check_health(self):
+        for member in self.all_workers + self.all_routers:
+            member.check_health()
+
+    @contextmanager
+    def _scaled_down(self):
+        """Limits that small requests would never reach."""
+        with (
+            patch.object(flight, "_MAX_UNREAD_OUTPUTS", 6),
+            patch.object(announcements, "MAX_BATCH_HASHES", self.random.choice([8, 8192, 8192])),
+        ):
+            yield
+
+    @contextmanager
+    def _logging(self):
+        handler, logger = logging.Handler(logging.WARNING), logging.getLogger("warmfleet")
+        handler.emit = lambda record: self.log.append((OWNER.get().name, record.getMessage()))
+        with patch.multiple(logger, handlers=[handler], propagate=False):
+            yield
