@@ -12,6 +12,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import orjson
+from msgspec import Raw, Struct, json
 
 from warmfleet.router.backend import Sources
 from warmfleet.router.counting.stats import Summary
@@ -63,6 +64,17 @@ class Totals:
         return sum(self.tenants.values(), Counter())
 
 
+class _Skimmed(Struct):
+    """A record's body with each tenant's counts left as text, since few change at a time."""
+
+    tenants: dict[str, Raw]
+    histograms: dict[str, list[Any]]
+
+
+_skim = json.Decoder(_Skimmed).decode
+_read_counts = json.Decoder(dict[str, int]).decode
+
+
 class RunningTotals(Totals):
     """The sum of every router's newest record. A change costs what that one record does."""
 
@@ -80,14 +92,13 @@ class RunningTotals(Totals):
         if earlier and earlier.number >= record.number:
             return False
         self._added[router_id] = record
-        old = orjson.loads(earlier.body) if earlier else {"tenants": {}, "histograms": {}}
-        new = orjson.loads(record.body)
-        for tenant, counts in new["tenants"].items():
-            if counts != (before := old["tenants"].get(tenant, {})):
-                self._add_counts(tenant, before, counts)
-        for name in HISTOGRAMS.keys() & new["histograms"].keys():
-            cells = new["histograms"][name]
-            self._add_cells(name, old["histograms"].get(name, [0] * len(cells)), cells)
+        old, new = _skim(earlier.body) if earlier else _Skimmed({}, {}), _skim(record.body)
+        for tenant, counts in new.tenants.items():
+            if counts != (before := old.tenants.get(tenant)):
+                self._add_counts(tenant, _read_counts(before or b"{}"), _read_counts(counts))
+        for name in HISTOGRAMS.keys() & new.histograms.keys():
+            cells = new.histograms[name]
+            self._add_cells(name, old.histograms.get(name, [0] * len(cells)), cells)
         return True
 
     def overall(self) -> Counter[str]:

@@ -6,6 +6,9 @@ import pytest
 
 from tests.cluster.rig import prompt, until
 from warmfleet.cluster.store import ledger_store
+from warmfleet.cluster.worker_side import worker_server
+from warmfleet.router.counting import ledger
+from warmfleet.router.counting.ledger import Ledger
 
 
 @pytest.fixture
@@ -91,3 +94,25 @@ async def test_ledger_in_format_1_opens_whole(rig, redis_server):
     await rig.start()
     totals = await rig.totals()
     assert (totals["prompt_tokens"], totals["hit_rate"], totals["output_tokens"]) == (40, 0.75, 7)
+
+
+async def test_scrape_moves_and_adds_up_only_the_records_that_changed(rig, monkeypatch):
+    store = rig.store()
+    for number in range(20):
+        past = Ledger(f"past-{number}")
+        past.count("acme", "rejected")
+        await store.ledger.write(past.records())
+    fleet = await rig.start(workers=2)
+    await until(lambda: len(fleet._dispatcher.ledger.records()) == 20)
+    assert (await rig.totals())["rejected"] == 20
+    moved, parsed, skim = set(), [], ledger._skim
+
+    def merge(held, records):
+        moved.update(records)
+        ledger.merge(held, records)
+
+    monkeypatch.setattr(worker_server, "merge", merge)
+    monkeypatch.setattr(ledger, "_skim", lambda body: parsed.append(body) or skim(body))
+    await rig.ask(prompt(0, 20))
+    assert (await rig.totals())["requests"] == 1
+    assert moved == {fleet._process.id} and not any(b"acme" in body for body in parsed)

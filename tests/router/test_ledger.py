@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from warmfleet.router.backend import Sources
-from warmfleet.router.counting.ledger import Ledger, add_up, summarize
+from warmfleet.router.counting.ledger import Ledger, RunningTotals, add_up, summarize
 
 
 def totals(ledger):
@@ -31,3 +31,22 @@ def test_copies_that_arrive_late_twice_or_never_count_each_prompt_once(seed):
     assert (final["prompt_tokens"], final["cached_tokens"]) == (prompt_tokens, cached_tokens)
     error = final["overestimated_tokens"] - final["underestimated_tokens"]
     assert final["expected_tokens"] - error == cached_tokens
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_running_totals_equal_the_sum_in_any_order_to_the_last_bit(seed):
+    random, ledgers, copies = Random(seed), [Ledger(f"r{number}") for number in range(4)], []
+    for _ in range(60):
+        ledger = random.choice(ledgers)
+        ledger.book_prompt(random.choice("abc"), Sources(*random.choices(range(9), k=7)), 5)
+        ledger.observe("e2e_request_latency_seconds", random.expovariate(1))
+        copies += ledger.records().items()
+    first, second = RunningTotals(), RunningTotals()
+    for running in (first, second):
+        for router_id, record in random.sample(copies, len(copies)):
+            running.update(router_id, record)
+    whole = add_up(dict(copies).values())
+    assert (first.tenants, first.overall()) == (whole.tenants, whole.overall())
+    assert first.histograms == second.histograms
+    for name, cells in whole.histograms.items():
+        assert first.histograms[name] == pytest.approx(cells)
