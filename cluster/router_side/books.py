@@ -14,7 +14,7 @@ from warmfleet.cluster.router_side.links import WorkerLinks
 from warmfleet.cluster.router_side.worker_client import WorkerClient
 from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.store.ledger_store import LedgerStore
-from warmfleet.router.counting.ledger import Record, RunningTotals, Totals, merge
+from warmfleet.router.counting.ledger import Record, RunningTotals, merge
 
 _NUM_RELAYS = 3
 _RELAY_S = 1.0
@@ -28,7 +28,7 @@ class Books:
         self._links = links
         self._totals = RunningTotals()
 
-    async def read(self) -> tuple[Totals, bool]:
+    async def read(self) -> tuple[RunningTotals, bool]:
         """Return the totals, and whether Redis had no part in them. Read them before any await."""
         is_fresh = await self.stored.refresh()
         for router_id, record in (await self._swap()).items():

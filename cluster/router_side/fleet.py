@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from array import array
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import cast
 
 from warmfleet.cluster.background import Background
@@ -121,13 +121,15 @@ class Fleet:
 
     async def metrics(self) -> bytes:
         totals, stale = await self._books.read()
-        return metrics.render(self._describe(totals.overall(), {}, stale), totals.histograms)
+        stats = self._describe(summarize(totals.overall()), {}, stale)
+        return metrics.render(stats, totals.histograms)
 
     async def stats(self, tenant: str | None) -> Stats:
         totals, stale = await self._books.read()
         if tenant is None:
-            return self._describe(totals.overall(), totals.tenants, stale)
-        own: Mapping[str, int] = totals.tenants.get(tenant, {})
+            tenants = {name: totals.summary(name) for name in sorted(totals.tenants)}
+            return self._describe(summarize(totals.overall()), tenants, stale)
+        own = totals.summary(tenant)
         # The workers' loads and caches would tell the sizes of others' prompts.
         return {**self._describe(own, {tenant: own}, stale), "workers": []}
 
@@ -165,17 +167,15 @@ class Fleet:
     def _routers(self) -> list[Process]:
         return sorted({self._process, *self._dispatcher.routers})
 
-    def _describe(
-        self, overall: Mapping[str, int], tenants: Mapping[str, Mapping[str, int]], stale: bool
-    ) -> Stats:
+    def _describe(self, totals: Summary, tenants: dict[str, Summary], stale: bool) -> Stats:
         stats: Stats = {
             "model": self._settings.model_name,
             "block_size": self._settings.block_size,
             "max_model_len": self.max_model_len,
             "ledger_stale": stale,
             "time_s": time.time(),
-            "totals": summarize(overall),
-            "tenants": {name: summarize(tenants[name]) for name in sorted(tenants)},
+            "totals": totals,
+            "tenants": tenants,
             "router": self._process.id,
             "routers": [cast(ProcessStats, router._asdict()) for router in self._routers()],
             "workers": [self._describe_worker(w) for _, w in sorted(self._workers.items())],

@@ -82,6 +82,7 @@ class RunningTotals(Totals):
         super().__init__()
         self._added: dict[str, Record] = {}
         self._overall: Counter[str] = Counter()
+        self._summaries: dict[str, Summary] = {}  # Of the tenants that have not changed since.
         # Floats would round by the order of the records, and a sum that differs in its last bit
         # from one router to the next looks to Prometheus like a counter that was reset.
         self._sums = dict.fromkeys(HISTOGRAMS, Fraction())
@@ -104,7 +105,13 @@ class RunningTotals(Totals):
     def overall(self) -> Counter[str]:
         return self._overall
 
+    def summary(self, tenant: str) -> Summary:
+        if tenant not in self._summaries:
+            self._summaries[tenant] = summarize(self.tenants.get(tenant, {}))
+        return self._summaries[tenant]
+
     def _add_counts(self, tenant: str, old: Mapping[str, int], new: Mapping[str, int]) -> None:
+        self._summaries.pop(tenant, None)
         counts = self.tenants[tenant]
         for name, value in new.items():
             if growth := value - old.get(name, 0):

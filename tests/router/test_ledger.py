@@ -45,6 +45,7 @@ def test_running_totals_equal_the_sum_in_any_order_to_the_last_bit(seed):
     for running in (first, second):
         for router_id, record in random.sample(copies, len(copies)):
             running.update(router_id, record)
+            assert running.summary("a") == summarize(running.tenants.get("a", {}))
     whole = add_up(dict(copies).values())
     assert (first.tenants, first.overall()) == (whole.tenants, whole.overall())
     assert first.histograms == second.histograms
