@@ -3,11 +3,17 @@
 Each thread starts on its own share of a stage's tasks, which keeps its reads in order, and then
 steals what is left of the others'. A stage ends when its tasks are done, not when every thread has
 arrived, so a thread that is late or has lost its core is not waited for unless it holds a task.
+
+On shared cores, then, a thread should lose its core between tasks. Linux notices that a thread's
+turn is over at a timer tick, which nearly always falls within a task, or when it counts up the
+thread's CPU time. So a thread that holds no task often asks for its CPU time. Unlike yielding, that
+gives up nothing of a turn that is not over.
 """
 
 import threading
 import weakref
 from queue import SimpleQueue
+from time import CLOCK_MONOTONIC, CLOCK_THREAD_CPUTIME_ID
 from typing import Any
 
 import numpy as np
@@ -30,6 +36,7 @@ from warmfleet.kernels.cpu.simd.native import (
     Record,
     at,
     ceil_div,
+    clock_ns,
     compiled,
     entry_point,
     fetch_add,
@@ -40,7 +47,9 @@ from warmfleet.kernels.cpu.simd.native import (
 from warmfleet.kernels.cpu.stage import PASS, Op, Pass, Precision
 
 MAX_TASK_ROWS = 16
-NUM_SPINS, NUM_YIELDS = 10_000, 300  # A few microseconds, then about a hundred
+# The spins outlast a running thread's usual task, since a yield gives a neighbour a whole turn.
+NUM_SPINS, NUM_YIELDS = 100_000, 300
+OFFER_INTERVAL_NS = 50_000  # How often a thread offers its core. An offer is one system call.
 
 
 class Team:
@@ -73,18 +82,21 @@ def _help(inbox: SimpleQueue[Any], thread: int) -> None:
 def _work(thread: int, stages: Any, steps: Any, counters: Any, precision: Precision) -> None:
     step = steps[0]
     num_threads, pitch = step.num_threads, counters.shape[1]
-    next_product = 0
+    next_product, offered_ns = 0, clock_ns(CLOCK_MONOTONIC)
     for index in range(len(stages)):
         stage, taken = stages[index], at(np.int64(counters.ctypes.data), INT64) + index
         while next_product < len(stages) - 1 and (
             next_product <= index or stages[next_product].op != Op.PROJECT
         ):
             next_product += 1
-        num_tasks, num_done = _count_tasks(stage, step), 0
+        num_tasks, num_done, done = _count_tasks(stage, step), 0, taken + num_threads * pitch
         for turn in range(num_threads):
             owner = (thread + turn) % num_threads
             start, stop = num_tasks * owner // num_threads, num_tasks * (owner + 1) // num_threads
             while True:
+                if clock_ns(CLOCK_MONOTONIC) - offered_ns > OFFER_INTERVAL_NS:
+                    _offer_core(done, num_done)
+                    num_done, offered_ns = 0, clock_ns(CLOCK_MONOTONIC)
                 task = start + fetch_add(taken + owner * pitch, 1)
                 if task >= stop:
                     break
@@ -99,7 +111,7 @@ def _work(thread: int, stages: Any, steps: Any, counters: Any, precision: Precis
                 else:
                     _do_task(stage, step, task, num_tasks, precision)
                 num_done += 1
-        _finish(taken + num_threads * pitch, num_done, num_tasks)
+        _finish(done, num_done, num_tasks)
 
 
 @compiled
@@ -154,6 +166,13 @@ def _do_row(stage: Record, step: Record, row: int, precision: Precision) -> None
         embed(stage, step, row, precision)
     elif stage.op == Op.PICK:
         pick(stage, step, row)
+
+
+@compiled
+def _offer_core(done: Pointer, num_done: int) -> None:
+    """Report our tasks, so that nobody waits for us, and leave the core if our turn is over."""
+    fetch_add(done, num_done)
+    clock_ns(CLOCK_THREAD_CPUTIME_ID)
 
 
 @compiled

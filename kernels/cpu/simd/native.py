@@ -211,5 +211,14 @@ def sleep_us(code: Any, duration: Any) -> None:
 
 
 @instruction(types.int64)
+def clock_ns(code: Any, clock: Any) -> Any:
+    """Read one of the clocks of `clock_gettime`."""
+    fields = cgutils.alloca_once(code, I64, 2)
+    call(code, "clock_gettime", I32, code.trunc(clock, I32), fields)
+    seconds, nanoseconds = code.load(fields), code.load(code.gep(fields, [I64(1)]))
+    return code.add(code.mul(seconds, I64(10**9)), nanoseconds)
+
+
+@instruction(types.int64)
 def ceil_div(code: Any, number: Any, divisor: Any) -> Any:
     return code.udiv(code.add(number, code.sub(divisor, I64(1))), divisor)
