@@ -44,18 +44,12 @@ def mt_bench(public_data):
 
 @pytest.fixture(scope="session")
 def server():
-    """One float32 worker with the real model."""
+    """One float32 worker with the real model. A start is slow, so all that can share this one.
+
+    It has room for 1,536 tokens on the device and for more in host memory, and runs seven requests.
+    """
     from tests.harness import Server
 
-    with Server(model=MODEL, device="cpu", dtype="float32", cache_tokens=32768) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def fleet():
-    """Two routers and two float32 workers with the real model."""
-    from tests.harness import Server
-
-    settings = {"workers": 2, "routers": 2, "cache_tokens": 32768}
-    with Server(model=MODEL, device="cpu", dtype="float32", **settings) as running:
+    sizes = {"cache_tokens": 1536, "host_cache_tokens": 4096, "max_running": 7}
+    with Server(model=MODEL, device="cpu", dtype="float32", **sizes) as running:
         yield running

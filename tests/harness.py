@@ -26,6 +26,13 @@ def wait_until(condition, timeout_s=30, what=None):
     return result
 
 
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
 def read_metrics(text):
     """{name: value} for series with only the model's label, {(name, label): value} for others."""
     values = {}
@@ -41,6 +48,8 @@ class Server:
 
     `engine_factory` and `num_gpus` go to `launch.serve`; all else is a setting.
     """
+
+    start_timeout_s = 500
 
     def __init__(self, *, engine_factory=None, num_gpus=None, command=None, **settings):
         self.port = free_port()
@@ -64,7 +73,10 @@ class Server:
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(self._command, cwd=ROOT, stdout=log, stderr=log)
         try:
-            wait_until(lambda: "is ready" in self.log or self.process.poll() is not None, 500)
+            wait_until(
+                lambda: "is ready" in self.log or self.process.poll() is not None,
+                self.start_timeout_s,
+            )
             assert self.process.poll() is None, "the server ended"
         except BaseException:
             print(self.log)
@@ -80,6 +92,17 @@ class Server:
     @property
     def log(self):
         return self.log_path.read_text()
+
+    @property
+    def run_folder(self):
+        """Where it keeps its sockets and Ray's logs, which its keeper's command line names."""
+        [keeper] = psutil.Process(self.process.pid).children()
+        return Path(keeper.cmdline()[-2])
+
+    def family(self, *names):
+        """The live processes that it has started, or those of them with one of these names."""
+        below = filter(is_alive, psutil.Process(self.process.pid).children(recursive=True))
+        return [process for process in below if not names or process.name() in names]
 
     def post(self, path, headers=None, **body):
         return httpx.post(self.url + path, json=body, headers=headers, timeout=300)

@@ -6,25 +6,24 @@ Ray reads its switches when it is imported, so this module imports it late.
 import json
 import logging
 import os
-import shutil
 import signal
 import socket
-import tempfile
+import threading
 import time
 import urllib.request
 from contextlib import suppress
 from ipaddress import ip_address
 from pathlib import Path
+from typing import NoReturn
 from urllib.parse import unquote, urlsplit
 
 from rich.console import Console
 
 from warmfleet.cluster import environment, model_files
-from warmfleet.cluster.local import private_ray, private_redis
+from warmfleet.cluster.local import keeper, private_ray, private_redis
 from warmfleet.cluster.settings import Settings, SetupError
 
 _APP_NAME = "warmfleet"
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
 
@@ -38,26 +37,30 @@ def serve(
     if is_open and not ip_address(host).is_loopback:
         warning = f"WARNING: listening on {host} with no API key. Anyone who reaches it may use it."
         _console.print(f"{warning} Set --api-key.", style="bold red")
-    folder = Path(tempfile.mkdtemp(prefix="warmfleet-", dir="/tmp"))  # Socket paths must be short.
-    for number in _SIGNALS:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        private_ray.set_switches(folder)
-        _start(settings, host, folder, engine_factory, num_gpus)
+
+    def job(folder: Path, fail: keeper.Fail) -> NoReturn:
+        try:
+            private_ray.set_switches(folder, settings.request_timeout_s)
+            _start(settings, host, folder, engine_factory, num_gpus, fail)
+        except SetupError as error:
+            fail(str(error))
         _greet(host, settings.port, is_open)
         while True:
             signal.pause()
-    except KeyboardInterrupt:
-        _console.print("Stopping.")
-    finally:
-        for number in _SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        private_ray.end_children()
-        shutil.rmtree(folder, ignore_errors=True)
+
+    if failure := keeper.run(job):
+        logs = f"\nThe logs are kept in {failure.logs}" if failure.logs else ""
+        raise SetupError(failure.message + logs)
+    _console.print("Stopped.")
 
 
 def _start(
-    settings: Settings, host: str, folder: Path, engine_factory: str | None, num_gpus: int | None
+    settings: Settings,
+    host: str,
+    folder: Path,
+    engine_factory: str | None,
+    num_gpus: int | None,
+    fail: keeper.Fail,
 ) -> None:
     from ray import serve as ray_serve
 
@@ -71,13 +74,10 @@ def _start(
     )
     model_files.fetch(settings, weights=True)
     if not settings.redis:
-        if server := private_redis.find_server():
-            settings = settings.model_copy(update={"redis": private_redis.start(server, folder)[1]})
-        else:
-            _console.print("No redis-server or valkey-server on PATH: serving without an index.")
+        settings = settings.model_copy(update={"redis": _start_redis(folder)})
     _console.print("Starting Ray.")
     try:
-        private_ray.start(settings, host, folder)
+        private_ray.start(settings, host, folder, fail)
     except Exception as error:  # Ray's timeouts are of no particular class.
         raise SetupError(f"Ray did not start: {_last_error(str(error))}") from None
     _console.print("Loading the model. The first start also compiles the kernels.")
@@ -91,7 +91,17 @@ def _start(
         for deployment in ray_serve.status().applications[_APP_NAME].deployments.values():
             if "Traceback" in deployment.message or "Error:" in deployment.message:
                 raise SetupError(f"Could not start: {_last_error(deployment.message)}")
-        time.sleep(0.2)
+        time.sleep(0.5)
+
+
+def _start_redis(folder: Path) -> str | None:
+    if not (server := private_redis.find_server()):
+        _console.print("No redis-server or valkey-server on PATH: serving without an index.")
+        return None
+    process, url = private_redis.start(server, folder)
+    arguments = (process, server, folder, _console.print)
+    threading.Thread(target=private_redis.keep_running, args=arguments, daemon=True).start()
+    return url
 
 
 def _resolve(settings: Settings, num_gpus: int | None) -> Settings:
@@ -140,7 +150,7 @@ def _url(host: str, port: int) -> str:
 
 def _is_healthy(host: str, port: int) -> bool:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with suppress(OSError), direct.open(f"{_url(host, port)}/health", timeout=2):
+    with suppress(OSError), direct.open(f"{_url(host, port)}/health", timeout=60):
         return True
     return False
 

@@ -4,10 +4,14 @@ Ray reads its switches when it is imported, so this module imports it late.
 """
 
 import logging
+import math
 import os
 import random
 import signal
 import socket
+import subprocess
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
@@ -16,15 +20,21 @@ from typing import Any
 import psutil
 from huggingface_hub import constants as hub
 
+from warmfleet.cluster.local import keeper
 from warmfleet.cluster.settings import Settings, SetupError
 
 # Above the ports of Ray's workers, and below those that the kernel hands out. One of the kernel's
 # could go to any socket, Ray's own among them, in the seconds before its owner binds it.
 _PORTS = range(20_000, 30_000)
 _shuffled_ports = cycle(random.Random().sample(_PORTS, len(_PORTS)))
+# Ray takes a process that is slow to start or to answer for a dead one. On one machine we see a
+# death at once, so every such limit is set to this, which a busy machine does not reach.
+PATIENCE_S = 1800
+
+end_children = keeper.end_children
 
 
-def set_switches(folder: Path) -> None:
+def set_switches(folder: Path, request_timeout_s: float = Settings().request_timeout_s) -> None:
     first_port = free_port()
     switches: dict[str, Any] = {
         # What must stay where it is when HOME moves.
@@ -32,6 +42,7 @@ def set_switches(folder: Path) -> None:
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"),
         "TRITON_HOME": os.environ.get("TRITON_HOME", Path.home()),
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", Path.home() / ".local"),
+        "TMPDIR": folder,  # So that no library's files outlive the run.
         # No outbound call, and loopback only.
         "RAY_USAGE_STATS_ENABLED": 0,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,
@@ -56,9 +67,27 @@ def set_switches(folder: Path) -> None:
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": free_port(),
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": first_port,
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": first_port + 1000,
-        # A busy machine starts slowly, and Serve would give up on its proxy.
-        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": 60,
-        "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": 60,
+        # A change of routers starts a new HAProxy, and the old one cuts its replies after this
+        # long. It may still take a request on a connection that has been idle for 90 s.
+        "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": math.ceil(request_timeout_s) + 120,
+        # Else a router's port is held for as long, and routers that keep failing use up the range.
+        "RAY_SERVE_PORT_QUARANTINE_S": 150,
+        # At Ray's default of 15, a replica gets a 29th of the time that a busy neighbour does.
+        "RAY_worker_niceness": 0,
+        # The limits that a busy machine would run into. `_trim_ray` deals with the fixed ones.
+        "RAY_gcs_server_port_wait_time_s": PATIENCE_S,
+        "RAY_gcs_rpc_server_connect_timeout_s": PATIENCE_S,
+        "RAY_gcs_rpc_server_reconnect_timeout_s": PATIENCE_S,
+        "RAY_gcs_server_request_timeout_seconds": PATIENCE_S,
+        "RAY_py_gcs_connect_timeout_s": PATIENCE_S,
+        "RAY_raylet_start_wait_time_s": PATIENCE_S,
+        "RAY_raylet_client_num_connect_attempts": PATIENCE_S,  # One a second
+        "RAY_agent_register_timeout_ms": PATIENCE_S * 1000,
+        "RAY_worker_register_timeout_seconds": PATIENCE_S,
+        "RAY_health_check_timeout_ms": PATIENCE_S * 1000,
+        "RAY_SERVE_HAPROXY_STARTUP_TIMEOUT_S": PATIENCE_S,
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": PATIENCE_S,
+        "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": PATIENCE_S,
         # Nobody reads a private Ray's own metrics, and its chatter takes the workers' cores.
         "RAY_enable_metrics_collection": 0,
         "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": 60_000,
@@ -69,19 +98,24 @@ def set_switches(folder: Path) -> None:
         "HF_HUB_DISABLE_PROGRESS_BARS": 1,  # For replicas: this process has read it already.
         "PYTHONWARNINGS": "ignore",
         "RAY_DEDUP_LOGS": 0,
+        "RAY_ROTATION_MAX_BYTES": 64 << 20,  # Unless this is set, a replica's log grows for ever.
         "RAY_prestart_worker_first_driver": 0,
         "RAY_enable_worker_prestart": 0,
     }
     os.environ.update({name: str(value) for name, value in switches.items()})
 
 
-def start(settings: Settings, host: str, folder: Path) -> None:
+def start(
+    settings: Settings, host: str, folder: Path, on_death: Callable[[str], object] = print
+) -> None:
+    """Start Ray and Serve. If Ray dies, now or later, a thread tells `on_death` how."""
     import ray
     from ray import serve as ray_serve
 
     most_workers = settings.max_workers or settings.workers or 1
     (folder / "ray_bootstrap_config.yaml").write_text("{}")  # Else Ray asks cloud metadata hosts.
     os.environ["HOME"] = str(folder)
+    _trim_ray(on_death)
     ray.init(
         address="local",
         num_cpus=most_workers * (settings.threads or 1),
@@ -90,26 +124,53 @@ def start(settings: Settings, host: str, folder: Path) -> None:
         include_dashboard=False,
         logging_level=logging.ERROR,
         _temp_dir=str(folder),
+        _plasma_directory=str(folder),  # In /dev/shm, a kill at the wrong moment leaves its file.
         _node_ip_address=host if _is_one_outer_address(host) else None,
     )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray has put in its own.
     ray_serve.start(
         http_options={"host": host, "port": settings.port},
         logging_config={"log_level": "ERROR"},
     )
 
 
-def end_children() -> None:
-    """Nothing here outlives the run, so nothing needs a graceful end."""
-    import ray
+def _trim_ray(on_death: Callable[[str], object]) -> None:
+    """Change what Ray has no switch for. This rests on its internals, so its version is pinned.
 
-    children = psutil.Process().children(recursive=True)  # Before any is orphaned.
-    ray.shutdown()
-    for child in children:
-        with suppress(psutil.Error):
-            children += [other for other in child.children() if other not in children]
-            child.kill()
-    psutil.wait_procs(children, timeout=1)
+    The raylet aborts unless each of its two agents, which are large Python programs, names its
+    ports within 15 s. So the one that we need is given its port, and the dashboard's is left out.
+    So are the dashboard and the autoscaler, which run even when there is nothing for them to do.
+    """
+    from ray._private import node, parameter, services
+    from ray.serve._private import api, client
+
+    make_parameters, start_process = parameter.RayParams, services.start_ray_process
+    ours = {"no_monitor": True, "runtime_env_agent_port": free_port()}
+    raylet_flags = [  # Of two like flags, the last counts.
+        "--dashboard_agent_command=sh -c 'exec sleep infinity'",  # It insists on some program.
+        "--dashboard_agent_listen_port=-1",  # Ray's mark for a service that is not in use
+        "--metrics_agent_port=-1",
+        "--metrics_export_port=-1",
+    ]
+
+    def watch(name: str, process: subprocess.Popen[bytes]) -> None:
+        on_death(f"Ray has died: its {name} {keeper.describe_end(process.wait())}. See {name}.out.")
+
+    def start_and_watch(command: list[str], name: str, **options: Any) -> Any:
+        started = start_process(command + raylet_flags * (name == "raylet"), name, **options)
+        if name in ("gcs_server", "raylet"):  # Ray restarts the others, or does without them.
+            threading.Thread(target=watch, args=(name, started.process), daemon=True).start()
+        return started
+
+    for owner, name, value in (
+        (parameter, "RayParams", lambda **theirs: make_parameters(**theirs | ours)),
+        (services, "start_ray_process", start_and_watch),
+        (node.Node, "start_api_server", lambda *_, **__: None),
+        (api, "HTTP_PROXY_TIMEOUT", PATIENCE_S),
+        (client, "HTTP_PROXY_TIMEOUT", PATIENCE_S),
+    ):
+        assert hasattr(owner, name), f"this version of Ray has no {name}"
+        setattr(owner, name, value)
 
 
 def count_cores() -> int:

@@ -1,7 +1,8 @@
-"""A tiny wrapped model in a folder that changes under a running cluster."""
+"""A tiny wrapped model in a folder that changes under a running cluster, and that cluster's end."""
 
 import json
 from contextlib import suppress
+from pathlib import Path
 
 import httpx
 import psutil
@@ -9,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.harness import Server, wait_until
+from tests.harness import Server, is_alive, wait_until
 from tests.tiny import edit_weights, save_tiny_model
 
 PROMPT = list(range(30, 50))
@@ -73,3 +74,13 @@ def test_a_broken_folder_is_named_and_a_new_model_is_then_served(served, folder)
     expected = reference(torch.tensor([PROMPT])).logits[0, -1].log_softmax(0).max().item()
     assert logprob == pytest.approx(expected, abs=1e-3)
     assert "has changed: restarting" in served.log
+
+
+def test_a_server_that_is_killed_outright_leaves_nothing_behind(served):
+    family, folder = served.family(), served.run_folder
+    assert served.family("haproxy") and served.family("redis-server", "valkey-server")
+    mapped = {Path(region.path) for process in family for region in process.memory_maps()}
+    served.process.kill()
+    wait_until(lambda: not any(map(is_alive, family)))
+    assert not folder.exists()
+    assert not [path for path in mapped if path.is_relative_to("/dev/shm") and path.exists()]

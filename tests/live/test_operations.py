@@ -1,21 +1,25 @@
-"""What needs Ray but no real model: GPUs, autoscaling, keys, and a clean end."""
+"""What needs Ray but no real model: GPUs, autoscaling, keys, Redis's restart, and a clean end."""
 
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import psutil
 import pytest
+import redis
 
 from tests.conftest import MODEL
-from tests.harness import Server, wait_until
+from tests.harness import Server, is_alive, wait_until
 from tests.live.traffic import cached, token_ids
 from tests.worker.toy import ToyRunner
 from warmfleet.worker.engine import Engine
 
 KEYS = ["alice-secret tenant=alice", "bob-secret tenant=bob", "boss-secret role=operator"]
 ALICE, BOB, BOSS = ({"Authorization": f"Bearer {key.split()[0]}"} for key in KEYS)
+REDIS = ("redis-server", "valkey-server")
 
 
 def build_toy_engine(config):
@@ -27,6 +31,7 @@ def build_toy_engine(config):
 @pytest.fixture(scope="module")
 def toy():
     settings = {"workers": 1, "max_workers": 2, "max_running": 2, "scale_down_delay_s": 1}
+    settings |= {"request_timeout_s": 5000}
     factory = "tests.live.test_operations:build_toy_engine"
     with Server(engine_factory=factory, num_gpus=2, model=MODEL, api_key=KEYS, **settings) as up:
         yield up
@@ -49,12 +54,38 @@ def test_each_key_has_its_own_cache_and_totals(toy):
 
 def test_two_servers_on_one_machine_share_no_port(toy, server):
     def ports(running):
-        family = psutil.Process(running.process.pid).children(recursive=True)
-        pids = {process.pid for process in family}
+        pids = {process.pid for process in running.family()}
         sockets = [each for each in psutil.net_connections() if each.status == "LISTEN"]
         return {each.laddr.port for each in sockets if each.pid in pids}
 
     assert toy.port in ports(toy) and ports(toy).isdisjoint(ports(server))
+
+
+def test_no_process_gives_way_to_the_machines_other_work(toy):
+    assert {process.nice() for process in toy.family()} == {psutil.Process().nice()}
+
+
+def test_a_proxy_that_was_replaced_outlives_the_longest_request(toy):
+    [config] = toy.run_folder.glob("*/haproxy.cfg")
+    seconds = dict(re.findall(r"(hard-stop-after|http-keep-alive) (\d+)s", config.read_text()))
+    assert int(seconds["hard-stop-after"]) > 5000 + int(seconds["http-keep-alive"])
+
+
+def test_redis_is_started_again_and_filled_again_each_time_that_it_dies(toy):
+    def holds_keys():
+        with suppress(redis.ConnectionError), redis.Redis(unix_socket_path=socket) as client:
+            return client.dbsize()
+
+    socket = str(toy.run_folder / "redis.sock")
+    for num_deaths in 1, 2:
+        before = toy.stats(BOSS)["totals"]["prompt_tokens"]
+        [old] = toy.family(*REDIS)
+        old.kill()
+        wait_until(lambda old=old: not is_alive(old))
+        post(toy, ALICE, token_ids(num_deaths, 40))
+        wait_until(holds_keys)
+        assert toy.stats(BOSS)["totals"]["prompt_tokens"] == before + 40
+        assert toy.log.count("Redis was ended by signal 9 (Killed). Starting it") == num_deaths
 
 
 def test_fleet_grows_onto_a_gpu_of_its_own_under_load_and_shrinks_after(toy):
@@ -72,12 +103,9 @@ def test_fleet_grows_onto_a_gpu_of_its_own_under_load_and_shrinks_after(toy):
     wait_until(lambda: len(devices()) == 1, 90)
 
 
-def test_ctrl_c_leaves_no_process_behind(toy):
-    def is_alive(process):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    children = psutil.Process(toy.process.pid).children(recursive=True)
-    assert {"redis-server", "valkey-server"} & {child.name() for child in children}
+def test_ctrl_c_leaves_nothing_behind(toy):
+    family, folder = toy.family(), toy.run_folder
+    assert toy.family(*REDIS)
     toy.process.send_signal(signal.SIGINT)
     assert toy.process.wait(60) == 0
-    assert list(filter(is_alive, children)) == []
+    assert list(filter(is_alive, family)) == [] and not folder.exists()
