@@ -37,12 +37,12 @@ Fail = Callable[[str], NoReturn]  # Ends the job with a message. Any of its thre
 Job = Callable[[Path, Fail], NoReturn]
 
 
-class Failure(NamedTuple):
+class JobFailure(NamedTuple):
     message: str
     logs: Path | None
 
 
-def run(job: Job) -> Failure | None:
+def run(job: Job) -> JobFailure | None:
     """Run `job` with a new folder until it fails, or until a signal comes, which returns None."""
     folder = Path("/tmp", f"warmfleet-{secrets.token_hex(4)}")  # Any longer, and sockets fail.
     (stop_reader, stop_writer), (message_reader, message_writer) = os.pipe(), os.pipe()
@@ -72,7 +72,7 @@ def run(job: Job) -> Failure | None:
     message = os.read(message_reader, _MAX_MESSAGE_BYTES).decode(errors="replace").split("\0")[0]
     status = _SIGNALLED - status if status > _SIGNALLED else status
     message = message or f"One of the server's own processes {describe_end(status)}."
-    return Failure(message, folder / LOGS if folder.exists() else None)
+    return JobFailure(message, folder / LOGS if folder.exists() else None)
 
 
 def describe_end(status: int) -> str:

@@ -30,11 +30,12 @@ _shuffled_ports = cycle(random.Random().sample(_PORTS, len(_PORTS)))
 # Ray takes a process that is slow to start or to answer for a dead one. On one machine we see a
 # death at once, so every such limit is set to this, which a busy machine does not reach.
 PATIENCE_S = 1800
+_REQUEST_TIMEOUT_S = Settings.model_fields["request_timeout_s"].default
 
 end_children = keeper.end_children
 
 
-def set_switches(folder: Path, request_timeout_s: float = Settings().request_timeout_s) -> None:
+def set_switches(folder: Path, request_timeout_s: float = _REQUEST_TIMEOUT_S) -> None:
     first_port = free_port()
     switches: dict[str, Any] = {
         # What must stay where it is when HOME moves.

@@ -6,6 +6,7 @@ Each runs in a child of one process. The host's free memory falls by what they r
 from pathlib import Path
 
 import psutil
+import torch
 
 from warmfleet.kernels.reference import ReferenceKernels
 from warmfleet.worker import build
@@ -13,8 +14,8 @@ from warmfleet.worker.config import EngineConfig
 from warmfleet.worker.model.config import ModelConfig
 
 HOST_BYTES = 2**30
-SHAPE = ModelConfig(30, 16, 16, 3, 3, 64, 32, 64)
-BLOCK_BYTES = 30 * 2 * 3 * 16 * 64 * 4
+SHAPE = ModelConfig(2, 16, 16, 3, 3, 64, 32, 64)
+BLOCK_BYTES = 2 * 2 * 3 * 16 * 64 * 4
 _engines = []
 
 
@@ -32,6 +33,7 @@ def free_host_bytes():
 
 def start_worker(cache_tokens):
     """Return the tokens that its cache holds."""
+    torch.set_num_threads(1)
     build.free_host_bytes = free_host_bytes
     config = EngineConfig(Path(), dtype="float32", cache_tokens=cache_tokens, workers_on_host=2)
     _engines.append(build.random_engine(config, SHAPE, ReferenceKernels()))
