@@ -9,6 +9,7 @@ from warmfleet.router.routing.rules import PULL_RETRY_S
 from warmfleet.worker.step import Runner, Step, StepResult
 
 _MIN_TIMED_TOKENS = 64  # A smaller step says more about its overhead than about prefill.
+_CLOCK_TICK_S = 0.001  # Serve's event loop counts whole milliseconds.
 
 
 class Rate:
@@ -78,7 +79,7 @@ class PullRate:
         if started_s - self._last_s > PULL_RETRY_S / 2:  # A retry is judged on its own.
             self._wanted, self._missed = Rate(), Rate()
         self._last_s = ended_s
-        self._wanted.add(num_wanted, ended_s - started_s)
+        self._wanted.add(num_wanted, max(ended_s - started_s, _CLOCK_TICK_S))
         self._missed.add(num_wanted - num_taken, 0)
 
     def per_s(self, prefill_tokens_per_s: float) -> float:

@@ -53,7 +53,8 @@ class Transfers:
         first = await self._engine.call(lambda engine: engine.cached_blocks(*prefix))
         if first >= len(prefix.hashes):
             return
-        started_s, taken = self._engine.clock(), [0]
+        clock = asyncio.get_running_loop().time
+        started_s, taken = clock(), [0]
         try:
             async with asyncio.timeout(timeout_s):
                 await self._fetch(holder, prefix, first, request_id, taken)
@@ -61,7 +62,7 @@ class Transfers:
             log.warning("A pull from %s:%d ended early: %r", *holder, error)
         size, wanted = self._capacity.block_size, len(prefix.hashes) - first
         if request_id is not None:  # A hand-over's pulls end with a leaving worker, and mislead.
-            self.rate.add(wanted * size, taken[0] * size, started_s, self._engine.clock())
+            self.rate.add(wanted * size, taken[0] * size, started_s, clock())
 
     async def _fetch(
         self, holder: Address, prefix: Prefix, first: int, request_id: int | None, taken: list[int]
