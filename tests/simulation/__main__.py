@@ -20,18 +20,16 @@ def run(seed):
 
 
 def main(first=0, num_seeds=10_000):
-    started_s, seeds, tally, failed = (
-        time.monotonic(),
-        range(first, first + num_seeds),
-        Counter(),
-        [],
-    )
+    seeds, started_s = range(first, first + num_seeds), time.monotonic()
+    tally, failed = Counter(), []
     with ProcessPoolExecutor() as pool:
         for seed, (counts, error) in zip(seeds, pool.map(run, seeds, chunksize=5), strict=True):
             tally += counts
             if error:
                 failed.append(seed)
                 print(f"Seed {seed} failed:\n{error}", flush=True)
+            if seed % 500 == 499:
+                print(f"Up to seed {seed}: {len(failed)} failed.", flush=True)
     print(", ".join(f"{count:,} {name}" for name, count in tally.items()))
     seconds = time.monotonic() - started_s
     print(f"{num_seeds - len(failed):,} of {num_seeds:,} seeds passed, in {seconds:.0f} s.")
