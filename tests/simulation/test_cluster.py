@@ -99,8 +99,8 @@ def show_what_no_worker_was_given(patch):
     patch(Books, "_swap", swap)
 
 
-def fail_over_to_silent_workers(patch):
-    patch(dispatcher, "_QUIET_AFTER_BEATS", 1000)
+def blame_a_request_for_any_loss(patch):
+    patch(dispatcher, "_SUSPECT_AFTER_LOSSES", 0)
 
 
 def log_every_failure_of_redis(patch):
@@ -113,19 +113,19 @@ def log_every_failure_of_redis(patch):
 
 # Each fault, the words of the check that catches it, and the first seed at which it does.
 PLANTED = [
-    (infer_prefill_from_the_queue, "is measured as", 0),
-    (rate_pulls_by_what_they_brought, "no back-off", 0),
-    (park_streams_until_the_next_beat, "a newcomer passed", 0),
-    (queue_streams_behind_newcomers, "a newcomer passed", 0),
-    (resume_without_the_last_token, "a text changed", 0),
-    (book_a_prompt_at_each_admission, "counted twice", 0),
-    (keep_the_mirror_without_redis, "a frozen mirror", 0),
+    (infer_prefill_from_the_queue, "is measured as", 4),
+    (rate_pulls_by_what_they_brought, "no back-off", 37),
+    (park_streams_until_the_next_beat, "a newcomer passed", 61),
+    (queue_streams_behind_newcomers, "a newcomer passed", 5),
+    (resume_without_the_last_token, "a text changed", 2),
+    (book_a_prompt_at_each_admission, "counted twice", 2),
+    (keep_the_mirror_without_redis, "a frozen mirror", 20),
     (wait_for_redis_to_bring_a_reset, "after a reset", 0),
-    (never_reload_a_set, "index is not true", 0),
-    (never_write_a_record_back, "Redis lacks|dipped", 0),
-    (show_what_no_worker_was_given, "dipped", 0),
-    (fail_over_to_silent_workers, "harmless request", 0),
-    (log_every_failure_of_redis, "flood", 0),
+    (never_reload_a_set, "index is not true", 4),
+    (never_write_a_record_back, "Redis lacks|dipped", 3),
+    (show_what_no_worker_was_given, "dipped", 3),
+    (blame_a_request_for_any_loss, "harmless request", 0),
+    (log_every_failure_of_redis, "flood", 1),
 ]
 
 

@@ -1,0 +1,63 @@
+"""The dispatcher alone, with no socket and a clock that stands still."""
+
+from tests.cluster.rig import job
+from warmfleet.cluster.link.messages import Process, Status, Submit, Welcome
+from warmfleet.cluster.router_side.dispatcher import Dispatcher
+from warmfleet.cluster.router_side.flight import Flight
+from warmfleet.cluster.router_side.worker_client import WorkerClient
+from warmfleet.router.counting.ledger import Ledger
+from warmfleet.router.routing.placement import Placer
+from warmfleet.worker.protocol import Capacity
+
+
+class Recording:
+    def __init__(self):
+        self.prompts, self.is_closed = [], False
+
+    def send(self, message):
+        if isinstance(message, Submit):
+            self.prompts.append(message.request.tokens)
+
+    def close(self):
+        self.is_closed = True
+
+
+def add_worker(dispatcher, name):
+    welcome = Welcome(Process(name, 0, ""), "cpu", Capacity(16, 100, 0, 1600, 8))
+    worker = WorkerClient(Recording(), (name, 1), welcome)
+    dispatcher.add_worker(worker)
+    dispatcher.hear(worker, Status())
+    return worker
+
+
+def submit(dispatcher, tokens):
+    flight = Flight(job(tokens), b"root", [], dispatcher)
+    dispatcher.submit(flight)
+    return flight
+
+
+def new_dispatcher():
+    return Dispatcher(Placer(16), Ledger("router"), max_waiting=10, clock=lambda: 0.0)
+
+
+def test_router_that_is_cut_off_blames_no_request_for_its_dead_links():
+    dispatcher = new_dispatcher()
+    workers = [add_worker(dispatcher, name) for name in "abcd"]
+    flight = submit(dispatcher, [1])
+    while not workers[0].link.is_closed:
+        dispatcher.beat()
+    while flight.leg:
+        dispatcher.lose_worker(flight.leg.worker)
+    assert flight.take_news() is None
+    back = add_worker(dispatcher, "e")
+    dispatcher.beat()
+    assert back.link.prompts == [[1]]
+
+
+def test_newcomer_goes_after_those_that_waited_for_a_worker():
+    dispatcher = new_dispatcher()
+    for token in (1, 2):
+        submit(dispatcher, [token])
+    worker = add_worker(dispatcher, "a")
+    submit(dispatcher, [3])
+    assert worker.link.prompts == [[1], [2], [3]]
