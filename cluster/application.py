@@ -125,7 +125,7 @@ def _scale(settings: Settings) -> dict[str, Any]:
         look_back_period_s=10,
         upscale_delay_s=10,
         downscale_delay_s=settings.scale_down_delay_s,
-        policy=AutoscalingPolicy(policy_function="warmfleet.cluster.fixed_size:Policy"),
+        policy=AutoscalingPolicy(policy_function="warmfleet.cluster.fixed_size:SizePolicy"),
     )
     return {"autoscaling_config": config}
 

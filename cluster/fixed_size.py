@@ -15,7 +15,7 @@ from ray.serve.schema import ServeApplicationSchema
 from warmfleet.cluster import autoscaling
 
 
-class Policy:
+class SizePolicy:
     """Runs in Serve's controller, which makes a new one at each change of the config."""
 
     def __init__(self) -> None:

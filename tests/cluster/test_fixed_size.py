@@ -47,7 +47,7 @@ def answer(monkeypatch):
     ],
 )
 def test_num_replicas_goes_before_the_load(answer, given, wanted):
-    policy = fixed_size.Policy()
+    policy = fixed_size.SizePolicy()
     assert policy(CONTEXT)[0] == CONTEXT.target_num_replicas
     answer.set_result(given)
     assert policy(CONTEXT)[0] == wanted

@@ -1,7 +1,7 @@
 """`make cluster-test`: the steps of docs/deployment.md, on hosts that have never seen warmfleet.
 
-`fresh` installs the working tree, checks the fleet, resizes it and rotates its secrets. `upgrade`
-installs the release, and upgrades it to the working tree under load. Each has hosts of its own.
+`fresh` installs the working tree, and checks the fleet. `upgrade` installs the release, upgrades it
+to the working tree under load, resizes it and rotates its secrets. Each has hosts of its own.
 """
 
 import os
@@ -33,8 +33,6 @@ def fresh(site):
     check_answers(site)
     check_hosts(site)
     check_ports(site)
-    resize(site)
-    rotate(site)
     site.follow("Stop")
     wait_until(lambda: not site.listens(), 60, "the head to stop listening")
 
@@ -54,6 +52,8 @@ def upgrade(site):
     check_installed(site)
     check_open_files(site)
     check_one_proxy(site)
+    resize(site)
+    rotate(site)
     site.follow("Stop")
 
 
