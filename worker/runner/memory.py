@@ -1,6 +1,7 @@
 """How much memory there is, and how many blocks of each tier to take from it."""
 
 import os
+import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -68,13 +69,15 @@ def grown_in_siblings() -> int:
 @cache
 def _note() -> int:
     """A file with no path. Others read it through /proc, and it is gone when this process is."""
-    return os.memfd_create(_NOTE)
+    descriptor, path = tempfile.mkstemp(prefix=_NOTE)  # conda's Python has no `os.memfd_create`.
+    os.unlink(path)
+    return descriptor
 
 
 def _read_note(process_id: int) -> bytes | None:
     for link in Path(f"/proc/{process_id}/fd").iterdir():
         with suppress(FileNotFoundError):  # It was closed just now.
-            if os.readlink(link).startswith(f"/memfd:{_NOTE}"):
+            if link.readlink().name.startswith(_NOTE):
                 return link.read_bytes()
     return None
 
