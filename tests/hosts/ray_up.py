@@ -52,6 +52,7 @@ def upgrade(site):
     check_installed(site)
     check_open_files(site)
     check_one_proxy(site)
+    check_ports(site)
     resize(site)
     rotate(site)
     site.follow("Stop")

@@ -73,13 +73,14 @@ class SteadyLoad:
                 if not response.is_success:
                     return response.status_code
                 for line in response.iter_lines():
-                    has_begun = True
+                    # A request that only waits for a worker gets a 200 too, and then comments.
+                    has_begun = has_begun or '"choices"' in line
                     if line.startswith("data: {") and (usage := json.loads(line[6:]).get("usage")):
                         self._replies.append((time.monotonic(), _counts(usage)))
                         return None
         except httpx.TransportError as error:
             return "cut" if has_begun else type(error).__name__
-        return "cut"
+        return "cut" if has_begun else "unanswered"
 
 
 def _counts(usage):
