@@ -20,6 +20,7 @@ from warmfleet.worker.protocol import Capacity, Load, Progress, Request
 
 Address = tuple[str, int]
 Count = Annotated[int, Meta(ge=0)]
+Tokens = Sequence[Annotated[int, Meta(ge=0, lt=2**32)]]
 Expected = TypeVar("Expected")
 
 
@@ -152,7 +153,7 @@ class Pull(LinkMessage, frozen=True):
 
     layout: str
     root: bytes
-    tokens: Sequence[int]
+    tokens: Tokens
 
 
 class WantBlocks(LinkMessage, frozen=True):
@@ -170,7 +171,7 @@ class Adopt(LinkMessage, frozen=True):
 
     holder: Address
     root: bytes
-    tokens: Sequence[int]
+    tokens: Tokens
 
 
 class Adopted(LinkMessage, frozen=True):

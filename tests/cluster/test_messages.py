@@ -86,6 +86,12 @@ def test_unknown_misplaced_or_malformed_message_is_an_error(value, cause):
         FROM_ROUTER.read(msgpack.encode(value))
 
 
+@pytest.mark.parametrize("token", [-1, 2**32])
+def test_token_that_no_hash_could_take_is_an_error(token):
+    with pytest.raises(BadMessage, match="tokens"):
+        messages.OPENING.read(encode(messages.Pull("layout", b"root", [5, token])))
+
+
 @given(st.integers(0, len(encode(SUBMIT))), st.binary(max_size=4), st.integers(0, 4))
 def test_damaged_message_is_a_message_or_that_one_error(at, noise, num_lost):
     data = encode(SUBMIT)
