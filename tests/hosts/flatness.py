@@ -120,7 +120,7 @@ def _key_lengths(early, late):
         "ledger:bodies": num_routers,
         "events": STREAM_LENGTH,
         "workers": len(late[-1]["worker_blocks"]),
-        "head:ID": 2,
+        "head:ID": 3,
         "blocks:ID": max(late[-1]["worker_blocks"]),
     }
     before = longest(early)

@@ -26,6 +26,7 @@ from tests.tiny import save_character_tokenizer, save_tiny_model
 FOLDER = ROOT / "build/soak"
 NUM_REQUESTS = 100_000
 MIN_ROUND_REQUESTS = 1500
+MIN_SAMPLES = 8  # Fewer may leave a quarter of the run with none.
 CHARACTERS = string.ascii_letters + string.digits + string.punctuation + " \n"
 MAX_TOKENS = 6
 TIE = 1e-3
@@ -169,12 +170,12 @@ def main():
     for name, told in soak.told.items():
         print(f"{name}: {after[name] - before[name]} in the totals, {told} told to clients")
     print(f"{after['failovers']} failovers; prompt tokens by source: {after['sources']}\n")
+    rows = flatness.judge(samples) if len(samples) >= MIN_SAMPLES else []
+    print(flatness.table(rows))
     if options.requests < NUM_REQUESTS:
         print(f"SKIPPED: flatness needs {NUM_REQUESTS} requests, for bounded tables to fill first.")
     else:
-        rows = flatness.judge(samples)
-        print(flatness.table(rows))
-        assert all(row.is_flat for row in rows), "something has grown: see the table"
+        assert rows and all(row.is_flat for row in rows), "something has grown: see the table"
 
 
 if __name__ == "__main__":
