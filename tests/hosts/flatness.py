@@ -26,6 +26,7 @@ STREAM_LENGTH = 2100  # Redis trims by nodes of a hundred entries.
 RAY_BYTES_A_RESTART = 256 * KIB  # Ray's records of a dead actor, in each of its own processes.
 LEDGER_BYTES_A_RESTART = 2 * KIB  # A router's record.
 LOGS_A_RESTART = 8
+DESCRIPTORS_A_RESTART = {"log_monitor.py": 2}  # It follows each replica's stdout and stderr.
 
 
 class Row(NamedTuple):
@@ -50,9 +51,9 @@ def judge(samples):
         baseline = max(map(read, early))
         return Row(name, baseline, max(map(read, late)), baseline + slack)
 
-    def counts(name, read):
+    def counts(name, read, slack=0):
         baseline = max(map(read, early))
-        return Row(name, baseline, min(map(read, late)), baseline)
+        return Row(name, baseline, min(map(read, late)), baseline + slack)
 
     rows = []
     for key, name in _long_lived(samples).items():
@@ -62,9 +63,9 @@ def judge(samples):
 
         slack = MEMORY_SLACK + (name not in ("router", "worker")) * RAY_BYTES_A_RESTART * restarts
         rows.append(peaks(f"{name} ({key}): memory", of_process("memory"), slack))
-        rows += [
-            counts(f"{name} ({key}): {it}", of_process(it)) for it in ("descriptors", "threads")
-        ]
+        slack = DESCRIPTORS_A_RESTART.get(name, 0) * restarts
+        rows.append(counts(f"{name} ({key}): descriptors", of_process("descriptors"), slack))
+        rows.append(counts(f"{name} ({key}): threads", of_process("threads")))
     redis_slack = REDIS_SLACK + LEDGER_BYTES_A_RESTART * restarts
     return [
         *rows,
