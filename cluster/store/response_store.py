@@ -127,8 +127,10 @@ class ResponseStore:
             memory = {}
         if ceiling := memory.get("maxmemory"):
             budget = min(budget, int(SHARE_OF_MAXMEMORY * ceiling))
-            spare = int(MAX_FILL * ceiling) - memory["used_memory"]
-            if 4 * size > ceiling - memory["used_memory"]:  # A command is copied on its way in.
+            # Writes that wait for a slow disk or a replica do not count against `maxmemory`.
+            used = memory["used_memory"] - memory.get("mem_not_counted_for_evict", 0)
+            spare = int(MAX_FILL * ceiling) - used
+            if 4 * size > ceiling - used:  # A command is copied on its way in.
                 return False
         if 4 * size > budget:  # One response must not push out most others.
             return False
