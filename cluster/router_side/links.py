@@ -43,7 +43,7 @@ class WorkerLinks:
         self._addresses: Collection[Address] = ()
         self._kept: set[Address] = set()
         self._call_ids = count()
-        self._calls: dict[int, tuple[WorkerClient, asyncio.Future[Done | None]]] = {}
+        self._calls: dict[int, tuple[WorkerClient, asyncio.Future[bool]]] = {}
 
     def set_addresses(self, addresses: Collection[Address]) -> None:
         """Link to these workers. A link to any other lasts until that worker has drained."""
@@ -55,10 +55,10 @@ class WorkerLinks:
 
     async def call(
         self, worker: WorkerClient, question: Callable[[int], LinkMessage], timeout_s: float
-    ) -> Done | None:
-        """Send `question(call_id)` and return the answer: None if it is late or the link closes."""
+    ) -> bool:
+        """Send `question(call_id)`, and say whether the worker answered in time."""
         if self._dispatcher.workers.get(worker.id) is not worker:
-            return None
+            return False
         call_id, answer = next(self._call_ids), asyncio.get_running_loop().create_future()
         self._calls[call_id] = worker, answer
         worker.link.send(question(call_id))
@@ -66,7 +66,7 @@ class WorkerLinks:
             await asyncio.wait([answer], timeout=timeout_s)
         finally:
             self._calls.pop(call_id, None)
-        return answer.result() if answer.done() else None
+        return answer.done() and answer.result()
 
     async def _keep_link(self, address: Address) -> None:
         while address in self._addresses:
@@ -109,7 +109,7 @@ class WorkerLinks:
         worker.records.update(answer.records)
         self._dispatcher.ledger.merge(answer.records)
         if call := self._calls.pop(answer.call_id, None):
-            call[1].set_result(answer)
+            call[1].set_result(True)
 
     def _lose(self, worker: WorkerClient) -> None:
         log.info("Worker %s %s.", worker.id, "has left" if worker.status.draining else "is lost")
@@ -117,4 +117,4 @@ class WorkerLinks:
         for call_id, (asked, answer) in list(self._calls.items()):
             if asked is worker:
                 del self._calls[call_id]
-                answer.set_result(None)
+                answer.set_result(False)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from math import inf
 from urllib.parse import urlsplit
 
 from redis import exceptions as errors
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 RETRY_S = 0.5
 TIMEOUT_S = 2.0
+_LOG_LOSS_EVERY_S = 60.0
 _CALM_S = 3.0  # An outage ends when nothing has failed for this long, so that it is logged once.
 
 # What is wrong with Redis, by the class of its error or by words in it. The first match counts.
@@ -72,6 +74,7 @@ class Store:
         self._failing: set[str] = set()
         self._logged: set[str] = set()  # The causes that this outage has had.
         self._failed_s = 0.0
+        self._logged_loss_s = -inf
         self._open(url or "redis://unused.invalid", password)
 
     def _open(self, url: str, password: str | None) -> None:
@@ -92,6 +95,13 @@ class Store:
 
     def key(self, *parts: str) -> str:
         return ":".join((self._prefix, *parts))
+
+    def log_loss(self, what: str) -> None:
+        """Say what Redis has lost. One that is short of memory keeps evicting, so say it seldom."""
+        now_s = asyncio.get_running_loop().time()
+        if now_s - self._logged_loss_s >= _LOG_LOSS_EVERY_S:
+            self._logged_loss_s = now_s
+            log.warning("Redis at %s %s", self.place, what)
 
     @asynccontextmanager
     async def attempt(self, job: str = "") -> AsyncIterator[None]:

@@ -4,35 +4,28 @@
 """
 
 import asyncio
-import logging
 from contextlib import suppress
 
 from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.store.tables import Cursor
 from warmfleet.router.routing.announcements import IndexFollower, IndexPublisher
 
-log = logging.getLogger(__name__)
-
 _RENEW_S = 1.0  # A batch renews its worker's lease, so an idle worker sends empty ones.
 _GATHER_S = 0.02  # A busy worker sends one batch for several steps.
 _AUDIT_S = 1.0
 _READ_WAIT_S = 0.5
-_LOG_LOSS_EVERY_S = 60.0
 
 
 async def publish(store: Store, publisher: IndexPublisher, changed: asyncio.Event) -> None:
     """Keep Redis's copy of a worker's set current. The worker sets `changed` when there is news."""
-    clock, quiet_until_s = asyncio.get_running_loop().time, 0.0
     while store.configured:
         was_applied = False
         async with store.attempt("publish"):
             if not store.up:  # Starting again copies the whole set, so see that Redis answers.
                 await store.index.read_newest()
             was_applied = await store.index.publish(publisher.next_batch())
-            if not was_applied and clock() >= quiet_until_s:
-                quiet_until_s = clock() + _LOG_LOSS_EVERY_S
-                message = "Redis at %s has evicted, expired or lost this worker's index: rewriting."
-                log.warning(message, store.place)
+            if not was_applied:
+                store.log_loss("has evicted, expired or lost this worker's index: rewriting.")
         if not was_applied:
             publisher.start_again()
         elif not publisher.has_news:

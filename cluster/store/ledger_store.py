@@ -1,7 +1,6 @@
 """Keeps a router's ledger and Redis in step, in both directions."""
 
 import asyncio
-import logging
 from collections.abc import Mapping
 from contextlib import suppress
 from math import inf
@@ -9,12 +8,9 @@ from math import inf
 from warmfleet.cluster.store.client import Store
 from warmfleet.router.counting.ledger import Ledger, Record, RecordExchange
 
-log = logging.getLogger(__name__)
-
 BOOKING_WAIT_S = 0.045  # With the timer's own lateness, under 50 ms.
 _SCRAPE_WAIT_S = 0.5
 _REFRESH_S = 1.0
-_LOG_LOSS_EVERY_S = 60.0
 
 
 class LedgerStore:
@@ -28,7 +24,7 @@ class LedgerStore:
         self._read_wanted = True
         self._next_round = asyncio.Event()
         self._stored: dict[str, int] = {}  # The numbers that Redis was last known to have.
-        self._worked_s = self._logged_loss_s = -inf
+        self._worked_s = -inf
 
     @property
     def is_behind(self) -> bool:
@@ -86,11 +82,8 @@ class LedgerStore:
 
     def _notice_losses(self, numbers: dict[str, int]) -> None:
         known, self._stored = self._stored, numbers
-        num_lost = sum(numbers.get(name, 0) < number for name, number in known.items())
-        if num_lost and self._clock() - self._logged_loss_s > _LOG_LOSS_EVERY_S:
-            self._logged_loss_s = self._clock()
-            log.warning(
-                "Redis at %s has evicted or lost %d of the ledger's records: writing them back. "
-                "Its maxmemory-policy should be noeviction.",
-                *(self._store.place, num_lost),
+        if num_lost := sum(numbers.get(name, 0) < number for name, number in known.items()):
+            self._store.log_loss(
+                f"has evicted or lost {num_lost} of the ledger's records: writing them back. "
+                "Its maxmemory-policy should be noeviction."
             )

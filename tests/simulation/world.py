@@ -137,7 +137,7 @@ class World:
         storm_s, theme = random.uniform(3, 9), random.choice(THEMES)
         lengths = random.choices([0, 40, 100, 280, 300], k=4)
         traffic = Traffic(random, lengths if self.pulls == "rare" else [260, 280] * 4)
-        events = [(self._strike, random.choice(theme)) for _ in range(random.randint(1, 5))]
+        events = [(self.faults.strike, random.choice(theme)) for _ in range(random.randint(1, 5))]
         events += [(self._ask, traffic)] * random.randint(10, 30) + [(self._scrape, None)] * 6
         tasks = [self._later(random.uniform(0, storm_s), *event) for event in events]
         try:
@@ -155,9 +155,6 @@ class World:
     async def _later(self, wait_s, action, argument):
         await asyncio.sleep(wait_s)
         await action(argument)
-
-    async def _strike(self, kind):
-        await self.faults.strike(kind)
 
     async def _ask(self, traffic):
         if routers := [router for router in self.routers if not router.is_leaving]:
