@@ -107,6 +107,8 @@ class Store:
     async def attempt(self, job: str = "") -> AsyncIterator[None]:
         """Try one round of a job. A failure ends it, is logged once an outage, and pauses."""
         assert self.configured
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError  # One that came during a command can get lost in it.
         clock = asyncio.get_running_loop().time
         try:
             yield
