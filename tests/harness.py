@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -31,6 +32,15 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def read_each(processes, read):
+    """{process: read(process)}, less any that ends first. Ray starts and ends some all the time."""
+    values = {}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            values[process] = read(process)
+    return values
 
 
 def read_metrics(text):
@@ -102,7 +112,8 @@ class Server:
     def family(self, *names):
         """The live processes that it has started, or those of them with one of these names."""
         below = filter(is_alive, psutil.Process(self.process.pid).children(recursive=True))
-        return [process for process in below if not names or process.name() in names]
+        named = read_each(below, psutil.Process.name)
+        return [process for process, name in named.items() if not names or name in names]
 
     def post(self, path, headers=None, **body):
         return httpx.post(self.url + path, json=body, headers=headers, timeout=300)

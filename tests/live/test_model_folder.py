@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.harness import Server, is_alive, wait_until
+from tests.harness import Server, is_alive, read_each, wait_until
 from tests.tiny import edit_weights, save_tiny_model
 
 PROMPT = list(range(30, 50))
@@ -79,7 +79,8 @@ def test_a_broken_folder_is_named_and_a_new_model_is_then_served(served, folder)
 def test_a_server_that_is_killed_outright_leaves_nothing_behind(served):
     family, folder = served.family(), served.run_folder
     assert served.family("haproxy") and served.family("redis-server", "valkey-server")
-    mapped = {Path(region.path) for process in family for region in process.memory_maps()}
+    maps = read_each(family, psutil.Process.memory_maps)
+    mapped = {Path(region.path) for regions in maps.values() for region in regions}
     served.process.kill()
     wait_until(lambda: not any(map(is_alive, family)))
     assert not folder.exists()

@@ -12,7 +12,7 @@ import pytest
 import redis
 
 from tests.conftest import MODEL
-from tests.harness import Server, is_alive, wait_until
+from tests.harness import Server, is_alive, read_each, wait_until
 from tests.live.traffic import cached, token_ids
 from tests.worker.toy import ToyRunner
 from warmfleet.worker.engine import Engine
@@ -62,7 +62,7 @@ def test_two_servers_on_one_machine_share_no_port(toy, server):
 
 
 def test_no_process_gives_way_to_the_machines_other_work(toy):
-    assert {process.nice() for process in toy.family()} == {psutil.Process().nice()}
+    assert set(read_each(toy.family(), psutil.Process.nice).values()) == {psutil.Process().nice()}
 
 
 def test_a_proxy_that_was_replaced_outlives_the_longest_request(toy):
