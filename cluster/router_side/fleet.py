@@ -10,7 +10,7 @@ from typing import cast
 from warmfleet.cluster.background import Background
 from warmfleet.cluster.link.connection import HEARTBEAT_S, Credentials
 from warmfleet.cluster.link.messages import Address, Process, Reset
-from warmfleet.cluster.router_side.books import Books
+from warmfleet.cluster.router_side.books import Books, Reading
 from warmfleet.cluster.router_side.dispatcher import Dispatcher
 from warmfleet.cluster.router_side.flight import Flight
 from warmfleet.cluster.router_side.links import WorkerLinks
@@ -120,18 +120,19 @@ class Fleet:
             raise Refusal(503, "A worker did not confirm the reset.", retry_after_s=1)
 
     async def metrics(self) -> bytes:
-        totals, stale = await self._books.read()
-        stats = self._describe(summarize(totals.overall()), {}, stale)
-        return metrics.render(stats, totals.histograms)
+        reading = await self._books.read()
+        stats = self._describe(summarize(reading.totals.overall()), {}, reading)
+        return metrics.render(stats, reading.totals.histograms)
 
     async def stats(self, tenant: str | None) -> Stats:
-        totals, stale = await self._books.read()
+        reading = await self._books.read()
+        totals = reading.totals
         if tenant is None:
             tenants = {name: totals.summary(name) for name in sorted(totals.tenants)}
-            return self._describe(summarize(totals.overall()), tenants, stale)
+            return self._describe(summarize(totals.overall()), tenants, reading)
         own = totals.summary(tenant)
         # The workers' loads and caches would tell the sizes of others' prompts.
-        return {**self._describe(own, {tenant: own}, stale), "workers": []}
+        return {**self._describe(own, {tenant: own}, reading), "workers": []}
 
     # The rest is the fleet's own.
 
@@ -167,12 +168,13 @@ class Fleet:
     def _routers(self) -> list[Process]:
         return sorted({self._process, *self._dispatcher.routers})
 
-    def _describe(self, totals: Summary, tenants: dict[str, Summary], stale: bool) -> Stats:
+    def _describe(self, totals: Summary, tenants: dict[str, Summary], reading: Reading) -> Stats:
         stats: Stats = {
             "model": self._settings.model_name,
             "block_size": self._settings.block_size,
             "max_model_len": self.max_model_len,
-            "ledger_stale": stale,
+            "ledger_stale": reading.is_stale,
+            "ledger_partial": reading.is_partial,
             "time_s": time.time(),
             "totals": totals,
             "tenants": tenants,
@@ -222,5 +224,4 @@ class Fleet:
                 )
 
     async def _summary(self) -> Summary:
-        totals, _ = await self._books.read()
-        return summarize(totals.overall())
+        return summarize((await self._books.read()).totals.overall())

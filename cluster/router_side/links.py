@@ -53,6 +53,11 @@ class WorkerLinks:
                 self._kept.add(address)
                 self._tasks.start(self._keep_link(address))
 
+    def are_linked(self) -> list[bool]:
+        """Whether each worker that Serve lists is linked, leaving out those of another fleet."""
+        linked = {worker.address for worker in self._dispatcher.workers.values()}
+        return [address in linked for address in self._addresses if address not in self.refusals]
+
     async def call(
         self, worker: WorkerClient, question: Callable[[int], LinkMessage], timeout_s: float
     ) -> bool:

@@ -52,8 +52,13 @@ class _Scrape(Collector):
         self._model = stats["model"]
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._counters()
         yield from self._gauges()
+        # Prometheus bridges a gap, but takes a dip for a restart and counts the whole total again.
+        if not self._stats.get("ledger_partial"):
+            yield from self._counters()
+            yield from self._distributions()
+
+    def _distributions(self) -> Iterator[Metric]:
         for name, edges in HISTOGRAMS.items():
             *cells, total = self._histograms[name]
             buckets = list(zip([*map(str, edges), "+Inf"], accumulate(cells), strict=True))

@@ -59,7 +59,8 @@ class Stats(TypedDict):
     model: str
     block_size: int
     max_model_len: int
-    ledger_stale: bool
+    ledger_stale: bool  # Redis does not work.
+    ledger_partial: bool  # This router is cut off, so another may have shown higher totals.
     time_s: float
     totals: Summary
     tenants: dict[str, Summary]

@@ -89,7 +89,8 @@ function workerRow(worker) {
 }
 
 function show(stats) {
-  const { totals } = stats;
+  // A router that is cut off may be behind the one that answered before.
+  const { totals } = (stats.ledger_partial && readings.at(-1)) || stats;
   byId("model").textContent = stats.model;
   byId("advice").replaceChildren(...stats.advice.map((sentence) => element("li", "", sentence)));
   byId("workers").replaceChildren(...stats.workers.map(workerRow));
@@ -122,7 +123,8 @@ async function poll() {
     const stats = await response.json();
     lock(false);
     show(stats);
-    setState(...(stats.ledger_stale ? ["Totals may lag", "warn"] : ["Live", "good"]));
+    const mayLag = stats.ledger_stale || stats.ledger_partial;
+    setState(...(mayLag ? ["Totals may lag", "warn"] : ["Live", "good"]));
   } catch (error) {
     setState(`No answer from the server (${error.message})`, "bad");
   }

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.cluster.rig import prompt, until
+from tests.harness import read_metrics
 from warmfleet.cluster.store import ledger_store
 from warmfleet.cluster.worker_side import worker_server
 from warmfleet.router.counting import ledger
@@ -61,6 +62,26 @@ async def test_totals_never_fall_from_router_to_router_across_an_outage(rig, red
 
     await until(is_fresh)
     assert (await rig.totals())["requests"] == 12
+
+
+async def test_a_router_that_reaches_no_majority_gives_prometheus_no_totals(rig):
+    async def scrape():
+        page, stats = read_metrics((await fleet.metrics()).decode()), await fleet.stats(None)
+        names = (
+            "warmfleet:requests_total",
+            "vllm:request_prompt_tokens_count",
+            "warmfleet:workers",
+        )
+        return [stats["ledger_partial"], *map(page.get, names)]
+
+    fleet = await rig.start(workers=3)
+    await rig.ask(prompt(0, 20))
+    for name, expected in [("w0", [False, 1, 1, 2]), ("w1", [True, None, None, 1])]:
+        rig.workers[name].close()  # Serve goes on listing it.
+        await until(lambda name=name: name not in fleet._workers)
+        assert await scrape() == expected
+    fleet.set_addresses([rig.workers["w2"].address])
+    assert await scrape() == [False, 1, 1, 1]
 
 
 async def test_frozen_redis_holds_up_no_response(rig, redis_server):

@@ -128,6 +128,8 @@ class Chaos:
                 return self.http.get("/stats", timeout=5).raise_for_status().json()
 
         stats = wait_until(get, 120)
+        if stats["ledger_partial"]:  # Then /metrics has no totals, which Prometheus must confirm.
+            return stats
         shown, self._shown = self._shown, {name: stats["totals"][name] for name in COUNTS}
         assert all(shown[name] <= self._shown[name] for name in COUNTS), (
             f"the totals fell from {shown} to {self._shown}"
@@ -138,10 +140,13 @@ class Chaos:
         return {process["id"] for process in self.stats()[kind]}
 
     def wait_until_whole(self):
+        def is_behind(stats):
+            return stats["ledger_stale"] or stats["ledger_partial"]
+
         def is_whole():
             views = [self.stats() for _ in range(2 * self.size[1])]
             sizes = {(len(stats["workers"]), len(stats["routers"])) for stats in views}
-            if sizes == {self.size} and not any(stats["ledger_stale"] for stats in views):
+            if sizes == {self.size} and not any(map(is_behind, views)):
                 return True
             time.sleep(0.2)  # Scrapes take the cores that a starting replica needs.
 

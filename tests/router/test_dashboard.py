@@ -142,3 +142,14 @@ def test_says_so_when_the_server_goes_away(page, backend, model):
         page.goto(url)
         expect(page.get_by_role("status")).to_have_text("Live")
     expect(page.get_by_role("status")).to_contain_text("No answer")
+
+
+def test_keeps_its_totals_while_the_router_that_answers_is_cut_off(page, url, backend):
+    backend.fixed_stats = cluster_stats(Sources(device=500, new=500), [worker_stats("w1")])
+    page.goto(url)
+    expect(page.locator("#hit-rate")).to_have_text("50.0%")
+    behind = cluster_stats(Sources(device=100, new=300), [worker_stats("w2")])
+    backend.fixed_stats = behind | {"ledger_partial": True}
+    expect(page.get_by_role("status")).to_have_text("Totals may lag")
+    expect(page.locator("#workers tr")).to_contain_text(["w2"])
+    expect(page.locator("#hit-rate")).to_have_text("50.0%")

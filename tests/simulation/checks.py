@@ -34,12 +34,14 @@ class Checks:
     async def scrape(self, router):
         floor, floor_s = self._shown, self._shown_s
         started_s, own_floor = self.clock(), router.shown or Counter()
-        shown = router.shown = counts_of((await router.fleet.stats(None))["totals"])
+        stats = await router.fleet.stats(None)
+        shown = router.shown = counts_of(stats["totals"])
         assert own_floor <= shown, "a router's totals dipped"
         assert shown <= usage_of(self.world.clients), "something was counted twice"
-        # From router to router the workers carry the totals, so both must be in touch with them.
-        unsettled = self.faults.during(floor_s - 6, self.clock(), LOSE_A_WORKER)
-        if not unsettled and started_s > router.started_s + 0.1:
+        # From router to router the workers carry the totals. A router that loses them must say so.
+        strikes = self.faults.during(floor_s - 6, self.clock(), LOSE_A_WORKER)
+        unsettled = [it for it in strikes if not it.victim.startswith("r")]
+        if not unsettled and not stats["ledger_partial"] and started_s > router.started_s + 0.1:
             assert floor <= shown, "the totals dipped from one router to the next"
             self._shown, self._shown_s = shown, self.clock()
         elif unsettled:
@@ -110,6 +112,7 @@ class Checks:
         stored = add_up(world.redis.model.read(world.redis.model.read_numbers()).values())
         for stats in views:
             assert not stats["ledger_stale"], "the ledger stays stale"
+            assert not stats["ledger_partial"], "the totals stay partial"
             assert not any(row["booked"] or row["held_blocks"] for row in stats["workers"])
             assert all(row["index_agrees"] for row in stats["workers"])
             assert stats["totals"] == summarize(stored.overall()), "Redis lacks some totals"

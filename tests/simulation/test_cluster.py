@@ -3,7 +3,7 @@
 import pytest
 
 from tests.simulation.world import World
-from warmfleet.cluster.router_side import dispatcher
+from warmfleet.cluster.router_side import books, dispatcher
 from warmfleet.cluster.router_side.books import Books
 from warmfleet.cluster.router_side.dispatcher import Dispatcher
 from warmfleet.cluster.router_side.flight import Flight
@@ -93,10 +93,14 @@ def never_write_a_record_back(patch):
 
 
 def show_what_no_worker_was_given(patch):
-    async def swap(books):
-        return books._ledger.records()
+    async def swap(self):
+        return self._ledger.records(), True
 
     patch(Books, "_swap", swap)
+
+
+def vouch_for_totals_while_cut_off(patch):
+    patch(books, "_is_majority", lambda _: True)
 
 
 def blame_a_request_for_any_loss(patch):
@@ -124,6 +128,7 @@ PLANTED = [
     (never_reload_a_set, "index is not true", 4),
     (never_write_a_record_back, "Redis lacks|dipped", 3),
     (show_what_no_worker_was_given, "dipped", 3),
+    (vouch_for_totals_while_cut_off, "dipped from one", 373),
     (blame_a_request_for_any_loss, "harmless request", 0),
     (log_every_failure_of_redis, "flood", 1),
 ]
