@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import subprocess
+from contextlib import suppress
 
 import pytest
 
@@ -127,3 +128,17 @@ async def test_evicted_index_key_is_written_again(rig, redis_server, key):
     await ask_and_watch(rig, range(4, 6))
     await until(lambda: redis_server.client.scard(KEY + "blocks:w0") == 12)
     await until(rig.index_agrees)
+
+
+async def test_a_loop_stops_although_a_command_swallowed_its_cancellation(rig):
+    async def loop(store):
+        for _ in range(3):
+            async with store.attempt("job"):
+                with suppress(asyncio.CancelledError):
+                    await asyncio.sleep(0.1)
+
+    task = asyncio.create_task(loop(rig.store()))
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
