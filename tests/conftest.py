@@ -13,9 +13,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def download_model():
-    from huggingface_hub import snapshot_download
+    from tests.hub import download
 
-    return Path(snapshot_download(MODEL, allow_patterns=["*.json", "model*.safetensors", "*.txt"]))
+    return download(MODEL)
 
 
 @pytest.fixture(scope="session")

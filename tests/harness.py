@@ -13,6 +13,7 @@ import psutil
 import redis
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.conftest import MODEL, download_model
 from warmfleet.cluster.local.private_ray import free_port
 from warmfleet.cluster.local.private_redis import find_server
 
@@ -62,6 +63,8 @@ class Server:
     start_timeout_s = 500
 
     def __init__(self, *, engine_factory=None, num_gpus=None, command=None, **settings):
+        if settings.get("model") == MODEL:  # The very files that its replies are held to.
+            settings.setdefault("revision", download_model().name)
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory()

@@ -15,16 +15,15 @@ from pathlib import Path
 import httpx
 import yaml
 from huggingface_hub import constants as hub
-from huggingface_hub import snapshot_download
 
-from tests.conftest import MODEL
+from tests.conftest import download_model
 from tests.harness import ROOT, wait_until
 
 
 def enter_lab(module):
     """Run `module` again beside three new hosts, unless this is that run. Needs root."""
     if "FAKE_HOSTS" not in os.environ:
-        snapshot_download(MODEL, allow_patterns=["*.json", "model*.safetensors", "*.txt"])
+        download_model()
         os.environ.update(
             PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             HF_HOME=hub.HF_HOME,

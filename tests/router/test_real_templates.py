@@ -2,11 +2,10 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 
+from tests.hub import download
 from tests.router.samples import (
     FORMAT_OF,
     load_sample,
@@ -66,8 +65,7 @@ def name(request):
 def model(name):
     if name != GRANITE:
         return load_sample(name)
-    folder = snapshot_download(GRANITE, allow_patterns=["*.json"])
-    return ServedModel.load(Path(folder), "m")
+    return ServedModel.load(download(GRANITE, ["*.json"]), "m")
 
 
 def say(role, words, **fields):
