@@ -3,7 +3,7 @@
 The first quarter of the requests warms the cluster up. The second quarter is the baseline, and the
 last is held to it, so half of the requests lie between the two.
 
-- Memory swings as bounded tables fill and turn over, so its peaks are compared.
+- Memory swings as bounded tables turn over, so its peaks are compared.
 - A count of descriptors, threads, processes or keys is briefly higher after a fault. It has grown
   if it never again comes down to the baseline's highest.
 - A router logs a line for each request, so logs are flat only by rotation. The soak lowers Ray's

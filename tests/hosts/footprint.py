@@ -1,5 +1,6 @@
 """Measures what a cluster on the lab's hosts takes up. `flatness.py` judges the samples."""
 
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -18,11 +19,10 @@ def sample(redis, stats, num_requests, started):
     }
     processes = {}
     for (host, pid), process in inside.processes().items():
-        with suppress(psutil.Error):
-            memory = process.memory_info()
+        with suppress(OSError, psutil.Error):
             processes[f"{host} {pid}"] = {
                 "name": roles.get((host, pid)) or inside.name(process),
-                "memory": memory.rss - memory.shared,
+                "memory": take_peak_memory(process),
                 "descriptors": process.num_fds(),
                 "threads": process.num_threads(),
             }
@@ -45,6 +45,16 @@ def sample(redis, stats, num_requests, started):
         "redis_clients": redis.info("clients")["connected_clients"],
         "redis_memory": memory["used_memory"] - memory["mem_not_counted_for_evict"],
     }
+
+
+def take_peak_memory(process):
+    """The most that was resident since the last call, less mapped files. The kernel keeps it."""
+    folder = Path(f"/proc/{process.pid}")
+    peak_kib = re.search(r"VmHWM:\s*(\d+)", (folder / "status").read_text())
+    if not peak_kib:
+        raise psutil.ZombieProcess(process.pid)
+    (folder / "clear_refs").write_text("5")
+    return 1024 * int(peak_kib[1]) - process.memory_info().shared
 
 
 def save_logs(folder):

@@ -11,6 +11,7 @@ import socket
 import string
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import redis
@@ -22,6 +23,8 @@ from tests.hosts.chaos import Chaos
 from tests.hosts.client import completion
 from tests.hosts.lab import Lab, enter_lab
 from tests.tiny import save_character_tokenizer, save_tiny_model
+from warmfleet.router.routing.index import EVICTED_HASHES
+from warmfleet.worker.cache.conversations import MAX_VISITS
 
 FOLDER = ROOT / "build/soak"
 NUM_REQUESTS = 100_000
@@ -30,6 +33,8 @@ MIN_SAMPLES = 8  # Fewer may leave a quarter of the run with none.
 CHARACTERS = string.ascii_letters + string.digits + string.punctuation + " \n"
 MAX_TOKENS = 6
 TIE = 1e-3
+BLOCK_SIZE = 16
+FILLING_BATCH = 32
 
 
 class Soak(Chaos):
@@ -52,6 +57,25 @@ class Soak(Chaos):
         self.struck = Counter()
         self._started = set()
         self._num_sent = 0
+
+    def fill_tables(self):
+        """Fill each worker's record of prompts and each router's of evictions, with new prompts.
+
+        The rounds alone would take most of the soak to do it, and until then they look like leaks.
+        """
+        num_prompts = MAX_VISITS * self.size[0]
+        length = BLOCK_SIZE * (2 * EVICTED_HASHES // num_prompts + 1) + 1
+
+        def send_batch(seed):
+            random = Random(f"filling {seed}")
+            prompts = [_text(random, length) for _ in range(FILLING_BATCH)]
+            body = completion(prompts, 1, temperature=0, stream=False)
+            self.http.post("/v1/completions", json=body, timeout=60).raise_for_status()
+
+        started_s = time.monotonic()
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(send_batch, range(num_prompts // FILLING_BATCH)))
+        print(f"{num_prompts} prompts fill the tables: {time.monotonic() - started_s:.0f} s")
 
     def soak(self, num_requests):
         """Return a sample of the footprint from the end of each round."""
@@ -159,6 +183,7 @@ def main():
     with Lab(env=flatness.SMALL_LOGS, **settings) as lab:
         try:
             soak = Soak(lab, options.seed, model, tokenizer)
+            soak.fill_tables()
             before, started_s = soak.stats()["totals"], time.monotonic()
             samples = soak.soak(options.requests)
             after, elapsed_s = soak.stats()["totals"], time.monotonic() - started_s
@@ -170,12 +195,12 @@ def main():
     for name, told in soak.told.items():
         print(f"{name}: {after[name] - before[name]} in the totals, {told} told to clients")
     print(f"{after['failovers']} failovers; prompt tokens by source: {after['sources']}\n")
-    rows = flatness.judge(samples) if len(samples) >= MIN_SAMPLES else []
+    if len(samples) < MIN_SAMPLES:
+        print(f"SKIPPED: flatness needs {MIN_SAMPLES} rounds, and there were {len(samples)}.")
+        return
+    rows = flatness.judge(samples)
     print(flatness.table(rows))
-    if options.requests < NUM_REQUESTS:
-        print(f"SKIPPED: flatness needs {NUM_REQUESTS} requests, for bounded tables to fill first.")
-    else:
-        assert rows and all(row.is_flat for row in rows), "something has grown: see the table"
+    assert all(row.is_flat for row in rows), "something has grown: see the table"
 
 
 if __name__ == "__main__":

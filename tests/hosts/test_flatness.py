@@ -1,8 +1,13 @@
 """The soak's checks can fail. The soak itself takes too long to show that."""
 
+import mmap
+import sys
+
+import psutil
 import pytest
 
 from tests.hosts.flatness import LOG_BYTES, MIB, judge
+from tests.hosts.footprint import take_peak_memory
 
 PREFIX = "warmfleet:v1:default:"
 
@@ -72,3 +77,13 @@ def test_swings_and_what_restarts_leave_behind_are_flat():
 @pytest.mark.parametrize("name", LEAKS)
 def test_a_planted_leak_is_named(name):
     assert grown(LEAKS[name]) == [name]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_peak_between_two_samples_is_seen_once():
+    process = psutil.Process()
+    take_peak_memory(process)
+    with mmap.mmap(-1, 64 * MIB, flags=mmap.MAP_PRIVATE) as memory:
+        memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
+    with_peak, after = take_peak_memory(process), take_peak_memory(process)
+    assert with_peak - after == pytest.approx(64 * MIB, rel=0.25)
