@@ -20,6 +20,7 @@ SMALL_LOGS = {"RAY_ROTATION_MAX_BYTES": LOG_BYTES, "RAY_ROTATION_BACKUP_COUNT": 
 
 MEMORY_SLACK = 4 * MIB
 REDIS_SLACK = MIB  # The stream keeps a number of batches, whose size follows the load.
+RAY_THREAD_SLACK = 2  # Ray's own processes have pools that start a thread on demand, and keep it.
 STREAM_LENGTH = 2100  # Redis trims by nodes of a hundred entries.
 
 # What each restarted replica may leave behind.
@@ -61,11 +62,13 @@ def judge(samples):
         def of_process(field, key=key):
             return lambda sample: sample["processes"][key][field]
 
-        slack = MEMORY_SLACK + (name not in ("router", "worker")) * RAY_BYTES_A_RESTART * restarts
+        is_rays = name not in ("router", "worker")
+        slack = MEMORY_SLACK + is_rays * RAY_BYTES_A_RESTART * restarts
         rows.append(peaks(f"{name} ({key}): memory", of_process("memory"), slack))
         slack = DESCRIPTORS_A_RESTART.get(name, 0) * restarts
         rows.append(counts(f"{name} ({key}): descriptors", of_process("descriptors"), slack))
-        rows.append(counts(f"{name} ({key}): threads", of_process("threads")))
+        slack = is_rays * RAY_THREAD_SLACK
+        rows.append(counts(f"{name} ({key}): threads", of_process("threads"), slack))
     redis_slack = REDIS_SLACK + LEDGER_BYTES_A_RESTART * restarts
     return [
         *rows,

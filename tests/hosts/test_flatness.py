@@ -51,6 +51,7 @@ LEAKS = {
     "gcs_server (gcs_server): memory": leak("processes", "gcs_server", "memory", each_round=MIB),
     "worker (worker): descriptors": leak("processes", "worker", "descriptors", each_round=0.25),
     "worker (worker): threads": leak("processes", "worker", "threads", each_round=0.25),
+    "gcs_server (gcs_server): threads": leak("processes", "gcs_server", "threads", each_round=0.5),
     "processes": lambda sample, number: litter("processes", "stray", {})(sample, number - 1),
     "log unrotated.log": leak("logs", "unrotated.log", each_round=3 * 2500),
     "logs, not counting backups": litter("logs", "log", 1, each_round=4),
