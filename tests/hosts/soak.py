@@ -55,7 +55,7 @@ class Soak(Chaos):
         self.spared = {stats["workers"][0]["id"], stats["routers"][0]["id"]}
         self.redis = redis.Redis(lab.head, 6380, password=lab.redis_password)
         self.struck = Counter()
-        self._started = set()
+        self._started = self.ids("workers") | self.ids("routers")
         self._num_sent = 0
 
     def fill_tables(self):
