@@ -181,9 +181,14 @@ class RecordExchange:
             self._numbers[name] = max(record.number, self._numbers.get(name, 0))
 
     def wanted(self, records: Mapping[str, Record]) -> list[str]:
-        """The routers whose record the other end has newer."""
-        numbers = self._numbers.items()
-        return [name for name, n in numbers if name not in records or records[name].number < n]
+        """The routers whose record the other end has newer, or may have: 0 is a lost number."""
+        return [
+            name
+            for name, theirs in self._numbers.items()
+            if not (ours := records.get(name))
+            or ours.number < theirs
+            or (ours.number and not theirs)
+        ]
 
 
 class Ledger:

@@ -5,6 +5,7 @@ import logging
 import subprocess
 from contextlib import suppress
 
+import orjson
 import pytest
 
 from tests.cluster.rig import prompt, until
@@ -117,6 +118,21 @@ async def test_records_outlive_their_numbers_with_no_router_to_write_them(rig, r
     redis_server.client.delete(KEY + "ledger:numbers")
     await rig.add_router()
     assert (await rig.totals())["requests"] == 4
+
+
+async def test_a_record_that_only_redis_has_is_read_although_its_number_is_lost(rig, redis_server):
+    """A router stores one more booking and dies. The other holds an older copy of its record."""
+    await rig.start(routers=2)
+    await ask_and_watch(rig, range(4))
+    dead, redis = rig.routers[1]._process.id, redis_server.client
+    rig.kill_router(rig.routers[1])
+    record = orjson.loads(redis.hget(KEY + "ledger:bodies", dead))
+    record["number"] += 1
+    record["tenants"]["last"] = {"requests": 1}
+    at_once = redis.pipeline().hset(KEY + "ledger:bodies", dead, orjson.dumps(record))
+    at_once.delete(KEY + "ledger:numbers").execute()
+    assert (await rig.totals())["requests"] == 5
+    await until(lambda: redis.hget(KEY + "ledger:numbers", dead) == b"%d" % record["number"])
 
 
 @pytest.mark.parametrize("key", ["head:w0", "blocks:w0", "workers", "events"])

@@ -109,13 +109,15 @@ class Checks:
             assert mirrored == set(router.dispatcher.workers), "the mirror has a ghost"
         self._check_index()
         views = [await router.process.start(router.fleet.stats(None)) for router in world.routers]
-        stored = add_up(world.redis.model.read(world.redis.model.read_numbers()).values())
+        numbers = world.redis.model.read_numbers()
+        stored = add_up(world.redis.model.read(numbers).values())
         for stats in views:
             assert not stats["ledger_stale"], "the ledger stays stale"
             assert not stats["ledger_partial"], "the totals stay partial"
             assert not any(row["booked"] or row["held_blocks"] for row in stats["workers"])
             assert all(row["index_agrees"] for row in stats["workers"])
             assert stats["totals"] == summarize(stored.overall()), "Redis lacks some totals"
+        assert all(numbers.values()), "Redis lacks a record's number"
         self._check_totals(views[0]["tenants"])
         for worker in world.workers:
             check_blocks(worker.engine)

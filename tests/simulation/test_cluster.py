@@ -14,7 +14,7 @@ from warmfleet.router.counting.ledger import RecordExchange
 from warmfleet.router.routing.announcements import IndexFollower
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(100), 7586])  # The last loses a dead router's number.
 def test_no_faults_break_a_promise(seed):
     World(seed).run()
 
@@ -107,6 +107,14 @@ def blame_a_request_for_any_loss(patch):
     patch(dispatcher, "_SUSPECT_AFTER_LOSSES", 0)
 
 
+def take_a_lost_number_for_an_old_record(patch):
+    def wanted(self, records):
+        numbers = self._numbers.items()
+        return [name for name, n in numbers if name not in records or records[name].number < n]
+
+    patch(RecordExchange, "wanted", wanted)
+
+
 def log_every_failure_of_redis(patch):
     class Forgetful(set):
         def add(self, cause):
@@ -127,6 +135,7 @@ PLANTED = [
     (wait_for_redis_to_bring_a_reset, "after a reset", 0),
     (never_reload_a_set, "index is not true", 4),
     (never_write_a_record_back, "Redis lacks|dipped", 3),
+    (take_a_lost_number_for_an_old_record, "Redis lacks", 7586),
     (show_what_no_worker_was_given, "dipped", 3),
     (vouch_for_totals_while_cut_off, "dipped from one", 373),
     (blame_a_request_for_any_loss, "harmless request", 0),
