@@ -4,7 +4,7 @@ It has no socket and no timer. Its owner passes on what workers say, and calls `
 heartbeat.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from warmfleet.cluster.link.messages import Abort, Beat, Peers, Process, Status, StepNews, Submit
@@ -29,6 +29,11 @@ _MAX_WAIT_FOR_WORKER_S = 600.0
 
 def _overloaded(message: str) -> Refusal:
     return Refusal(429, message, code="overloaded", retry_after_s=1)
+
+
+def _in_turn(flights: Iterable[Flight]) -> list[Flight]:
+    """Begun answers first, and otherwise as they came."""
+    return sorted(flights, key=lambda flight: not flight.is_admitted)
 
 
 class Dispatcher:
@@ -59,8 +64,11 @@ class Dispatcher:
         return {router for worker in self.workers.values() for router in worker.status.routers}
 
     def submit(self, flight: Flight) -> None:
-        """Send a new flight to a worker. With none to be had, it waits here or is refused."""
-        if not (self._send_parked() and self._send(flight)):
+        """Send a flight to a worker, in its turn. With none to be had, it waits or is refused."""
+        is_next = flight.is_admitted or self._send_parked()
+        if self._is_held_back(flight):
+            self._park(flight)
+        elif not (is_next and self._send(flight)):
             self._park_or_refuse(flight)
 
     def ground(self, flight: Flight) -> None:
@@ -87,16 +95,17 @@ class Dispatcher:
             self.ground(flight)
         self._placer.remove_worker(worker.id)
         self.follower.forget_resets(worker.id)
-        for flight in flights:
+        for flight in _in_turn(flights):
             flight.lost_workers += 1
             if flight.lost_workers <= _SUSPECT_AFTER_LOSSES:
-                self._move(flight)
+                self.submit(flight)
             else:  # Not a status that clients retry.
                 message = f"{flight.lost_workers} workers in a row were lost on this request."
                 flight.fail(Refusal(422, message, code="request_kills_workers"))
 
     def hear(self, worker: WorkerClient, message: StepNews | Status) -> None:
-        worker.silent_beats = 0
+        if worker.silent_beats <= _LOST_AFTER_BEATS:  # A closed link may still have news buffered.
+            worker.silent_beats = 0
         if isinstance(message, Status):
             self._take_status(worker, message)
         else:
@@ -164,17 +173,9 @@ class Dispatcher:
         is_suspect = flight.lost_workers >= _SUSPECT_AFTER_LOSSES
         return is_suspect and self._suspect is not None and self._suspect.lost_workers > 0
 
-    def _move(self, flight: Flight) -> None:
-        """Find another worker for a flight that one has dropped."""
-        if self._is_held_back(flight):
-            self._park(flight)
-        elif not self._send(flight):
-            self._park_or_refuse(flight)
-
     def _send_parked(self) -> bool:
-        """Send parked flights in turn, begun answers first. False if one finds no worker."""
-        in_turn = sorted(self._parked, key=lambda flight: not flight.is_admitted)
-        return all(self._is_held_back(flight) or self._send(flight) for flight in in_turn)
+        """Send parked flights in turn. False if one finds no worker."""
+        return all(self._is_held_back(it) or self._send(it) for it in _in_turn(self._parked))
 
     def _park_or_refuse(self, flight: Flight) -> None:
         staying = [worker for worker in self.workers.values() if not worker.status.draining]
@@ -236,4 +237,4 @@ class Dispatcher:
             return
         leg.flight.refused_by.add(leg.worker.id)
         self.ground(leg.flight)
-        self._move(leg.flight)
+        self.submit(leg.flight)

@@ -1,13 +1,13 @@
 """The dispatcher alone, with no socket and a clock that stands still."""
 
 from tests.cluster.rig import job
-from warmfleet.cluster.link.messages import Process, Status, Submit, Welcome
+from warmfleet.cluster.link.messages import Process, Status, StepNews, Submit, Welcome
 from warmfleet.cluster.router_side.dispatcher import Dispatcher
 from warmfleet.cluster.router_side.flight import Flight
 from warmfleet.cluster.router_side.worker_client import WorkerClient
 from warmfleet.router.counting.ledger import Ledger
 from warmfleet.router.routing.placement import Placer
-from warmfleet.worker.protocol import Capacity
+from warmfleet.worker.protocol import Admitted, Capacity, Load, Progress
 
 
 class Recording:
@@ -61,3 +61,30 @@ def test_newcomer_goes_after_those_that_waited_for_a_worker():
     worker = add_worker(dispatcher, "a")
     submit(dispatcher, [3])
     assert worker.link.prompts == [[1], [2], [3]]
+
+
+def test_last_words_on_links_that_were_given_up_get_no_request_blamed():
+    dispatcher = new_dispatcher()
+    workers = [add_worker(dispatcher, name) for name in "abcd"]
+    flight = submit(dispatcher, [1])
+    while not workers[0].link.is_closed:
+        dispatcher.beat()
+    for worker in workers:
+        dispatcher.hear(worker, Status())
+    dispatcher.lose_worker(flight.leg.worker)
+    assert flight.leg is None and flight.take_news() is None
+
+
+def test_request_that_loses_its_worker_goes_after_an_answer_that_waited():
+    dispatcher = new_dispatcher()
+    first = add_worker(dispatcher, "a")
+    admitted = Admitted(submit(dispatcher, [1]).leg.id, 0, 0, 0)
+    dispatcher.hear(first, StepNews(Load(), [], Progress([admitted], [], [], [], [])))
+    second = add_worker(dispatcher, "b")
+    dispatcher.hear(first, Status(draining=True))
+    submit(dispatcher, [2])
+    dispatcher.hear(second, Status(draining=True))
+    dispatcher.lose_worker(first)
+    third = add_worker(dispatcher, "c")
+    dispatcher.lose_worker(second)
+    assert third.link.prompts == [[1], [2]]

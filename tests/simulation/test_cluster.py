@@ -13,8 +13,10 @@ from warmfleet.cluster.worker_side.rates import PullRate, Rate
 from warmfleet.router.counting.ledger import RecordExchange
 from warmfleet.router.routing.announcements import IndexFollower
 
+RARE_RACES = (7586, 15989, 16081, 17052)
 
-@pytest.mark.parametrize("seed", [*range(100), 7586])  # The last loses a dead router's number.
+
+@pytest.mark.parametrize("seed", [*range(100), *RARE_RACES])
 def test_no_faults_break_a_promise(seed):
     World(seed).run()
 
