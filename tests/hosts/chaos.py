@@ -33,7 +33,8 @@ class Death(NamedTuple):
     """A router died between two times, and may have lost the bookings of its last `unsaved_s`."""
 
     after_s: float
-    before_s: float
+    gone_s: float  # Its process had ended, and so all its sockets were closed.
+    before_s: float  # The cluster had missed it.
     unsaved_s: float
 
     def may_cut(self, reply):
@@ -41,6 +42,24 @@ class Death(NamedTuple):
 
     def may_lose(self, reply):
         return self.unsaved_s and self.after_s - self.unsaved_s <= reply.ended_s <= self.before_s
+
+
+def check_cuts(cut, deaths, num_clients):
+    """Only a router's death may cut a request, and the proxy must then turn to the other routers.
+
+    A killed process closes its sockets one at a time, so a client that is cut and sends again at
+    once may reach the same router, any number of times. Once the process is gone, a client may
+    still meet a pooled connection that the proxy has not yet seen to be closed.
+    """
+
+    def describe(replies):
+        return deaths, [(it.sent_s, it.ended_s, it.cut_by) for it in replies[:20]]
+
+    unexplained = [it for it in cut if not any(death.may_cut(it) for death in deaths)]
+    assert not unexplained, f"cut while no router died: {describe(unexplained)}"
+    for death in deaths:
+        late = [it for it in cut if death.gone_s < it.sent_s <= death.before_s]
+        assert len(late) <= num_clients, f"{len(late)} sent to a dead router: {describe(late)}"
 
 
 class Chaos:
@@ -155,17 +174,23 @@ class Chaos:
     # Faults.
 
     def kill_worker(self):
-        self._lose("workers", self._busy_worker(), "KILL")
+        worker = self._busy_worker()
+        self.cluster.signal(worker, "KILL")
+        self._wait_until_missed("workers", worker)
 
     def freeze_worker(self):
         worker = self._busy_worker()
-        self._lose("workers", worker, "STOP")
+        self.cluster.signal(worker, "STOP")
+        self._wait_until_missed("workers", worker)
         self.cluster.signal(worker, "CONT")
 
     def kill_router(self, unsaved_s=0):
         router, started_s = self.random.choice(self._victims("routers")), time.monotonic()
-        self._lose("routers", router, "KILL")
-        self._deaths.append(Death(started_s, time.monotonic(), unsaved_s))
+        self.cluster.signal(router, "KILL")
+        self.cluster.wait_for_exit(router)
+        gone_s = time.monotonic()
+        self._wait_until_missed("routers", router)
+        self._deaths.append(Death(started_s, gone_s, time.monotonic(), unsaved_s))
 
     def kill_redis(self):
         self.cluster.kill_redis()
@@ -209,8 +234,7 @@ class Chaos:
     def _busy_worker(self):
         return max(self._victims("workers"), key=lambda worker: worker["num_running"])
 
-    def _lose(self, kind, process, signal_name):
-        self.cluster.signal(process, signal_name)
+    def _wait_until_missed(self, kind, process):
         wait_until(lambda: process["id"] not in self.ids(kind), 60, f"{process} to be missed")
 
     def _stay_stale(self):
@@ -220,11 +244,8 @@ class Chaos:
     # Checks.
 
     def _check_cuts(self):
-        """Only a request that was open when a router died may be cut, and one for each client."""
         cut = [reply for reply in self._replies if reply.cut_by]
-        unexplained = [it for it in cut if not any(death.may_cut(it) for death in self._deaths)]
-        assert not unexplained, [(it.sent_s, it.ended_s, it.cut_by) for it in unexplained[:20]]
-        assert len(cut) <= self.num_clients * len(self._deaths), [it.cut_by for it in cut]
+        check_cuts(cut, self._deaths, self.num_clients)
         self.num_cut += len(cut)
 
     def _check_books(self, before):

@@ -89,6 +89,9 @@ class Lab:
     def signal(self, process, name):
         self.ssh(process["node"], f"kill -{name} {process['pid']}")
 
+    def wait_for_exit(self, process):
+        self.ssh(process["node"], f"timeout 60 tail --pid={process['pid']} -s 0.05 -f /dev/null")
+
     def signal_redis(self, name):
         self.ssh(self.head, f"kill -{name} $(cat ~/warmfleet-redis/redis.pid)")
 

@@ -15,6 +15,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
 from tests.conftest import MODEL
@@ -139,6 +140,9 @@ class OneMachine:
 
     def signal(self, process, name):
         os.kill(process["pid"], getattr(signal, f"SIG{name}"))
+
+    def wait_for_exit(self, process):
+        wait_until(lambda: not psutil.pid_exists(process["pid"]), what=f"{process} to end")
 
     def signal_redis(self, name):
         self.signal({"pid": self._redis.process.pid}, name)
