@@ -10,12 +10,15 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import count
 
+from warmfleet.worker.cache.attachments import STATE
 from warmfleet.worker.cache.codec import Codec
 from warmfleet.worker.cache.conversations import ConversationPolicy
+from warmfleet.worker.cache.exchange import Exchange
 from warmfleet.worker.cache.hottest import hottest_prefixes
 from warmfleet.worker.cache.order import Policy
 from warmfleet.worker.cache.pool import BlockPool
-from warmfleet.worker.cache.prefix import Match, PrefixCache
+from warmfleet.worker.cache.prefix import PrefixCache
+from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.protocol import (
     CacheEvents,
@@ -30,7 +33,7 @@ from warmfleet.worker.protocol import (
 )
 from warmfleet.worker.scheduling.scheduler import Schedule, Scheduler
 from warmfleet.worker.scheduling.sequence import Seq, SeqGroup
-from warmfleet.worker.step import Drawn, Runner, Span, Step
+from warmfleet.worker.step import STATELESS, Drawn, Place, Runner, Span, Step
 
 
 class Engine:
@@ -48,13 +51,17 @@ class Engine:
         if config.eviction == "conversation":
             policy = ConversationPolicy(config.block_size, num_blocks + num_host_blocks)
         max_retained = int(config.retained_share * num_blocks)
-        self.pool = BlockPool(num_blocks, num_host_blocks, policy, max_retained)
+        shape = getattr(runner, "state_shape", STATELESS)
+        self.pool = BlockPool(num_blocks, num_host_blocks, policy, max_retained, shape != STATELESS)
         self.cache = PrefixCache(self.pool, config.block_size, codec or Codec())
-        self.scheduler = Scheduler(config, self.cache, policy, runner)
+        states = StateCache(self.cache, shape) if self.pool.has_states else None
+        self.scheduler = Scheduler(config, self.cache, policy, runner, states)
         self.runner = runner
         self.layout = layout
         num_tokens = num_blocks * config.block_size
         max_model_len = min(config.max_model_len or num_tokens, num_tokens)
+        if self.scheduler.states:
+            max_model_len = self.scheduler.states.longest_sequence(max_model_len)
         self.capacity = Capacity(
             config.block_size,
             num_blocks,
@@ -62,6 +69,8 @@ class Engine:
             max_model_len,
             self.scheduler.max_running,
         )
+        self.state_blocks = states.most_blocks(max_model_len) if states else 0  # The largest state
+        self._exchange = Exchange(self.cache, states)
         self.groups: dict[int, SeqGroup] = {}
         self._config = config
         self._sequence_ids = count()
@@ -89,7 +98,7 @@ class Engine:
             queued_tokens=scheduler.waiting.num_tokens + prefilling,
             context_tokens=sum([seq.num_computed for seq in scheduler.running]) + prefilling,
             held_blocks=pool.num_blocks - pool.num_available,
-            cached_blocks=len(pool.tree) - host_blocks,
+            cached_blocks=pool.num_cached,
             host_blocks=host_blocks,
             total_preemptions=scheduler.num_preemptions,
         )
@@ -147,7 +156,7 @@ class Engine:
 
     def cached_blocks(self, root: bytes, tokens: Sequence[int], hashes: Sequence[int]) -> int:
         """Count the leading whole blocks that any tier has. Changes nothing."""
-        return len(self._path(root, tokens, len(hashes)))
+        return len(self._exchange.path(root, tokens, len(hashes)))
 
     def export_blocks(
         self,
@@ -159,9 +168,9 @@ class Engine:
     ) -> tuple[int, bytes]:
         """Return how many of these blocks are here, and their KV."""
         self._make_copies()
-        nodes = self._path(root, tokens, min(first_block + max_blocks, len(hashes)))[first_block:]
-        places = [self.pool.place(node) for node in nodes]
-        return len(places), self.runner.read_blocks(places) if places else b""
+        stop = min(first_block + max_blocks, len(hashes))
+        nodes = self._exchange.path(root, tokens, stop)[first_block:]
+        return self._read([self.pool.place(node) for node in nodes])
 
     def import_blocks(
         self,
@@ -179,26 +188,44 @@ class Engine:
         if not in_prompt or len(data) % num_blocks:
             raise ValueError(f"{len(data)} bytes are not {num_blocks} blocks of this prompt")
         self._land_all()
-        path = self._path(root, tokens, end)
-        start = len(path)
-        match = Match(path, None, start * size)
-        room = self.pool.num_available - self.cache.memory_cost(match, start)
-        stop = min(end, start + room)
-        if not first_block <= start < stop:
-            return 0
-        lease = self.cache.claim(match, stop, root, hashes)
-        try:
-            self._make_copies()
-            stride = len(data) // num_blocks
-            wanted = data[(start - first_block) * stride : (stop - first_block) * stride]
-            self.runner.write_blocks(lease.block_ids[start:], wanted)
-            self.cache.publish(lease, tokens, stop * size)
-            if request_id is not None:
-                for block in lease.block_ids[start:]:
-                    self.pool.pulled_for[self.pool.node_at[block]] = request_id
-        finally:
-            self.cache.release(lease)
-        return stop - start
+        stride = len(data) // num_blocks
+
+        def fill(block_ids: Sequence[int], start: int) -> None:
+            skipped = (start - first_block) * stride
+            self._write(block_ids, data[skipped : skipped + len(block_ids) * stride])
+
+        wanted = range(first_block, end)
+        return self._exchange.take_blocks(root, tokens, hashes, wanted, fill, request_id)
+
+    def resumable_tokens(self, root: bytes, tokens: Sequence[int]) -> int:
+        """The position of the deepest state within these tokens, or 0. Changes nothing."""
+        return self.cache.match(root, tokens, len(tokens), STATE).num_tokens
+
+    def export_state(
+        self, root: bytes, tokens: Sequence[int], first_block: int, max_blocks: int
+    ) -> tuple[int, bytes]:
+        """Return some blocks of the state that follows exactly these tokens, if it is here."""
+        self._make_copies()
+        places = self._exchange.state_places(root, tokens)
+        return self._read(places[first_block : first_block + max_blocks])
+
+    def import_state(
+        self,
+        root: bytes,
+        tokens: Sequence[int],
+        hashes: Sequence[int],
+        data: bytes,
+        request_id: int | None,
+    ) -> bool:
+        """Cache a peer's whole state, if its KV is here and it fits. Say whether it is here now."""
+        self._land_all()
+        return self._exchange.take_state(
+            root, tokens, hashes, lambda block_ids, _: self._write(block_ids, data), request_id
+        )
+
+    def drop_stateless(self, root: bytes, tokens: Sequence[int], first_block: int) -> None:
+        """Undo a pull whose state did not come: forget its KV, unless something else needs it."""
+        self._exchange.drop_stateless(root, tokens, first_block)
 
     def hottest_prefixes(self, max_blocks: int) -> list[tuple[bytes, Sequence[int]]]:
         return hottest_prefixes(self.cache, max_blocks)
@@ -222,9 +249,12 @@ class Engine:
             return Failure(request.id, "overloaded", message)
         return None
 
-    def _path(self, root: bytes, tokens: Sequence[int], max_blocks: int) -> list[int]:
-        limit = min(len(tokens), max_blocks * self.capacity.block_size)
-        return self.cache.path(root, tokens, limit, scored=False)
+    def _read(self, places: Sequence[Place]) -> tuple[int, bytes]:
+        return len(places), self.runner.read_blocks(places) if places else b""
+
+    def _write(self, block_ids: Sequence[int], data: bytes) -> None:
+        self._make_copies()
+        self.runner.write_blocks(block_ids, data)
 
     def _make_copies(self) -> None:
         """Make the listed copies now, since a peer's read or write does not wait for a step."""

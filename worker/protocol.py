@@ -38,6 +38,11 @@ def hash_blocks(parent: bytes | int, tokens: Sequence[int], block_size: int) -> 
     return hashes.tolist()
 
 
+def state_hash(block_hash: int) -> int:
+    """Name, for the index, any state whose last whole block has this hash."""
+    return block_hash ^ 0x9E3779B97F4A7C15
+
+
 class Sampling(NamedTuple):
     """How to choose each token. The router has filled in every default and checked every range."""
 
@@ -83,6 +88,8 @@ class Request(NamedTuple):
     retain_s: float = 0.0  # Keep the prefix ahead of others for this long.
     retain_tokens: int | None = None  # How much of it to keep; None is the whole prompt.
     displaced: bool = False  # Another worker had begun it, so it goes before those that wait here.
+    # Where later prompts are likely to resume, in tokens. A model with states saves one at each.
+    marks: Sequence[int] = ()
 
 
 class Score(NamedTuple):
@@ -103,6 +110,17 @@ class Admitted(NamedTuple):
     @property
     def cached(self) -> int:
         return self.device + self.host + self.peer
+
+    @property
+    def stateless(self) -> int:
+        """The tokens after the hit whose KV was here too, but with no state to resume them."""
+        return getattr(self, "num_stateless", 0)
+
+
+class ShortHit(Admitted):
+    """A hit with `stateless` tokens. They are no field, since programs unpack an `Admitted`."""
+
+    num_stateless: int
 
 
 class PromptScores(NamedTuple):
@@ -163,7 +181,7 @@ class Progress(NamedTuple):
 
 
 class CacheEvents(NamedTuple):
-    """The net change in the hashes of whole blocks that a worker holds, in any tier."""
+    """The net change in the hashes of the whole blocks and states that a worker holds."""
 
     stored: list[int]
     evicted: list[int]

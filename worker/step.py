@@ -17,6 +17,30 @@ class Place(NamedTuple):
     block_id: int
 
 
+class StateShape(NamedTuple):
+    """What recurrent and window layers keep of a sequence, in blocks.
+
+    A state is the recurrent blocks, followed by the window's rows in order. Row r has the window
+    layers' KV for the same positions as a sequence's block r has the full layers'.
+    """
+
+    recurrent_blocks: int = 0
+    window: int = 0  # The positions that a token sees, its own included.
+    row_blocks: int = 0
+
+    def first_row(self, position: int, block_size: int) -> int:
+        """The first row that the token at `position` sees."""
+        return max(position - self.window + 1, 0) // block_size
+
+    def num_blocks(self, position: int, block_size: int) -> int:
+        """The size of the state from which the token at `position` is computed."""
+        num_rows = -(-position // block_size) - self.first_row(position, block_size)
+        return self.recurrent_blocks + num_rows * self.row_blocks
+
+
+STATELESS = StateShape()
+
+
 class Copy(NamedTuple):
     """Copy a whole block, for all layers."""
 
@@ -34,6 +58,13 @@ class Draw(NamedTuple):
     sampling: Sampling
 
 
+class Save(NamedTuple):
+    """Write the recurrent state, as it is after `position` tokens, to blocks of its own."""
+
+    position: int
+    block_ids: Sequence[int]
+
+
 class Span(NamedTuple):
     """Compute positions [start, stop) of one sequence."""
 
@@ -46,6 +77,10 @@ class Span(NamedTuple):
     block_ids: Sequence[int]  # Device blocks from position 0, covering at least `stop`.
     draws: Sequence[Draw] = ()  # Several when choices fork from one prompt.
     keep_hidden: bool = False  # Store the final hidden states with the blocks.
+    # Its state, read only during `launch`. The last row is that of `stop - 1`, and the first is no
+    # later than what `start` sees. At position 0 the recurrent blocks hold anything.
+    state_ids: Sequence[int] = ()
+    saves: Sequence[Save] = ()  # In order, after `start` and no later than `stop`.
 
 
 class Scoring(NamedTuple):
@@ -81,6 +116,7 @@ class Runner(Protocol):
     num_blocks: int
     num_host_blocks: int
     overlaps: bool  # Whether it pays to launch a step before collecting the one before.
+    state_shape: StateShape  # A runner that lacks this has no states.
 
     def ready(self, sampling: Sampling) -> bool:
         """Whether a request with a grammar can start without stalling a step."""
@@ -95,7 +131,7 @@ class Runner(Protocol):
         """Forget a sequence's sampling state, which its tokens can always rebuild."""
 
     def read_blocks(self, places: Sequence[Place]) -> bytes:
-        """Return these blocks' KV, for a peer."""
+        """Return these blocks' contents, for a peer."""
 
     def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None:
         """Fill device blocks from a peer's `read_blocks`. A wrong size is a ValueError."""

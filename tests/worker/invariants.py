@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from tests.worker.toy import entries_of
+from tests.worker.toy import entries_of, state_of
+from warmfleet.worker.cache.attachments import HIDDEN
 from warmfleet.worker.cache.tree import NONE
 
 
@@ -12,7 +13,7 @@ def common_length(tokens, others):
 
 
 def live_nodes(engine):
-    return [node for node, key in enumerate(engine.pool.tree.keys) if key]
+    return [node for node, key in enumerate(engine.pool.tree.keys) if key or node in engine.pool.states]
 
 
 def spell(engine, node):
@@ -31,29 +32,49 @@ def snapshot(engine):
     return orders, pool.ref_counts[:], pool.node_at[:], pool.copies[:], engine.load()
 
 
+def blocks_of(seq):
+    return [*seq.block_ids, *seq.state_ids, *(b for save in seq.saves for b in save.block_ids)]
+
+
+def check_windows(engine, step):
+    """A sequence holds one window and one step's tokens, in whole rows."""
+    shape, size = engine.runner.state_shape, engine.capacity.block_size
+    for span in step.spans:
+        rows = span.state_ids[shape.recurrent_blocks :]
+        positions = shape.window + span.stop - span.start + 2 * (size - 1)
+        assert len(rows) * size <= positions * shape.row_blocks, "a window was kept too long"
+
+
 def check_blocks(engine):
     pool = engine.pool
     seqs = [seq for group in engine.groups.values() for seq in group.seqs.values()]
-    held = Counter(block for seq in seqs for block in seq.block_ids)
+    held = Counter(block for seq in seqs for block in blocks_of(seq))
     assert held == {block: count for block, count in enumerate(pool.ref_counts) if count}
     nodes = live_nodes(engine)
     on_host = [node for node in nodes if pool.on_host[node]]
-    on_device = {pool.block_of[node]: node for node in nodes if not pool.on_host[node]}
-    assert on_device == {block: node for block, node in enumerate(pool.node_at) if node != NONE}
-    unheld = [block for block in on_device if block not in held]
+    on_device = [node for node in nodes if not pool.on_host[node]]
+    kv = {pool.block_of[node]: node for node in on_device if node not in pool.states}
+    assert kv == {block: node for block, node in enumerate(pool.node_at) if node != NONE}
+    states = [pool.states[node] for node in on_device if node in pool.states]
+    in_states = Counter(block for state in states for block in state.block_ids)
+    assert in_states == {block: count for block, count in enumerate(pool.state_counts) if count}
+    unheld = [block for block in [*kv, *in_states] if block not in held]
     assert sorted([*held, *unheld, *pool.free]) == list(range(pool.num_blocks))
-    host_blocks = [pool.block_of[node] for node in on_host]
+    assert pool.num_available == len(unheld) + len(pool.free)
+    host_blocks = [place.block_id for node in on_host for place in pool.places(node)]
     assert sorted([*host_blocks, *pool.free_host]) == list(range(pool.num_host_blocks))
-    assert (pool.unheld.size, pool.unheld_host.size) == (len(unheld), len(on_host))
-    assert len(pool.retention.until_s) <= engine.scheduler.config.retained_share * pool.num_blocks
+    evictable = len(states) + sum(block not in held for block in kv)
+    assert (pool.unheld.size, pool.unheld_host.size) == (evictable, len(on_host))
+    retained = sum(len(pool.places(node)) for node in pool.retention.until_s)
+    assert retained <= engine.scheduler.config.retained_share * pool.num_blocks
     load = engine.load()
     assert load.held_blocks == len(held)
-    assert (load.cached_blocks, load.host_blocks) == (len(on_device), len(on_host))
+    assert (load.cached_blocks, load.host_blocks) == (len(kv) + len(in_states), len(host_blocks))
     assert load.num_waiting == sum(seq.state == "waiting" for seq in seqs)
     assert load.num_running == sum(seq.state == "running" for seq in seqs)
     assert load.num_running <= engine.scheduler.config.max_running
     assert load.queued_tokens >= load.num_waiting
-    writable = {(block, seq.id) for seq in seqs for block in seq.block_ids}
+    writable = {(block, seq.id) for seq in seqs for block in blocks_of(seq)}
     for _, writers in engine.runner.in_flight:
         assert writable >= set(writers.items()), "a block was let go while a step writes to it"
     if engine.scheduler.config.admission == "reserve":
@@ -61,7 +82,8 @@ def check_blocks(engine):
         owed = [
             -(-seq.max_computed // size) - len(seq.block_ids) for seq in engine.scheduler.running
         ]
-        assert sum(owed) <= len(unheld) + len(pool.free), "over-admitted"
+        saving = sum(len(save.block_ids) for seq in seqs for save in seq.saves)
+        assert sum(owed) <= pool.num_available + saving, "over-admitted"
         assert load.total_preemptions == 0
 
 
@@ -72,8 +94,16 @@ def check_contents(engine):
     for node in live_nodes(engine):
         assert tree.find(tree.parent(node), tree.keys[node]) == node
         tokens = spell(engine, node)[1]
-        wanted = entries_of(tokens)[(len(tokens) - 1) // size * size :]
-        tier, block = place = pool.place(node)
-        assert engine.runner.kv[tier][block][: len(wanted)] == wanted
-        if pool.scored[node] and place not in pending:
-            assert engine.runner.hidden[tier][block][: len(wanted)] == wanted, "stale hidden state"
+        wanted = [entries_of(tokens)[(len(tokens) - 1) // size * size :]]
+        if node in pool.states:
+            assert pool.states[node].position == len(tokens)
+            wanted = state_of(tokens, engine.runner.state_shape, size)
+        places = pool.places(node)
+        if node in pool.states and not pending.isdisjoint(places):
+            continue
+        for (tier, block), values in zip(places, wanted, strict=True):
+            assert engine.runner.kv[tier][block][: len(values)] == values, "stale KV or state"
+        if pool.has(node, HIDDEN) and tree.keys[node] and places[0] not in pending:
+            tier, block = places[0]
+            stored = engine.runner.hidden[tier][block]
+            assert stored[: len(wanted[0])] == wanted[0], "stale hidden state"

@@ -5,7 +5,7 @@ from random import Random
 
 from tests.worker import invariants
 from tests.worker.invariants import common_length, live_nodes, snapshot, spell
-from tests.worker.toy import BROKEN_GRAMMAR, Client, entries_of, to_bytes, uncached_scores
+from tests.worker.toy import BROKEN_GRAMMAR, Client, entries_of, random_shape, state_of, to_bytes, uncached_scores
 from warmfleet.worker.cache.codec import Codec
 from warmfleet.worker.protocol import Choice
 
@@ -19,12 +19,16 @@ class CollidingCodec(Codec):
 
 
 class Simulation(Client):
-    def __init__(self, seed):
+    def __init__(self, seed, mode="attention"):
         self.random = random = Random(seed)
+        self.shape = shape = random_shape(random, mode)
+        self.has_states = mode != "attention"
+        for_states = 2 * (shape.recurrent_blocks + shape.row_blocks) + self.has_states
         self.collides = random.random() < 0.3
         super().__init__(
-            num_blocks=random.choice([4, 6, 8, 12, 16, 64]),
-            num_host_blocks=random.choice([0, 0, 1, 5, 16]),
+            num_blocks=random.choice([4, 6, 8, 12, 16, 64]) * (1 + 2 * self.has_states) + for_states,
+            num_host_blocks=random.choice([0, 0, 1, 5, 16]) * (1 + 2 * self.has_states),
+            state_shape=shape,
             overlaps=random.random() < 0.5,
             vocab_size=VOCAB_SIZE,
             codec=CollidingCodec() if self.collides else None,
@@ -43,6 +47,7 @@ class Simulation(Client):
             policy.classify = lambda *args: random.randint(1, 4)
             policy.worth = lambda *args: random.random()
         self.runner.on_launch = self._check_step
+        self._watch_allocations()
         self.seen = Counter()  # What has happened, to show that the seeds reach it all.
         self._texts = [[]]
         self._open = {}  # Request id -> the choices that are neither finished nor aborted.
@@ -60,6 +65,16 @@ class Simulation(Client):
     def hashes(self, root, tokens):
         hashes = super().hashes(root, tokens)
         return [value % 3 for value in hashes] if self.collides else hashes
+
+    def _watch_allocations(self):
+        """Memory has run out when a block is evicted, or when a spare state may not fit."""
+        pool, allocate = self.engine.pool, self.engine.pool.allocate
+
+        def watched():
+            self._ever_full |= len(pool.free) <= 1 + self.shape.recurrent_blocks
+            return allocate()
+
+        pool.allocate = watched
 
     def run(self, num_steps=80):
         actions = [self._arrive, self._abort, self._pause, self._pull, self._ask, self._reset, None]
@@ -80,7 +95,6 @@ class Simulation(Client):
 
     def step(self):
         progress = super().step()
-        self._ever_full |= not self.engine.pool.free
         invariants.check_blocks(self.engine)
         self._check_index()
         for admitted in progress.admitted:
@@ -126,17 +140,28 @@ class Simulation(Client):
             cache_prompt=random.random() < 0.9,
             retain_s=random.choice([0, 0, 0, 0.1, 100]),
             retain_tokens=random.choice([None, 0, 5]),
+            marks=self._marks(tokens),
         ).request
         self._texts.append(tokens)
         self._open[request.id] = {choice.number for choice in choices}
         for choice in choices:
             self._expected[request.id, choice.number] = self.expected(request, choice)
         owed = (
-            common_length(tokens[:-1], text)
+            self._resumable(tokens, text)
             for text_root, text, scored in self._owed
             if text_root == root and (scored or request.prompt_logprobs is None)
         )
         self._floors[request.id] = max(owed, default=0), self._num_resets
+
+    def _marks(self, tokens):
+        if not self.has_states or self.random.random() < 0.4:
+            return ()
+        return [self.random.randint(0, len(tokens) + 1) for _ in range(self.random.randint(1, 3))]
+
+    def _resumable(self, tokens, text):
+        """What a prompt can hit of a text that is cached, and that ends in a state if any does."""
+        common = common_length(tokens[:-1], text)
+        return 0 if self.has_states and common < len(text) else common
 
     def _resumed(self, max_tokens):
         size = self.random.randint(0, min(max_tokens, 5)) if self.random.random() < 0.1 else 0
@@ -165,17 +190,35 @@ class Simulation(Client):
         """Take blocks from an imaginary peer, for the request that arrives next."""
         tokens, root, size = self._prompt(), self.random.choice(ROOTS), self.config.block_size
         hashes = self.hashes(root, tokens)
-        if hashes:
+        if self.has_states:
+            self._pull_with_state(root, tokens, hashes)
+        elif hashes:
             first = self.random.choice([0, self.random.randrange(len(hashes))])
             data = to_bytes(entries_of(tokens)[first * size : len(hashes) * size])
             request_id = len(self.answers)
             taken = self.engine.import_blocks(
                 root, tokens, hashes, first, len(hashes) - first, data, request_id
             )
-            self._ever_full |= not self.engine.pool.free
             self._pulled[request_id] += taken * size
             self._texts.append(tokens)
             self._arrive()
+
+    def _pull_with_state(self, root, tokens, hashes):
+        """Some states never come, and some come for KV that has gone meanwhile."""
+        engine, size, request_id = self.engine, self.config.block_size, len(self.answers)
+        first = engine.cached_blocks(root, tokens, hashes)
+        if hashes and self.random.random() < 0.9:
+            data = to_bytes(entries_of(tokens)[: len(hashes) * size])
+            engine.import_blocks(root, tokens, hashes, 0, len(hashes), data, request_id)
+        blocks = state_of(tokens, self.shape, size)
+        data = b"".join(to_bytes(block + [0] * (size - len(block))) for block in blocks)
+        if self.random.random() < 0.8 and engine.import_state(root, tokens, hashes, data, request_id):
+            assert engine.resumable_tokens(root, tokens) == len(tokens)
+            self._pulled[request_id] = max(self._pulled[request_id], len(tokens))
+        else:
+            engine.drop_stateless(root, tokens, first)
+        self._texts.append(tokens)
+        self._arrive()
 
     def _ask(self):
         """A question has the answer that a search of every node gives, and changes nothing."""
@@ -184,25 +227,41 @@ class Simulation(Client):
         hashes = self.hashes(root, tokens)
         num_blocks, data = engine.export_blocks(root, tokens, hashes, 0, 99)
         assert data == to_bytes(entries_of(tokens)[: num_blocks * size])
+        if self.has_states:
+            self._check_export(root, tokens[: engine.resumable_tokens(root, tokens)])
         before = snapshot(engine)
         held = [spell(engine, node) for node in live_nodes(engine)]
         best = max((common_length(tokens, text) for r, text in held if r == root), default=0)
-        assert engine.cache.lookup(root, tokens).num_tokens == min(best, len(tokens) - 1)
+        match = engine.cache.lookup(root, tokens)
+        assert match.num_tokens + match.num_stateless == min(best, len(tokens) - 1)
+        if self.has_states:
+            saved = [spell(engine, node) for node in engine.pool.states]
+            ends = [self._resumable(tokens, text) for r, text in saved if r == root]
+            assert match.num_tokens == max(ends, default=0)
         assert engine.cached_blocks(root, tokens, hashes) == best // size == num_blocks
         for prefix in engine.hottest_prefixes(5):
             assert prefix in held and prefix[0] in ROOTS
         assert snapshot(engine) == before
 
+    def _check_export(self, root, tokens):
+        if tokens:
+            size, wanted = self.config.block_size, state_of(tokens, self.shape, self.config.block_size)
+            for index, block in enumerate(wanted):
+                count, data = self.engine.export_state(root, tokens, index, 1)
+                assert (count, len(data)) == (1, 8 * size) and data.startswith(to_bytes(block))
+            assert self.engine.export_state(root, tokens, len(wanted), 1) == (0, b"")
+
     def _check_step(self, step):
         """Both compute budgets are kept, and none of the first is left while work waits."""
         scheduler, budget = self.engine.scheduler, self.config.max_batch_tokens
-        self._ever_full |= not self.engine.pool.free
         spent = sum(span.stop - span.start for span in step.spans)
         assert spent <= budget
         assert sum(scoring.stop - scoring.start for scoring in step.scorings) <= budget
         restores = any(copy.source.tier == "host" for copy in step.copies)
         planned = {span.sequence_id: span for span in step.spans}
-        if planned and spent < budget and not (restores and self.runner.overlaps):
+        invariants.check_windows(self.engine, step)
+        lacks_rows = self.engine.pool.num_available < self.shape.row_blocks
+        if planned and spent < budget and not (restores and self.runner.overlaps) and not lacks_rows:
             assert not scheduler.can_admit, "compute was left unspent"
             for seq in scheduler.prefilling:
                 served = seq.num_launched >= seq.prefill_stop or seq.group.lacks_scores
@@ -244,12 +303,13 @@ class Simulation(Client):
         elif not self._ever_full and num_resets == self._num_resets:
             assert admitted.cached >= floor, "a prefix was lost although there was room"
         self.seen.update(device=admitted.device, host=admitted.host, peer=admitted.peer)
+        self.seen.update(stateless=admitted.stateless)
 
     def _check_output(self, output):
         answer = self.answers[output.request_id]
         request, tokens = answer.request, answer.tokens[output.choice]
         wanted, finish = self._expected[request.id, output.choice]
-        assert tokens == wanted[: len(tokens)]
+        assert tokens == wanted[: len(tokens)], "wrong output"
         if not output.finish:
             return
         assert (tokens, output.finish) == (wanted, finish)
@@ -260,8 +320,11 @@ class Simulation(Client):
         text = [*request.tokens, *resumed, *tokens]
         self._texts.append(text)
         if request.cache_prompt and self._floors[request.id][1] == self._num_resets:
-            self._owed.append((request.root, text[:-1] if tokens else [], False))
-            self._owed.append((request.root, request.tokens[:-1], scored))
+            # With overlap, a state may have taken in the stop token before that was known.
+            if not (self.has_states and self.runner.overlaps and finish == "stop"):
+                self._owed.append((request.root, text[:-1] if tokens else [], False))
+            if not self.has_states or answer.cached < len(request.tokens) - 1:
+                self._owed.append((request.root, request.tokens[:-1], scored))
 
     def _check_failure(self, failure):
         answer = self.answers[failure.request_id]

@@ -4,31 +4,35 @@ from collections import Counter
 import pytest
 
 from tests.worker.simulation import Simulation
+from tests.worker.toy import MODES
+from warmfleet.worker.cache.attachments import NOTHING
 from warmfleet.worker.cache.pool import BlockPool
 from warmfleet.worker.cache.prefix import PrefixCache
+from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.protocol import Admitted
 from warmfleet.worker.scheduling.scheduler import Scheduler
 
 NUM_SEEDS = int(os.environ.get("WARMFLEET_SEEDS", 100))
 
 
-def run_seeds(num_seeds):
+def run_seeds(num_seeds, mode="attention"):
     seen = Counter()
     for seed in range(num_seeds):
         try:
-            seen += Simulation(seed).run()
+            seen += Simulation(seed, mode).run()
         except Exception as error:
-            error.add_note(f"Simulation({seed}).run() failed")
+            error.add_note(f"Simulation({seed}, {mode!r}).run() failed")
             raise
     return seen
 
 
 @pytest.mark.timeout(600 + NUM_SEEDS)
-def test_no_traffic_breaks_an_invariant():
-    seen = run_seeds(NUM_SEEDS)
-    assert set(seen) == {
+@pytest.mark.parametrize("mode", MODES)
+def test_no_traffic_breaks_an_invariant(mode):
+    assert set(run_seeds(NUM_SEEDS, mode)) == {
         *("device", "host", "peer"),
         *("overlapped", "forked", "preempted", "recomputed", "finished"),
+        *(["stateless"] if mode != "attention" else []),
     }
 
 
@@ -60,14 +64,14 @@ def credit_unheld_blocks_to_memory(original, self, match, num_blocks):
     return num_blocks - len(match.path)
 
 
-def score_from_blocks_that_have_no_logits(original, self, root, tokens, scored):
-    return original(self, root, tokens, False)
+def score_from_blocks_that_have_no_logits(original, self, root, tokens, needs):
+    return original(self, root, tokens, NOTHING)
 
 
-def trust_a_recycled_nodes_logits(original, self, block, parent, key, block_hash, scored):
-    stale = self.scored[:]
-    node = original(self, block, parent, key, block_hash, scored)
-    self.scored[node] |= stale[node]
+def trust_a_recycled_nodes_logits(original, self, block, parent, key, block_hash, attached):
+    stale = self.attached[:]
+    node = original(self, block, parent, key, block_hash, attached)
+    self.attached[node] |= stale[node]
     return node
 
 
@@ -83,8 +87,64 @@ def trust_a_recycled_nodes_logits(original, self, block, parent, key, block_hash
     ],
 )
 def test_simulation_finds_a_planted_fault(monkeypatch, owner, method, fault, symptom):
+    plant(monkeypatch, owner, method, fault)
+    with pytest.raises(AssertionError, match=symptom):
+        run_seeds(100)
+
+
+def plant(monkeypatch, owner, method, fault):
     original = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *args, **kw: fault(original, *args, *kw.values()))
     monkeypatch.setattr(Simulation, "_ask", lambda self: None)
+
+
+def restore_a_stale_state(original, self, node, sources):
+    """The host tier keeps only a state's first block."""
+    num_copies = len(self.copies)
+    original(self, node, sources)
+    del self.copies[num_copies + 1 :]
+
+
+def let_choices_share_a_state(original, self, match, *args):
+    """Each goes on in the saved state's own blocks."""
+    saved = self._pool.states.get(match.source)
+    lease = original(self, match, *args)
+    if saved and self._pool.states.get(match.source) is saved and not self._pool.on_host[saved.node]:
+        theirs = saved.block_ids[bool(saved.position % self._size) :]
+        self._pool.share(theirs)
+        self._pool.release(lease.state_ids, 1)
+        lease.state_ids[:] = theirs
+    return lease
+
+
+def restore_a_state_without_its_kv(original, self, path, node):
+    """The state comes back from the host, and the blocks before it stay there."""
+    num_copies = len(self.copies)
+    blocks, state = original(self, path, node)
+    self.copies[num_copies:] = [
+        copy
+        for copy in self.copies[num_copies:]
+        if copy.source.tier == "device" or copy.target.block_id not in blocks
+    ]
+    return blocks, state
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "symptom"),
+    [
+        (BlockPool, "_list_copies", restore_a_stale_state, "wrong output|stale KV or state"),
+        (StateCache, "claim", let_choices_share_a_state, "wrong output|write to one|stale KV"),
+        (BlockPool, "hold_state", restore_a_state_without_its_kv, "wrong output|stale KV"),
+    ],
+)
+def test_simulation_finds_a_fault_in_states(monkeypatch, mode, owner, method, fault, symptom):
+    plant(monkeypatch, owner, method, fault)
     with pytest.raises(AssertionError, match=symptom):
-        run_seeds(100)
+        run_seeds(100, mode)
+
+
+def test_simulation_finds_a_window_that_never_slides(monkeypatch):
+    monkeypatch.setattr(StateCache, "slide", lambda *args: None)
+    with pytest.raises(AssertionError, match="kept too long"):
+        run_seeds(100, "windowed")

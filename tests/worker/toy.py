@@ -1,4 +1,8 @@
-"""A toy model whose every KV entry depends on all that it reads, and a client for an engine."""
+"""A toy model whose every KV entry depends on all that it reads, and a client for an engine.
+
+With a state shape it also has recurrent layers, window layers or both. Each of their blocks holds
+a value that follows from the KV entry of the same position, and one that does not ruins the output.
+"""
 
 from collections import defaultdict, deque
 from itertools import count
@@ -6,10 +10,21 @@ from itertools import count
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Choice, Request, Sampling, Score, hash_blocks
-from warmfleet.worker.step import Drawn, StepResult
+from warmfleet.worker.step import STATELESS, Drawn, StateShape, StepResult
 
 ROOT = b"root"
 BROKEN_GRAMMAR = "broken"  # Fails at the third token.
+MODES = ("attention", "recurrent", "windowed")
+
+
+def random_shape(random, mode):
+    """A few of the recurrent models have a window too."""
+    if mode == "attention":
+        return STATELESS
+    window = random.choice([2, 3, 5, 8, 11]), random.choice([1, 1, 2])
+    if mode == "windowed":
+        return StateShape(0, *window)
+    return StateShape(random.choice([1, 2, 3]), *(window if random.random() < 0.15 else ()))
 
 
 def entries_of(tokens):
@@ -48,8 +63,36 @@ def to_bytes(entries):
     return b"".join(entry.to_bytes(8, signed=True) for entry in entries)
 
 
+def recurrent_block(entry, index, size):
+    return [hash((entry, 0, index))] * size
+
+
+def window_value(entry, index):
+    return hash((entry, 1, index))
+
+
+def state_of(tokens, shape, size):
+    """The blocks of the state that is saved after these tokens. The last of a kind may be short."""
+    entries, stop = entries_of(tokens), len(tokens)
+    blocks = [entries[stop - stop % size :]] if stop % size else []
+    blocks += [recurrent_block(entries[-1], i, size) for i in range(shape.recurrent_blocks)]
+    for start in range(shape.first_row(stop, size) * size, stop, size):
+        row = entries[start : start + size]
+        blocks += [[window_value(entry, i) for entry in row] for i in range(shape.row_blocks)]
+    return blocks
+
+
 class ToyRunner:
-    def __init__(self, block_size, num_blocks, num_host_blocks=0, overlaps=False, vocab_size=1000):
+    def __init__(
+        self,
+        block_size,
+        num_blocks,
+        num_host_blocks=0,
+        overlaps=False,
+        vocab_size=1000,
+        state_shape=STATELESS,
+    ):
+        self.state_shape = state_shape
         self.block_size, self.vocab_size = block_size, vocab_size
         self.num_blocks, self.num_host_blocks = num_blocks, num_host_blocks
         self.overlaps = overlaps
@@ -72,6 +115,7 @@ class ToyRunner:
             self.on_launch(step)
         self.steps.append(step)
         busy = self.in_flight[0][1] if self.in_flight else {}
+        window_writers = set()  # A window's rows may be let go early: the runner keeps the order.
         for source, target, hidden in step.copies:
             assert target.tier == "host" or target.block_id not in busy
             self.kv[target.tier][target.block_id] = self.kv[source.tier][source.block_id][:]
@@ -80,7 +124,14 @@ class ToyRunner:
         writers, drawn = {}, {}
         for span in step.spans:
             size = self.block_size
-            for block in span.block_ids[span.start // size : (span.stop - 1) // size + 1]:
+            for block in set(self._window_slots(span, span.start, span.stop).values()):
+                assert block not in window_writers, "two sequences write to one window"
+                window_writers.add(block)
+            for block in [
+                *span.block_ids[span.start // size : (span.stop - 1) // size + 1],
+                *span.state_ids[: self.state_shape.recurrent_blocks],
+                *(block for save in span.saves for block in save.block_ids),
+            ]:
                 assert block not in writers, "two sequences write to one block"
                 assert busy.get(block, span.sequence_id) == span.sequence_id
                 writers[block] = span.sequence_id
@@ -113,12 +164,48 @@ class ToyRunner:
             tokens.append(self._last_drawn[span.sequence_id].token)
         kv, hidden = self.kv["device"], self.hidden["device"]
         entries = [entry for block in span.block_ids for entry in kv[block]][: span.start]
+        if span.start and not self._state_fits(span, entries):
+            entries[-1] += 1
         for position, token in zip(range(span.start, span.stop), tokens, strict=True):
             entries.append(hash((token, *entries)))
             block, offset = span.block_ids[position // self.block_size], position % self.block_size
             kv[block][offset] = entries[-1]
             hidden[block][offset] = entries[-1] if span.keep_hidden else 0
+        self._write_state(span, entries)
         return entries[-1]
+
+    def _window_slots(self, span, start, stop):
+        """The block for each (position, index in its row)."""
+        (num_recurrent, _, row_blocks), size = self.state_shape, self.block_size
+        rows = span.state_ids[num_recurrent:]
+        first = -(-span.stop // size) * row_blocks - len(rows)
+        assert first <= start // size * row_blocks or start >= stop, "the window lacks a row"
+        return {
+            (position, index): rows[position // size * row_blocks + index - first]
+            for position in range(start, stop)
+            for index in range(row_blocks)
+        }
+
+    def _state_fits(self, span, entries):
+        shape, size, kv = self.state_shape, self.block_size, self.kv["device"]
+        seen = self._window_slots(span, max(span.start - shape.window + 1, 0), span.start)
+        return all(
+            kv[block] == recurrent_block(entries[-1], index, size)
+            for index, block in enumerate(span.state_ids[: shape.recurrent_blocks])
+        ) and all(
+            kv[block][position % size] == window_value(entries[position], index)
+            for (position, index), block in seen.items()
+        )
+
+    def _write_state(self, span, entries):
+        shape, size, kv = self.state_shape, self.block_size, self.kv["device"]
+        for (position, index), block in self._window_slots(span, span.start, span.stop).items():
+            kv[block][position % size] = window_value(entries[position], index)
+        assert [it.position for it in span.saves] == sorted({it.position for it in span.saves})
+        for position, blocks in [*span.saves, (span.stop, span.state_ids[: shape.recurrent_blocks])]:
+            assert span.start < position <= span.stop and len(blocks) == shape.recurrent_blocks
+            for index, block in enumerate(blocks):
+                kv[block] = recurrent_block(entries[position - 1], index, size)
 
     def _draw(self, span, draw, entry):
         assert self.ready(draw.sampling)
@@ -158,9 +245,10 @@ class Client:
 
     def __init__(self, num_blocks=256, num_host_blocks=0, overlaps=False, **config):
         vocab_size, codec = config.pop("vocab_size", 1000), config.pop("codec", None)
+        shape = config.pop("state_shape", STATELESS)
         self.config = SchedulerConfig(**config)
-        block_size = self.config.block_size
-        self.runner = ToyRunner(block_size, num_blocks, num_host_blocks, overlaps, vocab_size)
+        sizes = self.config.block_size, num_blocks, num_host_blocks
+        self.runner = ToyRunner(*sizes, overlaps, vocab_size, shape)
         self.engine = Engine(self.config, self.runner, codec=codec)
         self.answers = {}
         self.now_s = 0.0
@@ -187,6 +275,7 @@ class Client:
             answer = self.answers[admitted.request_id]
             assert answer.admitted is None, "a prompt is counted once"
             assert min(admitted[1:]) >= 0 and admitted.cached < len(answer.request.tokens)
+            assert admitted.cached + admitted.stateless < len(answer.request.tokens)
             answer.admitted = admitted
         for request_id, num_tokens, _ in progress.recomputed:
             self._admitted(request_id).recomputed += num_tokens

@@ -41,7 +41,7 @@ class RunCodec(Codec):
     """For traces, where a block is one id repeated: it reads only each block's first token."""
 
     def pack(self, tokens: Sequence[int], start: int, stop: int) -> bytes:
-        return (tokens[start] << 32 | stop - start).to_bytes(12)
+        return (tokens[start] << 32 | stop - start).to_bytes(12) if stop > start else b""
 
     def pack_blocks(self, tokens: Sequence[int], stop: int, size: int) -> Iterator[bytes]:
         return (self.pack(tokens, at, at + size) for at in range(0, stop - size + 1, size))

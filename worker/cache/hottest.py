@@ -9,6 +9,8 @@ from warmfleet.worker.cache.tree import NONE, Parent
 
 def hottest_prefixes(cache: PrefixCache, max_blocks: int) -> list[tuple[bytes, Sequence[int]]]:
     """Return the (root, tokens) of recently used prefixes, of `max_blocks` distinct blocks."""
+    if cache.pool.has_states:
+        return [_spell(cache, node) for node in _choose_states(cache, max_blocks)]
     chosen = _choose(cache, max_blocks)
     inner = {cache.pool.tree.parents[node] for node in chosen}
     return [_spell(cache, node) for node in chosen if node not in inner]
@@ -26,6 +28,27 @@ def _choose(cache: PrefixCache, max_blocks: int) -> dict[int, None]:
             missing.append(node)
             node = tree.parents[node]
         chosen.update(dict.fromkeys(missing[::-1][: max_blocks - len(chosen)]))
+    return chosen
+
+
+def _choose_states(cache: PrefixCache, max_blocks: int) -> list[int]:
+    """Only a prefix that ends in a state is of use, and only if it goes whole."""
+    pool, tree = cache.pool, cache.pool.tree
+    chosen: list[int] = []
+    covered: set[int] = set()
+    for order in (pool.unheld, pool.unheld_host):
+        for node in order.newest_first():
+            if node not in pool.states or not tree.announced[node] or order.is_spent(node):
+                continue
+            missing, parent = [], tree.parents[node]
+            while parent != NONE and parent not in covered:
+                missing.append(parent)
+                parent = tree.parents[parent]
+            max_blocks -= len(missing) + len(pool.states[node].block_ids)
+            if max_blocks < 0:
+                return chosen
+            chosen.append(node)
+            covered.update(missing)
     return chosen
 
 

@@ -11,6 +11,7 @@ from heapq import merge
 
 from warmfleet.worker.cache.tree import NONE
 
+SPENT = -1  # The kind that no later prompt is expected to want. It goes first, and to no tier.
 RETAINED = 0  # The kind that goes only when no other is left.
 AWAITED = 1  # Blocks that an open request will come back for. A policy may add further kinds.
 
@@ -32,11 +33,12 @@ class EvictionOrder:
     """Owns the queues of one tier's unheld blocks, and names the next to evict."""
 
     def __init__(self, capacity: int, policy: Policy, has_children: Callable[[int], object]):
-        # Circular linked lists. Entry `capacity + kind` is both ends of that kind's queue.
-        self._ends = range(capacity, capacity + policy.num_kinds + 1)
+        # Circular linked lists. Entry `capacity + kind` is both ends of that kind's queue, and the
+        # last entry is that of SPENT.
+        self._ends = range(capacity, capacity + policy.num_kinds + 2)
         self._next = array("i", [NONE]) * capacity + array("i", self._ends)
         self._previous = self._next[:]
-        self._kinds = bytearray(capacity)
+        self._kinds = array("b", [0]) * capacity
         self._used_s = array("d", [0]) * capacity
         self._parked: set[int] = set()
         self._policy = policy
@@ -48,6 +50,9 @@ class EvictionOrder:
 
     def __contains__(self, node: int) -> bool:
         return self._next[node] != NONE or node in self._parked
+
+    def is_spent(self, node: int) -> bool:
+        return self._kinds[node] == SPENT
 
     def used_s(self, node: int) -> float:
         return self._used_s[node]
@@ -80,6 +85,8 @@ class EvictionOrder:
         return merge(*map(self._backwards, self._ends), key=self.used_s, reverse=True)
 
     def _cheapest(self, now_s: float) -> int:
+        if (node := self._next[self._ends[SPENT]]) != self._ends[SPENT]:
+            return node
         before, run_s = self._run
         node = self._next[before]
         if 0 <= node < self._ends.start and self._used_s[node] == run_s and self._kinds[node]:

@@ -1,15 +1,18 @@
 """The prefix cache, as a sequence meets it: look up, claim, publish, release.
 
 Whole blocks are shared. A partial block is a leaf that only its author appends to; anyone else who
-matches its start, or the start of a whole block, gets a copy.
+matches its start, or the start of a whole block, gets a copy. A model with states keeps a
+partial block only as part of a state, and `states` has what its sequences do besides.
 """
 
+from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
+from warmfleet.worker.cache.attachments import HIDDEN, NOTHING, STATE, Attachments, BlockIds
 from warmfleet.worker.cache.codec import Codec
 from warmfleet.worker.cache.order import AWAITED
 from warmfleet.worker.cache.pool import BlockPool
@@ -24,8 +27,9 @@ class Match(NamedTuple):
     """The longest cached prefix. It is good until the cache next changes."""
 
     path: list[int]  # The nodes of its whole blocks.
-    source: int | None  # The node whose first tokens supply the rest.
+    source: int | None  # The node whose first tokens supply the rest, or the state's.
     num_tokens: int
+    num_stateless: int = 0  # How much further the cached KV matches, with no state to resume.
 
 
 @dataclass(slots=True)
@@ -34,10 +38,12 @@ class Lease:
 
     root: bytes
     hashes: Sequence[int] | None  # Of the prompt. None keeps the blocks from routers.
-    scored: bool  # Whether every position has its final hidden state stored.
+    needs: Attachments  # With HIDDEN, every position has its final hidden state stored.
     epoch: int
     block_ids: list[int]
     num_shared: int  # The leading whole blocks that are in the tree.
+    state_ids: BlockIds = field(default_factory=lambda: array("i"))  # As `StateShape` orders them.
+    num_rows: int = 0  # The window's rows so far, those that it has slid past included.
 
 
 class PrefixCache:
@@ -57,21 +63,52 @@ class PrefixCache:
         self.pool.clear()
         self.epoch += 1
 
-    def path(self, root: bytes, tokens: Sequence[int], limit: int, scored: bool) -> list[int]:
+    def path(
+        self, root: bytes, tokens: Sequence[int], limit: int, needs: Attachments = NOTHING
+    ) -> list[int]:
         """Return the nodes of the leading whole blocks within `limit` tokens. Changes nothing."""
         path = self.pool.tree.descend(root, self.codec.pack_blocks(tokens, limit, self.block_size))
-        return list(takewhile(self.pool.scored.__getitem__, path)) if scored else path
+        return list(takewhile(lambda node: self.pool.has(node, needs), path)) if needs else path
 
-    def lookup(self, root: bytes, tokens: Sequence[int], scored: bool = False) -> Match:
+    def lookup(self, root: bytes, tokens: Sequence[int], needs: Attachments = NOTHING) -> Match:
         """Match all but the last token, whose logits are needed. Changes nothing."""
-        limit = len(tokens) - 1
-        path = self.path(root, tokens, limit, scored)
-        start = len(path) * self.block_size
-        if start == limit:
-            return Match(path, None, start)
-        key = self.codec.pack(tokens, start, min(start + self.block_size, limit))
-        source, num_common = self._closest(path[-1] if path else root, key, scored)
-        return Match(path, source, start + num_common)
+        return self.match(root, tokens, len(tokens) - 1, needs | STATE * self.pool.has_states)
+
+    def match(self, root: bytes, tokens: Sequence[int], limit: int, needs: Attachments) -> Match:
+        """Find the longest prefix within `limit` tokens that has what is needed."""
+        path = self.path(root, tokens, limit, needs & HIDDEN)
+        source, stop = None, len(path) * self.block_size
+        if stop < limit:
+            key = self.codec.pack(tokens, stop, min(stop + self.block_size, limit))
+            source, num_common = self._closest(path[-1] if path else root, key, needs & HIDDEN)
+            stop += num_common
+        if not needs & STATE:
+            return Match(path, source, stop)
+        for node in self.states_along(root, tokens, path, limit):
+            if self.pool.has(node, needs):
+                position = self.pool.states[node].position
+                return Match(path[: position // self.block_size], node, position, stop - position)
+        return Match([], None, 0, stop)
+
+    def states_along(
+        self, root: bytes, tokens: Sequence[int], path: Sequence[int], limit: int
+    ) -> Iterator[int]:
+        """Yield the nodes of the states on a path, within `limit` tokens, the deepest first."""
+        tree, codec, size = self.pool.tree, self.codec, self.block_size
+        for depth in range(len(path), -1, -1):
+            parent, start = path[depth - 1] if depth else root, depth * size
+            if depth < len(path) and len(tree.children(parent)) == 1:
+                continue
+            # Any key that starts ours sorts before it, and starts all the keys in between.
+            count = min(size - 1, limit - start)
+            while count >= 0:
+                key = codec.pack(tokens, start, start + count)
+                if (node := tree.up_to(parent, key)) is None:
+                    break
+                count = codec.common(key, tree.keys[node])
+                if count == codec.count(tree.keys[node]):
+                    yield node
+                    count -= 1
 
     def memory_cost(self, match: Match, num_blocks: int) -> int:
         """Count what a claim takes from the available blocks, which include all unheld ones."""
@@ -98,24 +135,45 @@ class PrefixCache:
                 device += num_tokens
         return device, host, peer
 
+    def state_sources(
+        self, match: Match, root: bytes, tokens: Sequence[int], request_id: int
+    ) -> tuple[int, int, int]:
+        """`sources` of a match that ends in a state. A token counts where its state came from.
+
+        So KV on the device is a hit on the host, if only a state on the host made it of any use.
+        """
+        pool, limit = self.pool, min(match.num_tokens, len(tokens) - 1)
+        local = device = 0
+        for node in self.states_along(root, tokens, match.path[: limit // self.block_size], limit):
+            if pool.pulled_for.get(node) != request_id:
+                local = local or pool.states[node].position
+                if not pool.on_host[node]:
+                    device = pool.states[node].position
+                    break
+        if match.source is not None and pool.pulled_for.get(match.source) != request_id:
+            local, device = limit, device if pool.on_host[match.source] else limit
+        return device, local - device, limit - local
+
     def claim(
         self,
         match: Match,
         num_blocks: int,
         root: bytes,
         hashes: Sequence[int] | None,
-        scored: bool = False,
+        needs: Attachments = NOTHING,
     ) -> Lease:
         """Hold `num_blocks` device blocks that begin with the match."""
-        blocks = self.pool.hold(match.path, match.source, scored)
-        blocks += [self.pool.allocate() for _ in range(num_blocks - len(blocks))]
-        return Lease(root, hashes, scored, self.epoch, blocks, len(match.path))
+        blocks = self.pool.hold(match.path, match.source, bool(needs & HIDDEN))
+        blocks += self.pool.allocate_many(num_blocks - len(blocks))
+        return Lease(root, hashes, needs, self.epoch, blocks, len(match.path))
 
     def publish(self, lease: Lease, tokens: Sequence[int], stop: int) -> None:
         """Offer the first `stop` tokens, which are computed, to later lookups."""
         if lease.epoch != self.epoch:
             return
         pool, size, index = self.pool, self.block_size, lease.num_shared
+        if pool.has_states:
+            stop -= stop % size
         parent: Parent = pool.node_at[lease.block_ids[index - 1]] if index else lease.root
         for start in range(index * size, stop, size):
             whole = start + size <= stop
@@ -133,11 +191,11 @@ class PrefixCache:
 
     def retain(self, root: bytes, tokens: Sequence[int], stop: int, duration_s: float) -> None:
         """Keep what is cached of the first `stop` tokens ahead of other blocks."""
-        nodes = self.path(root, tokens, stop, scored=False)
+        nodes = self.path(root, tokens, stop)
         start = len(nodes) * self.block_size
         if 0 < stop - start < self.block_size:
             key = self.codec.pack(tokens, start, stop)
-            tail, num_common = self._closest(nodes[-1] if nodes else root, key, scored=False)
+            tail, num_common = self._closest(nodes[-1] if nodes else root, key, NOTHING)
             if tail is not None and start + num_common == stop:
                 nodes.append(tail)
         for node in nodes:
@@ -146,6 +204,7 @@ class PrefixCache:
             self.pool.touch(node)
 
     def release(self, lease: Lease, kind: int = AWAITED) -> None:
+        self.pool.release(lease.state_ids, kind)
         self.pool.release(lease.block_ids, kind)
 
     def discard(self, root: bytes) -> None:
@@ -156,27 +215,27 @@ class PrefixCache:
         for node in reversed(nodes):
             self.pool.remove(node)
 
-    def _closest(self, parent: Parent, key: bytes, scored: bool) -> tuple[int | None, int]:
+    def _closest(self, parent: Parent, key: bytes, needs: Attachments) -> tuple[int | None, int]:
         tree = self.pool.tree
         best, most = None, 0
-        for node in tree.around(parent, key, SCORED_REACH if scored else 1):
+        for node in tree.around(parent, key, SCORED_REACH if needs else 1):
             num_common = self.codec.common(key, tree.keys[node])
-            if num_common > most and (self.pool.scored[node] or not scored):
+            if num_common > most and self.pool.has(node, needs):
                 best, most = node, num_common
         return best, most
 
     def _publish_whole(self, lease: Lease, parent: Parent, key: bytes) -> int:
         pool, index = self.pool, lease.num_shared
-        block = lease.block_ids[index]
+        block, attached = lease.block_ids[index], lease.needs & HIDDEN
         if pool.tree.children(parent):
             if (twin := pool.tree.find(parent, key)) is not None:
-                lease.block_ids[index] = pool.merge(block, twin, lease.scored)
+                lease.block_ids[index] = pool.merge(block, twin, attached)
                 return twin
-            self._remove_covered(parent, key, lease.scored)
-        return pool.insert(block, parent, key, self._hash(lease, parent, key), lease.scored)
+            self._remove_covered(parent, key, attached)
+        return pool.insert(block, parent, key, self._hash(lease, parent, key), attached)
 
     def _publish_partial(self, lease: Lease, parent: Parent, key: bytes) -> None:
-        cover, num_common = self._closest(parent, key, lease.scored)
+        cover, num_common = self._closest(parent, key, lease.needs)
         if cover is not None and num_common == self.codec.count(key):
             self.pool.touch(cover)
             return
@@ -184,17 +243,17 @@ class PrefixCache:
         twin = self.pool.tree.find(parent, key)
         if twin is not None:
             self.pool.remove(twin)  # An author that still holds it keeps it as a private block.
-        self._remove_covered(parent, key, lease.scored)
-        self.pool.insert(lease.block_ids[lease.num_shared], parent, key, None, lease.scored)
+        self._remove_covered(parent, key, lease.needs)
+        self.pool.insert(lease.block_ids[lease.num_shared], parent, key, None, lease.needs)
 
-    def _remove_covered(self, parent: Parent, key: bytes, scored: bool) -> None:
+    def _remove_covered(self, parent: Parent, key: bytes, attached: Attachments) -> None:
         """Remove a partial block that one with this key makes useless."""
         pool = self.pool
         for node in pool.tree.around(parent, key, 1):
             other = pool.tree.keys[node]
             covered = self.codec.common(key, other) == self.codec.count(other)
             wanted = pool.is_held(node) or node in pool.retention.until_s
-            if covered and not wanted and pool.scored[node] <= scored:
+            if covered and not wanted and not pool.attached[node] & ~attached:
                 pool.remove(node)
 
     def _hash(self, lease: Lease, parent: Parent, key: bytes) -> int | None:

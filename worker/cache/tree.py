@@ -6,7 +6,7 @@ is here. Siblings are sorted by key, so the one that shares most with a key lies
 """
 
 from array import array
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Sequence
 
 from warmfleet.worker.protocol import CacheEvents
@@ -103,6 +103,12 @@ class PrefixTree:
         children = self.children(parent)
         position = self._position(children, key)
         return children[max(position - reach, 0) : position + reach]
+
+    def up_to(self, parent: Parent, key: bytes) -> int | None:
+        """Return the last child that does not sort after `key`."""
+        children = self.children(parent)
+        count = bisect_right(children, key, key=self.keys.__getitem__)
+        return children[count - 1] if count else None
 
     def add(self, parent: Parent, key: bytes, block_hash: int | None) -> int:
         node = self._unused.pop()

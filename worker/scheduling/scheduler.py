@@ -4,18 +4,22 @@ Running streams get their one token first. What is left of the step's token budg
 in order of rank, whether they are running already or can be admitted now. Admission takes the
 blocks for the whole prompt, and leaves room for everyone to grow: to their very end under
 `reserve`, and by a few tokens under `optimistic`, which preempts when that turns out too little.
+What a model's states add to this is decided in `state_planner`.
 """
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
+from warmfleet.worker.cache.attachments import HIDDEN
 from warmfleet.worker.cache.order import AWAITED, Policy
 from warmfleet.worker.cache.prefix import Match, PrefixCache
+from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.config import SchedulerConfig
-from warmfleet.worker.protocol import Admitted, Recomputed
+from warmfleet.worker.protocol import Admitted, Recomputed, ShortHit
 from warmfleet.worker.scheduling.sequence import Seq
+from warmfleet.worker.scheduling.state_planner import StatePlanner
 from warmfleet.worker.scheduling.waiting import WaitingQueue, by_rank, overtake
-from warmfleet.worker.step import Runner, Scoring, Span
+from warmfleet.worker.step import Runner, Save, Scoring, Span
 
 
 @dataclass(slots=True)
@@ -43,7 +47,16 @@ class Scheduler:
     released only when no step in flight writes to them.
     """
 
-    def __init__(self, config: SchedulerConfig, cache: PrefixCache, policy: Policy, runner: Runner):
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        cache: PrefixCache,
+        policy: Policy,
+        runner: Runner,
+        states: StateCache | None = None,
+    ) -> None:
+        self.states = states and StatePlanner(config, cache, states)
+        self._row_size = 1 + (states.shape.row_blocks if states else 0)  # Blocks that growth takes
         self.config = config
         self.cache = cache
         self.max_running = min(config.max_running, config.max_batch_tokens)
@@ -71,7 +84,7 @@ class Scheduler:
     def can_plan_ahead(self) -> bool:
         """Whether a step can be planned before the results of the one in flight are known."""
         # A preemption frees blocks, and the step in flight may be writing to them.
-        available = self.cache.pool.num_available
+        available = self.cache.pool.num_available // self._row_size
         return available >= len(self.running) or available >= len(self._outgrown())
 
     def enqueue(self, seq: Seq) -> None:
@@ -103,16 +116,21 @@ class Scheduler:
         if seq.lease is None:
             return
         self.publish(seq)
-        request = seq.group.request
+        assert seq.group.kind is not None
+        request, kind = seq.group.request, AWAITED if seq.group.seqs else seq.group.kind
+        if self.states:
+            self.states.leave(seq, kind)
         if request.retain_s > 0 and request.cache_prompt and seq.lease.epoch == self.cache.epoch:
             stop = len(request.tokens)
             if request.retain_tokens is not None:
                 stop = min(stop, request.retain_tokens)
-            self.cache.retain(request.root, request.tokens, stop, request.retain_s)
-        assert seq.group.kind is not None
-        self.cache.release(seq.lease, AWAITED if seq.group.seqs else seq.group.kind)
+            (self.states or self.cache).retain(request.root, request.tokens, stop, request.retain_s)
+        self.cache.release(seq.lease, kind)
+        if seq.lease.num_shared:
+            pool = self.cache.pool
+            pool.spend_if_useless(pool.node_at[seq.block_ids[seq.lease.num_shared - 1]])
         seq.num_seen = max(seq.num_seen, seq.num_computed)
-        seq.lease, seq.block_ids, self._stalled = None, [], None
+        seq.lease, seq.block_ids, seq.state_ids, self._stalled = None, [], (), None
 
     def requeue(self, seq: Seq) -> None:
         self.withdraw(seq)
@@ -127,13 +145,17 @@ class Scheduler:
             self.cache.publish(seq.lease, tokens.prompt, min(stop, tokens.num_prompt))
         else:
             self.cache.publish(seq.lease, tokens, min(stop, len(tokens)))
+        if self.states and seq.saves:
+            self.states.finish_saves(seq)
 
     def prefilled(self, seq: Seq) -> None:
         """Share the chunk of a running sequence's prompt that a step has just computed."""
         self.publish(seq)
         self._stalled = None
+        if self.states:
+            self.states.prefilled(seq)
         if seq.num_computed < seq.prefill_stop:
-            self.waiting.wake(seq, seq.num_computed // self.config.block_size)
+            self.waiting.wake(seq, seq.num_computed)
         else:
             del self.prefilling[seq]
             self.waiting.wake(seq)
@@ -146,6 +168,9 @@ class Scheduler:
     def schedule(self) -> Schedule:
         schedule = Schedule(self.config.max_batch_tokens, self.config.max_batch_tokens)
         self._wake_ready()
+        if self.states:
+            for seq in self.prefilling:
+                self.states.slide(seq)
         self._grow(schedule)
         self._plan_decodes(schedule)
         for seq in sorted(self.prefilling, key=by_rank):
@@ -178,13 +203,17 @@ class Scheduler:
         """Give each outgrown sequence a block. With none left, preempt the one that ranks last."""
         pool = self.cache.pool
         for seq in self._outgrown():
-            while seq.state == "running" and not pool.num_available:
+            if self.states and seq.state == "running":
+                self.states.slide(seq)
+            while seq.state == "running" and pool.num_available < self._row_size:
                 victim = max(self.running, key=by_rank)
                 self.requeue(victim)
                 schedule.recomputed.append(Recomputed(victim.group.id, num_preemptions=1))
                 self.num_preemptions += 1
             if seq.state == "running":
                 seq.block_ids.append(pool.allocate())
+                if self.states:
+                    self.states.extend(seq, seq.num_launched + 1)
 
     def _plan_decodes(self, schedule: Schedule) -> None:
         schedule.decodes = [
@@ -193,13 +222,18 @@ class Scheduler:
         for seq in schedule.decodes:
             start = seq.num_launched
             seq.num_launched = stop = start + 1
-            fields = seq.id, seq.tokens, start, stop, seq.block_ids, seq.draws, seq.keeps_hidden
+            fields = (
+                seq.id, seq.tokens, start, stop, seq.block_ids, seq.draws, seq.keeps_hidden,
+                seq.state_ids, (),
+            )  # fmt: skip
             schedule.spans.append(tuple.__new__(Span, fields))  # Twice as fast as Span(*fields).
         schedule.budget -= len(schedule.decodes)
 
     def _plan_prefill(self, schedule: Schedule, seq: Seq) -> None:
         start = seq.num_launched
         stop = min(seq.prefill_stop, start + schedule.budget)
+        if self.states:
+            stop = self.states.reachable(seq, stop)
         if seq.group.lacks_scores:
             self._plan_scoring(schedule, seq, stop)
         if seq.group.lacks_scores:
@@ -212,9 +246,13 @@ class Scheduler:
         if draws and not seq.tokens.generated:
             fresh = (other for other in seq.attached if not other.tokens.generated)
             draws += [other.draws[0] for other in fresh if other.state != "done"]
-        hidden = seq.keeps_hidden
+        saves: list[Save] = []
+        if self.states:
+            self.states.extend(seq, stop)
+            saves, schedule.promised = self.states.plan_saves(seq, stop), None
+        span = Span(seq.id, seq.tokens, start, stop, seq.block_ids, draws, seq.keeps_hidden)
         schedule.prefills.append(seq)
-        schedule.spans.append(Span(seq.id, seq.tokens, start, stop, seq.block_ids, draws, hidden))
+        schedule.spans.append(span._replace(state_ids=seq.state_ids, saves=saves))
         if start < seq.num_seen:
             schedule.recomputed.append(Recomputed(seq.group.id, min(stop, seq.num_seen) - start))
         schedule.budget -= stop - start
@@ -244,7 +282,7 @@ class Scheduler:
             if not self._has_room(schedule, seq, match):
                 self._stalled = seq
                 return
-            on_host = match.path and self.cache.pool.on_host[match.path[-1]]
+            on_host = self._is_on_host(match)
             self._claim(schedule, seq, match)
             if on_host and self._runner.overlaps and schedule.spans:
                 # It starts in the next step, so that the others need not wait for its copies.
@@ -254,7 +292,11 @@ class Scheduler:
 
     def _lookup(self, seq: Seq) -> Match:
         tokens = seq.tokens if seq.tokens.generated else seq.tokens.prompt
-        return self.cache.lookup(seq.group.root, tokens, seq.group.lacks_scores)
+        return self.cache.lookup(seq.group.root, tokens, seq.group.needs)
+
+    def _is_on_host(self, match: Match) -> bool:
+        last = [match.source] if self.states and match.source is not None else match.path[-1:]
+        return any(self.cache.pool.on_host[node] for node in last)
 
     def _follow_leader(self, seq: Seq, match: Match) -> bool:
         """Wait for whoever is computing this sequence's next whole block, if anyone is.
@@ -270,24 +312,30 @@ class Scheduler:
             if index >= len(theirs) or theirs[index] != hashes[index]:
                 continue
             assert lease is not None
-            useful = lease.root == seq.group.root and lease.scored >= seq.group.lacks_scores
-            if useful and lease.epoch == self.cache.epoch and lease.num_shared <= index:
-                blocks = range(min(len(hashes), len(theirs)))
-                shared = bisect_left(blocks, True, index + 1, key=lambda i: hashes[i] != theirs[i])
-                num_tokens = max(len(seq.tokens) - shared * self.config.block_size, 1)
-                self.waiting.follow(seq, leader, shared, num_tokens)
+            has_needs = lease.needs & seq.group.needs == seq.group.needs
+            if lease.root != seq.group.root or not has_needs or lease.epoch != self.cache.epoch:
+                continue
+            blocks = range(min(len(hashes), len(theirs)))
+            shared = bisect_left(blocks, True, index + 1, key=lambda i: hashes[i] != theirs[i])
+            position = shared * self.config.block_size if lease.num_shared <= index else 0
+            if self.states:
+                position = self.states.promise(leader, seq, shared, match)
+            if position:
+                self.waiting.follow(seq, leader, position, max(len(seq.tokens) - position, 1))
                 leader.rank = (min(leader.rank[0], seq.rank[0]), leader.id)
                 return True
         return False
 
-    def _blocks_ahead(self, seq: Seq, length: int) -> int:
-        """Count the blocks that admission makes sure a sequence of this length can have."""
-        return -(-min(length + self._growth_tokens, seq.max_computed) // self.config.block_size)
+    def _length_ahead(self, seq: Seq, length: int) -> int:
+        """The length that admission makes sure a sequence of this length can reach."""
+        return min(length + self._growth_tokens, seq.max_computed)
 
     def _has_room(self, schedule: Schedule, seq: Seq, match: Match) -> bool:
-        cost = self.cache.memory_cost(match, self._blocks_ahead(seq, len(seq.tokens)))
-        spare = self.cache.pool.num_available - cost
-        if spare >= len(self.running) * (self._growth_tokens // self.config.block_size + 1):
+        size, length = self.config.block_size, self._length_ahead(seq, len(seq.tokens))
+        spare = self.cache.pool.num_available - self.cache.memory_cost(match, -(-length // size))
+        if self.states:
+            spare -= self.states.admission_cost(match.num_tokens, length)
+        elif spare >= len(self.running) * (self._growth_tokens // size + 1):
             return True  # There is room even if every running sequence grows by all that it may.
         if schedule.promised is None:
             schedule.promised = sum(map(self._owed, self.running))
@@ -295,21 +343,35 @@ class Scheduler:
 
     def _owed(self, seq: Seq) -> int:
         """Count the blocks that a running sequence was promised, and has yet to take."""
-        return self._blocks_ahead(seq, max(seq.prefill_stop, seq.num_launched)) - len(seq.block_ids)
+        length = self._length_ahead(seq, max(seq.prefill_stop, seq.num_launched))
+        owed = -(-length // self.config.block_size) - len(seq.block_ids)
+        return owed + self.states.owed(seq, length) if self.states else owed
 
     def _claim(self, schedule: Schedule, seq: Seq, match: Match) -> None:
         group, request = seq.group, seq.group.request
         hashes = request.hashes if request.cache_prompt else None
         if group.kind is None:
-            sources = self.cache.sources(match, len(request.tokens) - 1, request.id)
-            schedule.admitted.append(Admitted(request.id, *sources))
+            schedule.admitted.append(self._measure_hit(seq, match))
             group.kind = self.policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
         num_blocks = -(-len(seq.tokens) // self.config.block_size)
-        lease = self.cache.claim(match, num_blocks, group.root, hashes, group.lacks_scores)
+        if self.states:
+            lease = self.states.claim(seq, match, num_blocks, hashes)
+        else:
+            lease = self.cache.claim(match, num_blocks, group.root, hashes, group.needs)
         self.waiting.admit(seq)
-        seq.state, seq.lease, seq.block_ids = "running", lease, lease.block_ids
-        seq.prefill_stop, seq.keeps_hidden = len(seq.tokens), lease.scored
+        seq.state, seq.lease = "running", lease
+        seq.block_ids, seq.state_ids = lease.block_ids, lease.state_ids
+        seq.prefill_stop, seq.keeps_hidden = len(seq.tokens), bool(lease.needs & HIDDEN)
         seq.num_launched = seq.num_computed = match.num_tokens
         self.running[seq] = self.prefilling[seq] = None
         if schedule.promised is not None:
             schedule.promised += self._owed(seq)
+
+    def _measure_hit(self, seq: Seq, match: Match) -> Admitted:
+        request, limit = seq.group.request, len(seq.group.request.tokens) - 1
+        if not self.states:
+            return Admitted(request.id, *self.cache.sources(match, limit, request.id))
+        sources = self.cache.state_sources(match, seq.group.root, request.tokens, request.id)
+        hit = ShortHit(request.id, *sources)
+        hit.num_stateless = min(match.num_tokens + match.num_stateless, limit) - hit.cached
+        return hit

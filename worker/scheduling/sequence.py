@@ -4,8 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Literal, overload
 
+from warmfleet.worker.cache.attachments import HIDDEN, NOTHING, Attachments
 from warmfleet.worker.cache.prefix import Lease
+from warmfleet.worker.cache.states import PendingSave
 from warmfleet.worker.protocol import Choice, Request, root_hash
+from warmfleet.worker.scheduling.marks import Marks
 from warmfleet.worker.step import Draw
 
 # An "attached" choice leaves the prompt to a sibling, and joins the queue once that is computed.
@@ -59,6 +62,7 @@ class SeqGroup:
         self.seqs: dict[int, Seq] = {}  # By choice, until each is done and has left its blocks.
         # The eviction policy's class for this prompt, set at its first admission.
         self.kind: int | None = None
+        self.marks: Marks | None = None  # Likewise, for a model with states.
         self.next_score = 1  # The first prompt position whose score no step has been asked for.
         self.paused = False
 
@@ -66,6 +70,10 @@ class SeqGroup:
     def lacks_scores(self) -> bool:
         request = self.request
         return request.prompt_logprobs is not None and self.next_score < len(request.tokens)
+
+    @property
+    def needs(self) -> Attachments:
+        return HIDDEN if self.lacks_scores else NOTHING
 
 
 class Seq:
@@ -90,7 +98,9 @@ class Seq:
         self.attached: list[Seq] = []
         self.lease: Lease | None = None
         self.block_ids: list[int] = []  # The lease's own list.
-        self.keeps_hidden = False  # A copy of `lease.scored`, which every step reads.
+        self.state_ids: Sequence[int] = ()  # Likewise.
+        self.saves: list[PendingSave] = []  # In order of position.
+        self.keeps_hidden = False  # Whether the lease needs HIDDEN, which every step asks.
         self.prefill_stop = 0  # Its length when it was last admitted.
         self.num_launched = 0  # Positions that are cached, computed or being computed.
         self.num_computed = 0  # Those of them that are not in flight.

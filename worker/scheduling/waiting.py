@@ -31,7 +31,7 @@ class WaitingQueue:
         self._ranked: list[Seq] = []
         self._aged: list[Seq] = []
         self._leaders: dict[Seq, Seq] = {}
-        self._followers: dict[Seq, dict[Seq, int]] = {}  # With the blocks that each waits for.
+        self._followers: dict[Seq, dict[Seq, int]] = {}  # With the position that each waits for.
 
     def __len__(self) -> int:
         return len(self._expected)
@@ -60,17 +60,17 @@ class WaitingQueue:
             overtake(oldest)
             self._line_up(oldest)
 
-    def follow(self, seq: Seq, leader: Seq, num_blocks: int, num_tokens: int) -> None:
-        """Set a sequence aside until `leader` has `num_blocks`, which leave it `num_tokens`."""
+    def follow(self, seq: Seq, leader: Seq, position: int, num_tokens: int) -> None:
+        """Set a sequence aside until `leader` is at `position`, which leaves it `num_tokens`."""
         self._step_out(seq)
         self._expect(seq, num_tokens)
         self._leaders[seq] = leader
-        self._followers.setdefault(leader, {})[seq] = num_blocks
+        self._followers.setdefault(leader, {})[seq] = position
 
-    def wake(self, leader: Seq, num_blocks: float = inf) -> None:
-        """Line up those who waited for no more than `num_blocks` of this leader."""
+    def wake(self, leader: Seq, position: float = inf) -> None:
+        """Line up those who waited for this leader to come no further than `position`."""
         for seq, wanted in self._followers.pop(leader, {}).items():
-            if wanted <= num_blocks:
+            if wanted <= position:
                 del self._leaders[seq]
                 self._line_up(seq)
             else:
