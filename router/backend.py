@@ -40,6 +40,7 @@ class Sources(NamedTuple):
     evicted: int = 0
     elsewhere: int = 0
     required: int = 0
+    stateless: int = 0
 
     @property
     def cached(self) -> int:
@@ -63,6 +64,7 @@ class Job:
     retain_s: float = 0.0
     retain_tokens: int | None = None
     timeout_s: float | None = None  # None is the server's own deadline.
+    marks: Sequence[int] = ()
 
 
 class Stream(Protocol):

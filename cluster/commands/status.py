@@ -25,6 +25,7 @@ SOURCES = {
     "new": ("blue", "not seen before"),
     "evicted": ("red", "had been evicted"),
     "elsewhere": ("yellow", "cached only on another worker"),
+    "stateless": ("magenta", "cached, but with no state to resume"),
     "required": ("white", "a last token, or opted out"),
 }
 

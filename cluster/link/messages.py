@@ -118,6 +118,7 @@ class Welcome(LinkMessage, frozen=True):
     worker: Process
     device: str
     capacity: Capacity
+    state_blocks: Count = 0  # The size of its largest saved state. 0 if the model needs none.
 
 
 class StepNews(LinkMessage, frozen=True):
@@ -126,6 +127,7 @@ class StepNews(LinkMessage, frozen=True):
     load: Load
     received: list[int]  # The requests that `load` includes for the first time.
     progress: Progress
+    stateless: Mapping[int, Count] = {}  # `Admitted.stateless` by request, where it is not 0.
 
 
 class Status(LinkMessage, frozen=True):
@@ -149,7 +151,7 @@ class Done(LinkMessage, frozen=True):
 
 
 class Pull(LinkMessage, frozen=True):
-    """Names a prefix. Each `WantBlocks` that follows is answered with `Blocks`."""
+    """Names a prefix. Each `WantBlocks` or `WantState` that follows is answered with `Blocks`."""
 
     layout: str
     root: bytes
@@ -161,9 +163,18 @@ class WantBlocks(LinkMessage, frozen=True):
     count: Count
 
 
+class WantState(LinkMessage, frozen=True):
+    """Asks for some blocks of the deepest state within the prefix's first `num_tokens`."""
+
+    num_tokens: Count
+    first: Count
+    count: Count
+
+
 class Blocks(LinkMessage, frozen=True):
     count: Count
     data: bytes
+    position: Count = 0  # Of the state that they are part of.
 
 
 class Adopt(LinkMessage, frozen=True):
@@ -227,6 +238,6 @@ OPENING = MessageReader[Opening](Opening)
 WELCOME = MessageReader[Welcome](Welcome)
 FROM_ROUTER = MessageReader[FromRouter](FromRouter)
 FROM_WORKER = MessageReader[FromWorker](FromWorker)
-WANT_BLOCKS = MessageReader[WantBlocks](WantBlocks)
+WANT_BLOCKS = MessageReader[WantBlocks | WantState](WantBlocks | WantState)
 BLOCKS = MessageReader[Blocks](Blocks)
 ADOPTED = MessageReader[Adopted](Adopted)

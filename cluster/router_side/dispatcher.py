@@ -4,7 +4,7 @@ It has no socket and no timer. Its owner passes on what workers say, and calls `
 heartbeat.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import count
 
 from warmfleet.cluster.link.messages import Abort, Beat, Peers, Process, Status, StepNews, Submit
@@ -14,7 +14,7 @@ from warmfleet.router.backend import Refusal
 from warmfleet.router.counting.ledger import Ledger
 from warmfleet.router.routing.announcements import IndexFollower
 from warmfleet.router.routing.placement import Placer
-from warmfleet.worker.protocol import Failure, Progress
+from warmfleet.worker.protocol import Failure
 
 # Silence is counted in beats, so that this router's own stalls blame nobody.
 _LOST_AFTER_BEATS = 12
@@ -85,7 +85,7 @@ class Dispatcher:
 
     def add_worker(self, worker: WorkerClient) -> None:
         self.workers[worker.id] = worker
-        self._placer.add_worker(worker.id, worker.capacity)
+        self._placer.add_worker(worker.id, worker.capacity, worker.state_blocks)
 
     def lose_worker(self, worker: WorkerClient) -> None:
         """Move a worker's flights to others, once its link has closed."""
@@ -111,7 +111,7 @@ class Dispatcher:
         else:
             worker.load = message.load
             self._placer.report(worker.id, message.load)
-            self._deliver(message.received, message.progress)
+            self._deliver(message)
 
     def beat(self, trouble: str = "") -> None:
         """With `trouble`, the reason why no worker is coming, only begun answers keep waiting."""
@@ -141,6 +141,7 @@ class Dispatcher:
             self.clock(),
             cache_prompt=job.cache_prompt,
             exclude=unfit,
+            marks=job.marks,
         )
         if placement is None:
             return False
@@ -207,15 +208,17 @@ class Dispatcher:
             staying = [w.address for w in self.workers.values() if not w.status.draining]
             worker.link.send(Peers(staying))
 
-    def _deliver(self, received: Sequence[int], progress: Progress) -> None:
+    def _deliver(self, news: StepNews) -> None:
         """Hand out one step's news. What concerns a flight that has left is dropped."""
         legs, placer, now_s = self._legs, self._placer, self.clock()
-        for leg_id in received:
+        progress = news.progress
+        for leg_id in news.received:
             if leg := legs.get(leg_id):
                 placer.received(leg.placement)
         for admitted in progress.admitted:
             if leg := legs.get(admitted.request_id):
-                leg.flight.admit(leg, placer.admit(leg.placement, admitted))
+                stateless = news.stateless.get(leg.id, 0)
+                leg.flight.admit(leg, placer.admit(leg.placement, admitted, stateless))
         for leg_id, num_tokens, num_preemptions in progress.recomputed:
             if leg := legs.get(leg_id):
                 self.ledger.count(leg.flight.job.tenant, "preemptions", num_preemptions)

@@ -159,7 +159,7 @@ class Fleet:
             hashes = hash_prompt(flight.root, tokens, self._settings.block_size)
             arrived_s = time.time() - (self._dispatcher.clock() - flight.arrived_s)
             try:
-                self._recorder.record(arrived_s, hashes, len(job.tokens), len(output))
+                self._recorder.record(arrived_s, hashes, len(job.tokens), len(output), job.marks)
             except OSError as error:
                 log.error("The trace is no longer recorded: %s", error)
                 self._recorder = None

@@ -134,6 +134,7 @@ class Flight:
             retain_s=job.retain_s,
             retain_tokens=job.retain_tokens,
             displaced=self.is_admitted,
+            marks=job.marks,
         )
 
     def admit(self, leg: Leg, sources: Sources) -> None:

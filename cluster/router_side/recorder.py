@@ -15,7 +15,12 @@ class TraceRecorder:
         self._block_size = block_size
 
     def record(
-        self, now_s: float, hashes: Sequence[int], num_prompt_tokens: int, num_output_tokens: int
+        self,
+        now_s: float,
+        hashes: Sequence[int],
+        num_prompt_tokens: int,
+        num_output_tokens: int,
+        marks: Sequence[int] = (),
     ) -> None:
         """`now_s` is the arrival, on a clock that all routers share.
 
@@ -31,6 +36,7 @@ class TraceRecorder:
             "hash_ids": ids[:num_blocks],
             "output_hash_ids": ids[num_blocks:],
             "block_size": self._block_size,
+            **({"marks": list(marks)} if marks else {}),
         }
         self._file.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
 

@@ -13,6 +13,7 @@ class WorkerClient:
         self.id = welcome.worker.id
         self.device = welcome.device
         self.capacity = welcome.capacity
+        self.state_blocks = welcome.state_blocks
         self.load = Load()
         self.status = Status()
         self.exchange = RecordExchange()

@@ -19,7 +19,7 @@ from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.store.index_store import publish
 from warmfleet.cluster.worker_side.engine_thread import EngineThread
 from warmfleet.cluster.worker_side.switchboard import LinkedRouter, Switchboard
-from warmfleet.cluster.worker_side.transfer import Prefix, Transfers
+from warmfleet.cluster.worker_side.transfer import Transfers, prefix_to_pull
 from warmfleet.router.counting.ledger import Record, merge
 from warmfleet.router.routing.announcements import IndexPublisher
 from warmfleet.worker.engine import Engine
@@ -66,8 +66,10 @@ class WorkerServer:
 
     async def start(self, build: Callable[[], Engine], host: str) -> None:
         engine = await self._engine.start(build)
-        self.capacity = engine.capacity
-        self._transfers = Transfers(self._engine, self.capacity, engine.layout, self._credentials)
+        self.capacity, self._state_blocks = engine.capacity, engine.state_blocks
+        self._transfers = Transfers(
+            self._engine, self.capacity, engine.layout, self._credentials, self._state_blocks
+        )
         self._server = await asyncio.start_server(self._accept, host, 0)
         self.address: Address = (host, self._server.sockets[0].getsockname()[1])
         self._tasks.start(self._beat())
@@ -138,7 +140,7 @@ class WorkerServer:
     async def _serve_router(self, link: Link, router: LinkedRouter) -> None:
         self._routers.append(router)
         try:
-            link.send(Welcome(self.process, self._device, self.capacity))
+            link.send(Welcome(self.process, self._device, self.capacity, self._state_blocks))
             self._send_status()
             link.send(messages.StepNews(self.load, [], Progress([], [], [], [], [])))
             while True:
@@ -200,10 +202,9 @@ class WorkerServer:
             self._engine.submit(request)
 
     async def _pull_and_submit(self, request: Request, holder: Address, num_blocks: int) -> None:
-        tokens = request.tokens[: num_blocks * self.capacity.block_size]
-        prefix = Prefix(request.root, tokens, request.hashes[:num_blocks])
+        prefix = prefix_to_pull(request, num_blocks, self.capacity.block_size, self._state_blocks)
         # Waiting longer than the computation would take gains nothing.
-        compute_s = len(tokens) / (self.load.prefill_tokens_per_s or float("inf"))
+        compute_s = len(prefix.tokens) / (self.load.prefill_tokens_per_s or float("inf"))
         await self._transfers.pull(holder, prefix, request.id, max(compute_s, _MIN_PULL_TIMEOUT_S))
         del self._pulls[request.id]
         still_open = self._board.requests[request.id].choices

@@ -103,6 +103,7 @@ def make_job(
         retain_s=float(max(query.retain_s, options.retain_s)) if options.cache_prompt else 0.0,
         retain_tokens=retain_tokens,
         timeout_s=options.timeout,
+        marks=prompt.marks,
     )
 
 

@@ -234,7 +234,7 @@ class Call:
         for source in [query.prompt] if isinstance(query.prompt, Chat) else query.prompt:
             if isinstance(source, Chat):
                 scope = self._scope(options.cache_salt) if options.cache_prompt else None
-                prompts.append(encode_chat(model, source, limit, scope))
+                prompts.append(encode_chat(model, source, limit, scope, query.breakpoints))
             else:
                 prompts.append(encode_plain(model, source, limit, query.add_special_tokens))
             check_prompt(model, query, prompts[-1], limit)

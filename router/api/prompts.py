@@ -8,14 +8,14 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
-from warmfleet.router.api.query import Chat
+from warmfleet.router.api.marks import LANDMARK_CHARS, RenderedChat
+from warmfleet.router.api.query import Breakpoint, Chat
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.encoder import Encoded, TooLong
 from warmfleet.router.text.model import RESERVED_KWARGS, ServedModel
 from warmfleet.router.text.reasoning import thinking_after
 from warmfleet.router.text.shield import Shield
 
-LANDMARK_CHARS = 256
 TAIL_CHARS = 256
 WORD = re.compile(r"[A-Za-z0-9]+")  # No template escapes these.
 
@@ -27,6 +27,7 @@ class Prompt:
     message_ends: Sequence[int] = ()  # In tokens.
     text: str | None = None  # A plain prompt, if it came as text.
     ignored: Sequence[str] = ()  # Names what the template left out of a conversation.
+    marks: Sequence[int] = ()  # Where later prompts are likely to resume, in tokens.
 
     def first_uncached_message(self, num_cached: int) -> int | None:
         index = bisect_right(self.message_ends, num_cached)
@@ -61,7 +62,13 @@ def encode_plain(
         raise Overlong(limit, f"the prompt has over {2 * limit}", "prompt") from None
 
 
-def encode_chat(model: ServedModel, chat: Chat, limit: int, scope: Hashable | None) -> Prompt:
+def encode_chat(
+    model: ServedModel,
+    chat: Chat,
+    limit: int,
+    scope: Hashable | None,
+    breakpoints: Sequence[Breakpoint] = (),
+) -> Prompt:
     if reserved := RESERVED_KWARGS & chat.template_kwargs.keys():
         message = f"`chat_template_kwargs` may not set `{min(reserved)}`."
         raise Refusal(400, message, param="chat_template_kwargs")
@@ -90,7 +97,9 @@ def encode_chat(model: ServedModel, chat: Chat, limit: int, scope: Hashable | No
     thinking = thinking_after(tail, tags)
     if variables.get("enable_thinking") is False and thinking and thinking.opened:
         ignored.append("enable_thinking")
-    return Prompt(encoded.tokens, tail, ends, ignored=ignored)
+    rendered = RenderedChat(messages, text, word_ends, encoded, model.vocabulary.data)
+    marks = rendered.marks(markup.reply_opening, breakpoints)
+    return Prompt(encoded.tokens, tail, ends, ignored=ignored, marks=marks)
 
 
 def _uncover(shield: Shield, text: str, encoded: Encoded) -> tuple[str, Encoded]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
@@ -161,6 +161,13 @@ class Chat:
         object.__setattr__(self, "messages", cleaned)
 
 
+class Breakpoint(NamedTuple):
+    """The end of a block that a client asked to have cached."""
+
+    message: int
+    text: str  # The block's own. With none, it stands for the message's end.
+
+
 @dataclass(frozen=True)
 class Query:
     prompt: Chat | Sequence[str | list[int]]  # One conversation, or one or more plain prompts.
@@ -172,3 +179,4 @@ class Query:
     retain_s: float = 0.0  # Beside `options.retain_s`; the longer one counts.
     retain_messages: int | None = None  # Retain only this many leading messages.
     fits_max_tokens: bool = False  # Lower `max_tokens` to the room left, in place of refusing.
+    breakpoints: Sequence[Breakpoint] = ()

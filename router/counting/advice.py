@@ -46,6 +46,12 @@ def _on_traffic(totals: Summary) -> Iterator[str]:
             f"{shares['elsewhere']:.0%} of prompt tokens were cached on another worker: "
             "keep --routing affinity, and add workers if the holders are busy."
         )
+    if shares["stateless"] >= NOTABLE_SHARE:
+        yield (
+            f"{shares['stateless']:.0%} of prompt tokens were cached, but had no saved state to "
+            "resume from: end shared text with a message or a cache breakpoint, send replies back "
+            "unchanged, or add cache with --cache-tokens or --host-cache-tokens."
+        )
     if shares["required"] >= 0.5:
         yield (
             f"{shares['required']:.0%} of prompt tokens could not use the cache: "

@@ -17,6 +17,7 @@ const SOURCES = {
     new: "not seen before",
     evicted: "had been evicted",
     elsewhere: "only on another worker",
+    stateless: "cached, but with no state to resume",
     required: "a last token, or opted out",
   },
 };

@@ -1,7 +1,8 @@
 """A router's mirror of which worker holds which blocks.
 
 Hashes are chained and workers evict a prefix from its end, so whoever holds a block holds all the
-blocks before it. A match is therefore a binary search, however long the prompt is.
+blocks before it. A match is therefore a binary search, however long the prompt is. A worker also
+announces each saved state, as the `state_hash` of the last whole block before it.
 
 Beside what a worker has announced, the mirror keeps what this router expects it to hold because it
 sent the prompt there. An announcement replaces the expectation. If none comes, as without Redis,
@@ -11,6 +12,7 @@ expectations age out at about the pace of the worker's own cache.
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import reduce
+from itertools import compress
 from operator import xor
 
 EVICTED_HASHES = 250_000  # The mirror remembers between one and two times as many evictions.
@@ -21,6 +23,14 @@ def count_leading(hashes: Sequence[int], holds: Callable[[int], bool], known: in
     if known >= len(hashes) or not holds(hashes[known]):
         return known
     return bisect_left(hashes, True, known + 1, key=lambda block: not holds(block))
+
+
+def count_resumable(
+    state_hashes: Sequence[int], holds: Callable[[int], bool], num_held: int, known: int = 0
+) -> int:
+    """Count the blocks up to the deepest state among `num_held`, or else give `known`."""
+    has_state = map(holds, reversed(state_hashes[known:num_held]))
+    return next(compress(range(num_held, known, -1), has_state), known)
 
 
 class RecentHashes:
@@ -62,8 +72,9 @@ class Holdings:
             block in self.announced or block in self.expected.newer or block in self.expected.older
         )
 
-    def expect(self, hashes: Sequence[int], limit: int) -> None:
+    def expect(self, hashes: Sequence[int], limit: int, states: Iterable[int] = ()) -> None:
         self.expected.add(hashes[count_leading(hashes, self.has_announced) :], limit)
+        self.expected.newer.update(state for state in states if state not in self.announced)
 
 
 class Index:

@@ -1,12 +1,13 @@
 """One router's decisions: where each prompt goes, what that books, and why its tokens missed."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from warmfleet.router.backend import Sources
 from warmfleet.router.routing.index import Index, RecentHashes, count_leading
 from warmfleet.router.routing.rules import RULES, HashedPrompt, Rule, Seat, WorkerView
-from warmfleet.worker.protocol import Admitted, Capacity, Load
+from warmfleet.worker.protocol import Admitted, Capacity, Load, state_hash
 
 
 @dataclass(eq=False)
@@ -25,6 +26,8 @@ class Placement:
     held_blocks: int  # Leading blocks that the chosen worker was thought to hold
     announced_blocks: int  # How many of those it had announced
     elsewhere_blocks: int  # The most that any other worker was thought to hold
+    stateless_blocks: int = 0  # The most of which any other had the KV, if the model has states
+    new_states: Sequence[int] = ()  # The hashes of the states that the prompt is expected to leave
     is_reported: bool = False
     is_computed: bool = False
 
@@ -56,10 +59,12 @@ class Placer:
         everyone = sorted({own_id, *router_ids})
         self._seat = Seat(everyone.index(own_id), len(everyone))
 
-    def add_worker(self, worker_id: str, capacity: Capacity) -> None:
+    def add_worker(self, worker_id: str, capacity: Capacity, state_blocks: int = 0) -> None:
         holdings = self.index.holdings(worker_id)
         holdings.is_linked = True
-        self._workers[worker_id] = WorkerView(worker_id, capacity, holdings)
+        self._workers[worker_id] = WorkerView(
+            worker_id, capacity, holdings, state_blocks=state_blocks
+        )
 
     def remove_worker(self, worker_id: str) -> None:
         """Send it nothing more. What it announced stays until the index drops it."""
@@ -90,19 +95,19 @@ class Placer:
         *,
         cache_prompt: bool = True,
         exclude: Collection[str] = (),
+        marks: Sequence[int] = (),
     ) -> Placement | None:
         """Choose a worker and book the prompt there. Every placement must be finished, once."""
         workers = self._candidates(num_tokens, exclude)
         if not workers:
             return None
         hashes = hashes if cache_prompt else ()
-        pullable = 0
-        for worker in workers if self._kv_pull else ():
-            pullable = count_leading(hashes, worker.holdings.has_announced, pullable)
-        prompt = HashedPrompt(hashes, num_tokens, self._block_size, now_s, pullable, self._seat)
+        prompt = self._hashed_prompt(hashes, num_tokens, now_s, workers)
+        pullable, states = prompt.pullable_blocks, prompt.state_hashes
         worker, reason = self._rule(prompt, workers)
         held = prompt.held_blocks(worker)
         source = _pull_source(prompt, workers) if prompt.pulled_tokens(worker, held) else None
+        others = [other for other in self._workers.values() if other is not worker]
         placement = Placement(
             worker_id=worker.id,
             reason=reason,
@@ -114,10 +119,12 @@ class Placer:
             cache_prompt=cache_prompt,
             held_blocks=held,
             announced_blocks=count_leading(hashes, worker.holdings.has_announced),
-            elsewhere_blocks=prompt.longest_held(
-                w for w in self._workers.values() if w is not worker
-            ),
+            elsewhere_blocks=prompt.longest_held(others),
         )
+        if states:
+            depths = (mark // self._block_size for mark in marks or [num_tokens - 1])
+            placement.new_states = [states[at - 1] for at in depths if held < at <= len(states)]
+            placement.stateless_blocks = prompt.longest_kv(others)
         self._book(placement)
         return placement
 
@@ -128,8 +135,8 @@ class Placer:
             placement.worker.unreported_requests -= 1
             placement.worker.unreported_tokens -= placement.uncached_tokens
 
-    def admit(self, placement: Placement, admitted: Admitted) -> Sources:
-        """Give each token of the prompt its one source."""
+    def admit(self, placement: Placement, admitted: Admitted, stateless: int = 0) -> Sources:
+        """Give each token of the prompt its one source. `stateless` is the worker's figure."""
         self.received(placement)
         prompt, cached = placement.prompt, admitted.cached
         hit = Sources(admitted.device, admitted.host, admitted.peer)
@@ -137,17 +144,21 @@ class Placer:
             return hit._replace(required=prompt.num_tokens - cached)
         last = max(prompt.num_tokens - 1, cached)
         # What the worker had announced and then did not find, it has evicted since.
-        known = max(cached // self._block_size, placement.elsewhere_blocks)
-        known = max(known, placement.announced_blocks)
-        seen_blocks = count_leading(prompt.hashes, self.index.was_evicted, known)
-        elsewhere_end = min(max(placement.elsewhere_blocks * self._block_size, cached), last)
-        evicted_end = min(max(seen_blocks * self._block_size, elsewhere_end), last)
-        return hit._replace(
-            elsewhere=elsewhere_end - cached,
-            evicted=evicted_end - elsewhere_end,
-            new=last - evicted_end,
-            required=prompt.num_tokens - last,
+        size = self._block_size
+        known = max((cached + stateless) // size, placement.announced_blocks)
+        known = max(known, placement.elsewhere_blocks, placement.stateless_blocks)
+        ends = (
+            ("stateless", cached + stateless),
+            ("elsewhere", placement.elsewhere_blocks * size),
+            ("stateless", placement.stateless_blocks * size),
+            ("evicted", count_leading(prompt.hashes, self.index.was_evicted, known) * size),
+            ("new", last),
         )
+        counts, start = Counter(required=prompt.num_tokens - last), cached
+        for source, end in ends:
+            counts[source] += (count := max(min(end, last) - start, 0))
+            start += count
+        return hit._replace(**counts)
 
     def first_token(self, placement: Placement) -> None:
         placement.is_computed = True
@@ -158,6 +169,17 @@ class Placer:
         worker.num_booked -= 1
         if not placement.is_computed:
             worker.holdings.expected.discard(placement.prompt.hashes[placement.held_blocks :])
+            worker.holdings.expected.discard(placement.new_states)
+
+    def _hashed_prompt(
+        self, hashes: Sequence[int], num_tokens: int, now_s: float, workers: list[WorkerView]
+    ) -> HashedPrompt:
+        states = list(map(state_hash, hashes)) if workers[0].state_blocks else ()
+        prompt = HashedPrompt(hashes, num_tokens, self._block_size, now_s, 0, self._seat, states)
+        pullable = 0
+        for worker in workers if self._kv_pull else ():
+            pullable = prompt.count_blocks(worker.holdings.has_announced, pullable)
+        return replace(prompt, pullable_blocks=pullable) if pullable else prompt
 
     def _candidates(self, num_tokens: int, exclude: Collection[str]) -> list[WorkerView]:
         """Prefer those that the prompt fits. If none does, any of them can word the refusal."""
@@ -174,10 +196,10 @@ class Placer:
         if placement.pull_from:
             worker.last_pull_s = placement.prompt.now_s
         room = worker.capacity.num_blocks + worker.capacity.num_host_blocks
-        worker.holdings.expect(placement.prompt.hashes, room)
+        worker.holdings.expect(placement.prompt.hashes, room, placement.new_states)
 
 
 def _pull_source(prompt: HashedPrompt, workers: list[WorkerView]) -> WorkerView:
-    last_block = prompt.hashes[prompt.pullable_blocks - 1]
+    last_block = prompt.last_hash(prompt.pullable_blocks)
     holders = [worker for worker in workers if worker.holdings.has_announced(last_block)]
     return min(holders, key=lambda worker: worker.queued_tokens)

@@ -1,7 +1,8 @@
 """The rules that choose a worker for a prompt. Costs are in tokens of prefill.
 
 A prompt's *home* is the worker that rendezvous hashing picks for it, on which all routers agree
-without talking. A router is *blind* while it has no index from Redis.
+without talking. A router is *blind* while it has no index from Redis. If the model has states, a
+worker *holds* a prefix only as far as it can resume it.
 """
 
 from collections import OrderedDict
@@ -12,7 +13,7 @@ from itertools import compress, count
 from math import inf
 from typing import NamedTuple
 
-from warmfleet.router.routing.index import Holdings, count_leading
+from warmfleet.router.routing.index import Holdings, count_leading, count_resumable
 from warmfleet.worker.protocol import Capacity, Load
 
 RECOMPUTE_WEIGHT = 8.0  # Computing a token also delays those behind, and evicts another.
@@ -47,6 +48,7 @@ class WorkerView:
     unreported_requests: int = 0
     unreported_tokens: int = 0
     last_pull_s: float = -inf
+    state_blocks: int = 0  # The size of a saved state, if the model has them.
 
     @property
     def num_requests(self) -> int:
@@ -80,12 +82,24 @@ class HashedPrompt:
     now_s: float
     pullable_blocks: int  # The longest prefix that some worker could send.
     seat: Seat
+    state_hashes: Sequence[int] = ()  # For each block, if the model has states.
 
     def held_blocks(self, worker: WorkerView, known: int = 0) -> int:
-        return count_leading(self.hashes, worker.holdings.holds, known)
+        return self.count_blocks(worker.holdings.holds, known)
+
+    def count_blocks(self, holds: Callable[[int], bool], known: int = 0) -> int:
+        """Count the leading blocks that can be resumed, taking the first `known` for granted."""
+        held = count_leading(self.hashes, holds, known)
+        return count_resumable(self.state_hashes, holds, held, known) if self.state_hashes else held
+
+    def last_hash(self, num_blocks: int) -> int:
+        """What a worker that can resume so many blocks has announced."""
+        return (self.state_hashes or self.hashes)[num_blocks - 1]
 
     def ends_at(self, worker: WorkerView, num_blocks: int, known: int) -> bool:
-        """Whether `held_blocks(worker, known)` is `num_blocks`, in two lookups."""
+        """Whether `held_blocks(worker, known)` is `num_blocks`, if two lookups can tell."""
+        if self.state_hashes:
+            return False
         holds, hashes = worker.holdings.holds, self.hashes
         reaches = num_blocks == known or holds(hashes[num_blocks - 1])
         return reaches and not (num_blocks < len(hashes) and holds(hashes[num_blocks]))
@@ -96,15 +110,28 @@ class HashedPrompt:
             longest = self.held_blocks(worker, longest)
         return longest
 
+    def longest_kv(self, workers: Iterable[WorkerView]) -> int:
+        """The most leading blocks of which some worker has the KV, with a state or without."""
+        longest = 0
+        for worker in workers:
+            longest = count_leading(self.hashes, worker.holdings.holds, longest)
+        return longest
+
+    def pull_saving(self, worker: WorkerView, num_tokens: int) -> float:
+        """The prefill that pulling so many tokens spares, less its cost. A state goes with them."""
+        moved = num_tokens + worker.state_blocks * self.block_size
+        return num_tokens - moved * worker.pull_cost(self.now_s)
+
     def pulled_tokens(self, worker: WorkerView, held_blocks: int) -> int:
         """How many tokens this worker would pull: none, unless that beats computing them."""
         num_tokens = (self.pullable_blocks - held_blocks) * self.block_size
-        if num_tokens < MIN_PULL_TOKENS or worker.pull_cost(self.now_s) >= 1:
+        if num_tokens < MIN_PULL_TOKENS or self.pull_saving(worker, num_tokens) <= 0:
             return 0
         # Nothing holds pulled blocks until admission, so a worker short of memory would lose them.
         in_use = worker.load.held_blocks * self.block_size + worker.queued_tokens
         room = worker.capacity.num_blocks * self.block_size - PULL_HEADROOM * in_use
-        return num_tokens if self.num_tokens <= room else 0
+        states = 2 * worker.state_blocks * self.block_size
+        return num_tokens if self.num_tokens + states <= room else 0
 
 
 # Returns the chosen worker, and the reason in a word.
@@ -169,14 +196,15 @@ class Affinity:
 
     def __call__(self, prompt: HashedPrompt, workers: list[WorkerView]) -> tuple[WorkerView, str]:
         longest = prompt.longest_held(workers)
-        common = self._common_prefixes.observe(prompt.hashes, longest, len(workers))
+        forks_at = prompt.longest_kv(workers) if prompt.state_hashes else longest
+        common = self._common_prefixes.observe(prompt.hashes, forks_at, len(workers))
         costs = _costs(prompt, _uncrowded(workers), common, longest)
         is_held = longest > common
         is_blind = not all(worker.holdings.followed for worker in workers)
         if prompt.seat.num_routers > 1 and not is_blind:  # Blind routers agree by the hash.
             unseen = self._unseen_tokens(prompt, workers)
             for worker in _dealt_to_others(prompt, list(costs)):
-                if not is_held or not worker.holdings.holds(prompt.hashes[longest - 1]):
+                if not is_held or not worker.holdings.holds(prompt.last_hash(longest)):
                     costs[worker] += unseen
         bound = min(costs.values()) + (0 if is_held else _home_slack(prompt, common, is_blind))
         key = prompt.hashes[common] if prompt.hashes else prompt.num_tokens
@@ -208,7 +236,7 @@ def _costs(
             held = prompt.held_blocks(worker, common)
         work: float = prompt.num_tokens - held * prompt.block_size
         if pulled := prompt.pulled_tokens(worker, held):
-            work -= pulled * (1 - worker.pull_cost(prompt.now_s))
+            work -= prompt.pull_saving(worker, pulled)
         load, num_requests = worker.load, worker.num_requests
         costs[worker] = (
             worker.queued_tokens

@@ -20,6 +20,7 @@ from warmfleet.router.text.template import (
     Render,
     chat_with_result,
     find_format,
+    find_reply_opening,
     find_traits,
     plain_chat,
     renders_calls_as,
@@ -41,6 +42,7 @@ class Markup:
         self.tool_format = form = find_format(render, tool_format)
         self.tags = tags = find_tags(template)
         self.traits = find_traits(render)
+        self.reply_opening = find_reply_opening(render)
         if tags == CHANNELS:  # Its template prints any effort, and the models know these.
             self.traits = replace(self.traits, efforts=("low", "medium", "high"))
         if form and self.traits.calls and not renders_calls_as(render, form):

@@ -6,6 +6,7 @@ each conversation by what is learnt here.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from os.path import commonprefix
 from typing import Any
 
 from warmfleet.router.text.formats import FORMAT_NAMES, FORMATS, HERMES, ToolFormat
@@ -95,6 +96,13 @@ def plain_chat(render: Render) -> str:
 
 def chat_with_result(render: Render) -> str:
     return _probe(render, [_USER, _calls(), _RESULT])
+
+
+def find_reply_opening(render: Render) -> str:
+    """What follows a prompt's last words, as far as it still stands once the reply is history."""
+    prompt = _probe(render, [_USER], add_generation_prompt=True)
+    history = _probe(render, [_USER, _REPLY, _AGAIN])
+    return commonprefix([text.partition(_USER["content"])[2] for text in (prompt, history)])
 
 
 def find_traits(render: Render) -> Traits:

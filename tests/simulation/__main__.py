@@ -1,17 +1,18 @@
-"""`make simulation`: many seeds on every core. ARGS="FIRST COUNT" chooses them."""
+"""`make simulation`: many seeds on every core. ARGS="FIRST COUNT MODE..." chooses them."""
 
 import sys
 import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
-from tests.simulation.world import World
+from tests.simulation.world import STATE_SHAPES, World
 
 
-def run(seed):
+def run(mode, seed):
     """Return what happened, and the traceback of a failure."""
-    world = World(seed)
+    world = World(seed, mode)
     try:
         world.run()
     except Exception:
@@ -19,11 +20,18 @@ def run(seed):
     return world.tally(), None
 
 
-def main(first=0, num_seeds=10_000):
+def main(first="0", num_seeds="10000", *modes):
+    failed = {mode: run_mode(mode, int(first), int(num_seeds)) for mode in modes or STATE_SHAPES}
+    return f"Failed: {failed}" if any(failed.values()) else None
+
+
+def run_mode(mode, first, num_seeds):
+    print(f"The {mode} model", flush=True)
     seeds, started_s = range(first, first + num_seeds), time.monotonic()
     tally, failed = Counter(), []
     with ProcessPoolExecutor() as pool:
-        for seed, (counts, error) in zip(seeds, pool.map(run, seeds, chunksize=5), strict=True):
+        results = pool.map(partial(run, mode), seeds, chunksize=5)
+        for seed, (counts, error) in zip(seeds, results, strict=True):
             tally += counts
             if error:
                 failed.append(seed)
@@ -33,8 +41,8 @@ def main(first=0, num_seeds=10_000):
     print(", ".join(f"{count:,} {name}" for name, count in tally.items()))
     seconds = time.monotonic() - started_s
     print(f"{num_seeds - len(failed):,} of {num_seeds:,} seeds passed, in {seconds:.0f} s.")
-    return f"Failed: {failed}" if failed else None
+    return failed
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*sys.argv[1:]))

@@ -7,7 +7,7 @@ from tests.simulation.faults import Faults
 from tests.worker.invariants import check_blocks, live_nodes, spell
 from warmfleet.router.backend import Refusal
 from warmfleet.router.counting.ledger import add_up, summarize
-from warmfleet.worker.protocol import hash_blocks
+from warmfleet.worker.protocol import hash_blocks, state_hash
 
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
 OUT_OF_TOUCH = (*Faults.NETWORK, "freeze_router", "freeze_worker", "lose_workers_host")
@@ -73,7 +73,7 @@ class Checks:
                 if worker.name in reset and worker.name in other.dispatcher.workers:
                     mirror = other.placer.index.holdings(worker.name)
                     expected = mirror.announced | mirror.expected.newer | mirror.expected.older
-                    stale = expected - worker.stored_since_reset - sent
+                    stale = expected - worker.stored_since_reset - sent - {*map(state_hash, sent)}
                     assert not stale, "a router expects a hit after a reset"
 
     # Once they have stopped.
@@ -131,6 +131,9 @@ class Checks:
             nodes = live_nodes(engine)
             for leaf in set(nodes) - {engine.pool.tree.parent(node) for node in nodes}:
                 held.update(hash_blocks(*spell(engine, leaf), engine.capacity.block_size))
+            for node in engine.pool.states:
+                last = hash_blocks(*spell(engine, node), engine.capacity.block_size)[-1:]
+                held.update(map(state_hash, last))
             published = self.world.redis.model.read_set(worker.name)
             assert published and set(published.hashes) == held, "the index is not true in Redis"
             for router in self.world.routers:

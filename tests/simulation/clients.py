@@ -25,15 +25,18 @@ class Traffic:
             seed=random.randrange(100),
             stop_token_ids=tuple(range(20)) if random.random() < 0.2 else (),
         )
+        prefix = random.choice(self._prefixes)
+        tokens = prefix + self._tokens(random.choice([1, 15, 16, 70]))
         return Job(
             "simulated",
-            random.choice(self._prefixes) + self._tokens(random.choice([1, 15, 16, 70])),
+            tokens,
             sampling,
             tenant=tenant,
             n=random.choice([1, 1, 1, 2]),
             prompt_logprobs=0 if random.random() < 0.05 else None,
             cache_prompt=random.random() < 0.95,
             timeout_s=random.choice([None] * 15 + [1.0]),
+            marks=[len(prefix), len(tokens) - 1] if sampling.seed % 3 else (),
         )
 
     def habit(self):

@@ -5,6 +5,7 @@ from collections import deque
 from functools import partial
 from math import inf
 
+from tests.simulation.clients import VOCAB_SIZE
 from tests.simulation.loop import SimulatedProcess
 from tests.worker.toy import ToyRunner
 from warmfleet.cluster.link.connection import Credentials
@@ -100,7 +101,10 @@ class Worker(Member):
             random.choice([40, 80, 160] if world.pulls == "rare" else [160]),
             random.choice([0, 0, 40]),
         )
-        self.runner = PacedRunner(self, settings.block_size, *sizes, random.random() < 0.5)
+        shape, overlaps = world.state_shape, random.random() < 0.5
+        if any(shape):  # Room for the longest prompt beside its states
+            sizes = sizes[0] + 30, sizes[1]
+        self.runner = PacedRunner(self, settings.block_size, *sizes, overlaps, VOCAB_SIZE, shape)
         self.runner.on_launch = self._check_turns
         layout = name if world.pulls == "are refused" else "toy"
         self.engine = Engine(settings.scheduler, self.runner, layout)

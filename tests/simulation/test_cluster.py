@@ -1,5 +1,7 @@
 """The whole cluster under seeded faults. `make simulation` runs 10,000 seeds."""
 
+from collections import Counter
+
 import pytest
 
 from tests.simulation.world import World
@@ -19,6 +21,12 @@ RARE_RACES = (7586, 15989, 16081, 17052)
 @pytest.mark.parametrize("seed", [*range(100), *RARE_RACES])
 def test_no_faults_break_a_promise(seed):
     World(seed).run()
+
+
+@pytest.mark.parametrize("mode", ["recurrent", "windowed"])
+def test_no_faults_break_a_promise_of_a_model_with_states(mode):
+    tally = sum((World(seed, mode).run().tally() for seed in range(40)), Counter())
+    assert tally["pulled tokens"] and tally["stateless tokens"] and tally["failovers"]
 
 
 def test_a_seed_runs_the_same_way_every_time():

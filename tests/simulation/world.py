@@ -23,9 +23,15 @@ from warmfleet.cluster.router_side import flight
 from warmfleet.cluster.settings import parse_settings
 from warmfleet.router.counting.ledger import add_up
 from warmfleet.router.routing import announcements
+from warmfleet.worker.step import StateShape
 
 FINISH_WITHIN_S = 120
 SETTLE_WITHIN_S = 40  # A worker waits 30 s for a router whose host was lost.
+STATE_SHAPES = {
+    "attention": StateShape(),
+    "recurrent": StateShape(recurrent_blocks=9),  # More than a pull's first chunk
+    "windowed": StateShape(window=40, row_blocks=1),
+}
 # A seed keeps to some kinds of fault, since a run with all of them promises the least.
 THEMES = (
     Faults.ALL,
@@ -38,8 +44,9 @@ THEMES = (
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, mode="attention"):
         self.random = random = Random(seed)
+        self.state_shape = STATE_SHAPES[mode]
         self.loop = VirtualLoop()
         self.network = self.loop.network = Network(self.loop, Random(seed))
         self.redis = RedisHost(SimulatedProcess(self.loop, "redis"), self.network)
@@ -90,6 +97,7 @@ class World:
                 "failovers": counts["failovers"],
                 "preemptions": counts["preemptions"],
                 "pulled tokens": counts["peer"],
+                "stateless tokens": counts["stateless"],
                 "refusals": sum(client.refusal is not None for client in self.clients),
                 "requests lost with a router": sum(c.ended_s is None for c in self.clients),
                 "virtual seconds": round(self.loop.time()),

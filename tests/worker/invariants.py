@@ -13,7 +13,9 @@ def common_length(tokens, others):
 
 
 def live_nodes(engine):
-    return [node for node, key in enumerate(engine.pool.tree.keys) if key or node in engine.pool.states]
+    return [
+        node for node, key in enumerate(engine.pool.tree.keys) if key or node in engine.pool.states
+    ]
 
 
 def spell(engine, node):

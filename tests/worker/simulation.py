@@ -5,7 +5,15 @@ from random import Random
 
 from tests.worker import invariants
 from tests.worker.invariants import common_length, live_nodes, snapshot, spell
-from tests.worker.toy import BROKEN_GRAMMAR, Client, entries_of, random_shape, state_of, to_bytes, uncached_scores
+from tests.worker.toy import (
+    BROKEN_GRAMMAR,
+    Client,
+    entries_of,
+    random_shape,
+    state_of,
+    to_bytes,
+    uncached_scores,
+)
 from warmfleet.worker.cache.codec import Codec
 from warmfleet.worker.protocol import Choice
 
@@ -26,7 +34,8 @@ class Simulation(Client):
         for_states = 2 * (shape.recurrent_blocks + shape.row_blocks) + self.has_states
         self.collides = random.random() < 0.3
         super().__init__(
-            num_blocks=random.choice([4, 6, 8, 12, 16, 64]) * (1 + 2 * self.has_states) + for_states,
+            num_blocks=random.choice([4, 6, 8, 12, 16, 64]) * (1 + 2 * self.has_states)
+            + for_states,
             num_host_blocks=random.choice([0, 0, 1, 5, 16]) * (1 + 2 * self.has_states),
             state_shape=shape,
             overlaps=random.random() < 0.5,
@@ -212,7 +221,9 @@ class Simulation(Client):
             engine.import_blocks(root, tokens, hashes, 0, len(hashes), data, request_id)
         blocks = state_of(tokens, self.shape, size)
         data = b"".join(to_bytes(block + [0] * (size - len(block))) for block in blocks)
-        if self.random.random() < 0.8 and engine.import_state(root, tokens, hashes, data, request_id):
+        if self.random.random() < 0.8 and engine.import_state(
+            root, tokens, hashes, data, request_id
+        ):
             assert engine.resumable_tokens(root, tokens) == len(tokens)
             self._pulled[request_id] = max(self._pulled[request_id], len(tokens))
         else:
@@ -245,7 +256,10 @@ class Simulation(Client):
 
     def _check_export(self, root, tokens):
         if tokens:
-            size, wanted = self.config.block_size, state_of(tokens, self.shape, self.config.block_size)
+            size, wanted = (
+                self.config.block_size,
+                state_of(tokens, self.shape, self.config.block_size),
+            )
             for index, block in enumerate(wanted):
                 count, data = self.engine.export_state(root, tokens, index, 1)
                 assert (count, len(data)) == (1, 8 * size) and data.startswith(to_bytes(block))
@@ -261,7 +275,12 @@ class Simulation(Client):
         planned = {span.sequence_id: span for span in step.spans}
         invariants.check_windows(self.engine, step)
         lacks_rows = self.engine.pool.num_available < self.shape.row_blocks
-        if planned and spent < budget and not (restores and self.runner.overlaps) and not lacks_rows:
+        if (
+            planned
+            and spent < budget
+            and not (restores and self.runner.overlaps)
+            and not lacks_rows
+        ):
             assert not scheduler.can_admit, "compute was left unspent"
             for seq in scheduler.prefilling:
                 served = seq.num_launched >= seq.prefill_stop or seq.group.lacks_scores

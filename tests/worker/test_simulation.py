@@ -109,7 +109,11 @@ def let_choices_share_a_state(original, self, match, *args):
     """Each goes on in the saved state's own blocks."""
     saved = self._pool.states.get(match.source)
     lease = original(self, match, *args)
-    if saved and self._pool.states.get(match.source) is saved and not self._pool.on_host[saved.node]:
+    if (
+        saved
+        and self._pool.states.get(match.source) is saved
+        and not self._pool.on_host[saved.node]
+    ):
         theirs = saved.block_ids[bool(saved.position % self._size) :]
         self._pool.share(theirs)
         self._pool.release(lease.state_ids, 1)

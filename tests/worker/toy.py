@@ -202,7 +202,10 @@ class ToyRunner:
         for (position, index), block in self._window_slots(span, span.start, span.stop).items():
             kv[block][position % size] = window_value(entries[position], index)
         assert [it.position for it in span.saves] == sorted({it.position for it in span.saves})
-        for position, blocks in [*span.saves, (span.stop, span.state_ids[: shape.recurrent_blocks])]:
+        for position, blocks in [
+            *span.saves,
+            (span.stop, span.state_ids[: shape.recurrent_blocks]),
+        ]:
             assert span.start < position <= span.stop and len(blocks) == shape.recurrent_blocks
             for index, block in enumerate(blocks):
                 kv[block] = recurrent_block(entries[position - 1], index, size)

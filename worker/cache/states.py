@@ -9,7 +9,14 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from warmfleet.worker.cache.attachments import HIDDEN, STATE, Attachments, BlockIds, SavedState, Turn
+from warmfleet.worker.cache.attachments import (
+    HIDDEN,
+    STATE,
+    Attachments,
+    BlockIds,
+    SavedState,
+    Turn,
+)
 from warmfleet.worker.cache.order import AWAITED
 from warmfleet.worker.cache.prefix import Lease, Match, PrefixCache
 from warmfleet.worker.cache.tree import Parent
@@ -90,7 +97,10 @@ class StateCache:
 
     def begin_save(self, lease: Lease, position: int) -> PendingSave:
         """Hold blocks for the state at a position of the span that is being planned."""
-        fresh, rows = self._pool.allocate_many(self.save_cost(position)), self._rows(lease, position)
+        fresh, rows = (
+            self._pool.allocate_many(self.save_cost(position)),
+            self._rows(lease, position),
+        )
         self._pool.share(rows)
         recurrent = fresh[len(fresh) - self.shape.recurrent_blocks :]
         return PendingSave(Save(position, recurrent), fresh + rows)

@@ -34,14 +34,17 @@ class Marks:
         last = len(request.tokens) - 1
         sent = sorted({mark for mark in request.marks if 0 < mark <= last + 1})
         self.turn = Turn(sent[-1] if sent else last)
+        self.retained = self.turn.end  # The state that retention keeps, if there is any.
+        if (asked := request.retain_tokens) is not None and asked < self.retained:
+            self.retained = next((at for at in sent if asked <= at <= asked + NEAR_TOKENS), asked)
         self.purposes: dict[int, Purpose] = {}
         if request.cache_prompt:
             self.purposes[last] = "spare" if sent else "turn"
             for mark in sent:
                 is_near = num_cached and 0 < mark - num_cached <= NEAR_TOKENS and mark != sent[-1]
                 self.purposes[num_cached if is_near else mark] = "turn"
-            if request.retain_s and request.retain_tokens:
-                self.purposes[min(request.retain_tokens, last)] = "turn"
+            if request.retain_s:
+                self.purposes[self.retained] = "turn"
         if len(request.choices) > 1:
             self.purposes[last + 1] = "turn"
 

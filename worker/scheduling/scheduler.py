@@ -121,10 +121,7 @@ class Scheduler:
         if self.states:
             self.states.leave(seq, kind)
         if request.retain_s > 0 and request.cache_prompt and seq.lease.epoch == self.cache.epoch:
-            stop = len(request.tokens)
-            if request.retain_tokens is not None:
-                stop = min(stop, request.retain_tokens)
-            (self.states or self.cache).retain(request.root, request.tokens, stop, request.retain_s)
+            self._retain(seq)
         self.cache.release(seq.lease, kind)
         if seq.lease.num_shared:
             pool = self.cache.pool
@@ -181,6 +178,15 @@ class Scheduler:
                 self._plan_prefill(schedule, seq)
         self._admit(schedule)
         return schedule
+
+    def _retain(self, seq: Seq) -> None:
+        if self.states:
+            return self.states.retain(seq)
+        request = seq.group.request
+        stop = len(request.tokens)
+        if request.retain_tokens is not None:
+            stop = min(stop, request.retain_tokens)
+        self.cache.retain(request.root, request.tokens, stop, request.retain_s)
 
     def _wake_ready(self) -> None:
         unready, self._unready = self._unready, []

@@ -20,14 +20,15 @@ from warmfleet.worker.step import Save
 class StatePlanner:
     def __init__(self, config: SchedulerConfig, cache: PrefixCache, states: StateCache) -> None:
         self._config, self._cache, self._pool, self._states = config, cache, cache.pool, states
-        self.retain = states.retain
 
     # Memory.
 
     def admission_cost(self, num_cached: int, length: int) -> int:
         """Count a sequence's own state at its largest, and one more that it resumes or saves."""
         states, config = self._states, self._config
-        rows = states.window_blocks(num_cached // config.block_size, length, config.max_batch_tokens)
+        rows = states.window_blocks(
+            num_cached // config.block_size, length, config.max_batch_tokens
+        )
         return states.shape.recurrent_blocks + rows + states.most_blocks(length)
 
     def owed(self, seq: Seq, length: int) -> int:
@@ -110,6 +111,10 @@ class StatePlanner:
                 marks.saved(state, "spare" if has_no_answer else "turn")
         marks.release(kind)
 
+    def retain(self, seq: Seq) -> None:
+        request = seq.group.request
+        self._states.retain(request.root, request.tokens, _marks(seq).retained, request.retain_s)
+
     def promise(self, leader: Seq, seq: Seq, num_shared_blocks: int, match: Match) -> int:
         """Have a leader save a state for a sequence that shares its prompt's start.
 
@@ -118,11 +123,16 @@ class StatePlanner:
         ours, theirs, marks = seq.tokens.prompt, leader.tokens.prompt, _marks(leader)
         codec, start = self._cache.codec, num_shared_blocks * self._config.block_size
         stop = min(start + self._config.block_size, len(ours), len(theirs))
-        shared = start + codec.common(codec.pack(ours, start, stop), codec.pack(theirs, start, stop))
+        shared = start + codec.common(
+            codec.pack(ours, start, stop), codec.pack(theirs, start, stop)
+        )
         shared = min(shared, len(seq.tokens) - 1)
         if shared > max(leader.num_launched, match.num_tokens):
             marks.add_fork(shared, match.num_tokens)
-        coming = [*(it.save.position for it in leader.saves), *marks.within(leader.num_launched, shared)]
+        coming = [
+            *(it.save.position for it in leader.saves),
+            *marks.within(leader.num_launched, shared),
+        ]
         return max((at for at in coming if match.num_tokens < at <= shared), default=0)
 
     def _mark(self, seq: Seq, match: Match) -> Marks:

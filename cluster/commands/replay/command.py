@@ -39,6 +39,14 @@ def replay(
         str, Option(metavar="N", help="Each worker's device cache." + _SWEPT)
     ] = str(Setup.cache_tokens),
     host_cache_tokens: Annotated[int, Option(min=0, help="Each worker's host cache.")] = 0,
+    state_tokens: Annotated[
+        int,
+        Option(
+            min=0,
+            max=MAX_TOKENS,
+            help="For a model with recurrent or window layers: one state's size, in tokens of KV.",
+        ),
+    ] = 0,
     max_model_len: Annotated[int | None, Option(min=1, help="Default: the cache's size.")] = None,
     max_batch_tokens: Annotated[
         int, Option(min=1, help="The most tokens in one step.")
@@ -109,6 +117,7 @@ def replay(
             serial=serial,
             scheduler=scheduler,
             cost=cost,
+            state_tokens=state_tokens,
         )
         for rule, num_workers, num_tokens in _grid(routing, workers, cache_tokens)
     ]
@@ -171,6 +180,9 @@ def _check_sizes(setup: Setup, trace: Trace) -> None:
     size = trace.block_size
     if setup.cache_tokens < size:
         raise _bad("--cache-tokens", f"{setup.cache_tokens} is less than one block of {size}")
+    least = 2 * (-(-setup.state_tokens // size) + 1) * size
+    if setup.state_tokens and setup.cache_tokens < least:
+        raise _bad("--cache-tokens", f"a request's state and a saved one need at least {least}")
     if setup.workers * (setup.cache_tokens + setup.host_cache_tokens) > MAX_FLEET_BLOCKS * size:
         raise _bad(
             "--cache-tokens",

@@ -38,3 +38,4 @@ class Setup:
     serial: bool = False  # A request has no output, and waits for the one before it to end.
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     cost: CostModel = CostModel()
+    state_tokens: int = 0  # A state's size, as so many tokens of KV. 0 is a model without states.

@@ -21,10 +21,12 @@ from warmfleet.cluster.commands.replay.setup import Setup
 from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest
 from warmfleet.cluster.commands.replay.worker import (
     ROOT,
+    IdTokens,
     VirtualRunner,
     build_engine,
     cache_answer,
     engine_request,
+    take_prefix,
 )
 from warmfleet.cluster.link.messages import LinkMessage, Process, Status, Submit, Welcome
 from warmfleet.cluster.router_side.dispatcher import Dispatcher
@@ -76,7 +78,7 @@ class Node:
         self.engine = build_engine(setup, self.runner, block_size)
         self.board = Switchboard()
         self.publisher = IndexPublisher(worker_id)
-        self.inbox: list[tuple[Request, range]] = []  # With the blocks that a peer has sent.
+        self.inbox: list[tuple[Request, range | None]] = []  # With the blocks that a peer has sent.
         self.traced: dict[int, TraceRequest] = {}  # Its open requests.
         self.is_awake = False
         self.coast: Coast | None = None
@@ -119,7 +121,9 @@ class Simulator:
         heappush(self._agenda, (max(time_s, self._now_s), next(self._order), action, arguments))
 
     def _link(self, node: Node) -> None:
-        welcome = Welcome(Process(node.id, 0, ""), "", node.engine.capacity)
+        welcome = Welcome(
+            Process(node.id, 0, ""), "", node.engine.capacity, node.engine.state_blocks
+        )
         for dispatcher in self._dispatchers:
             self._link_router(node, welcome, dispatcher)
         status = Status(routers=[router.process for router in node.board.routers])
@@ -150,7 +154,7 @@ class Simulator:
         request = engine_request(number, traced, self._trace.block_size)
         self._traced[request.tokens] = traced
         dispatcher = self._dispatchers[number % len(self._dispatchers)]
-        job = Job(str(number), request.tokens, request.sampling)
+        job = Job(str(number), request.tokens, request.sampling, marks=request.marks)
         flight = Flight(job, ROOT, request.hashes, dispatcher)
         flight.on_news = partial(self._read, SimulatedFlight(number, flight))
         dispatcher.submit(flight)
@@ -189,16 +193,21 @@ class Simulator:
         request = node.board.open(router, message.request)
         node.traced[request.id] = self._traced[request.tokens]
         if message.holder is None:
-            return self._hand_over(node, request, range(0))
+            return self._hand_over(node, request, None)
+        size, holder = self._trace.block_size, self.nodes[message.holder[0]].engine
         prompt = ROOT, request.tokens, request.hashes
-        stop = min(self.nodes[message.holder[0]].engine.cached_blocks(*prompt), message.pull_blocks)
+        stop = min(holder.cached_blocks(*prompt), message.pull_blocks)
+        if holder.state_blocks:
+            stop = (
+                holder.resumable_tokens(ROOT, IdTokens(request.hashes, stop * size, size)) // size
+            )
         pulled = range(node.engine.cached_blocks(*prompt), stop)
-        seconds = len(pulled) * self._trace.block_size / self._cost.pull_tokens_per_s
+        seconds = (len(pulled) * size + self._setup.state_tokens) / self._cost.pull_tokens_per_s
         node.link_free_s = max(node.link_free_s, self._now_s) + seconds
         done_s = node.link_free_s + self._cost.pull_latency_s
         self._at(done_s, self._hand_over, node, request, pulled)
 
-    def _hand_over(self, node: Node, request: Request, pulled: range) -> None:
+    def _hand_over(self, node: Node, request: Request, pulled: range | None) -> None:
         node.inbox.append((request, pulled))
         if node.coast:
             start_s, step_s, num_steps, _ = node.coast
@@ -212,10 +221,8 @@ class Simulator:
     def _start_step(self, node: Node) -> None:
         inbox, node.inbox = node.inbox, []
         for request, pulled in inbox:
-            if pulled:
-                node.engine.import_blocks(
-                    ROOT, request.tokens, request.hashes, pulled.start, len(pulled), b"", request.id
-                )
+            if pulled is not None and pulled.stop:
+                take_prefix(node.engine, request.hashes[: pulled.stop], pulled.start, request.id)
             node.engine.submit(request)
         progress = node.engine.step(self._now_s)
         seconds, num_decoded = node.runner.take_work()

@@ -11,6 +11,7 @@ MAX_TRACE_CHARS = 512 * 2**20
 MAX_LINE_CHARS = 8 * 2**20
 MAX_TOKENS = 2**22  # In one prompt, one output or one block.
 MAX_TIMESTAMP_MS = 10**13
+MAX_MARKS = 64
 
 
 class TraceError(ValueError):
@@ -24,6 +25,7 @@ class TraceRequest(NamedTuple):
     ids: list[int]  # One for each block of the prompt, a partial last block included.
     output_ids: Sequence[int] = ()  # The whole blocks after those.
     has_answer: bool = False  # Whether ids cover the answer too, as in a recording.
+    marks: Sequence[int] = ()  # Where the router asked for states, if that was recorded.
 
 
 class Trace(NamedTuple):
@@ -110,7 +112,17 @@ def _request(
         parent = prefixes.setdefault((parent, block), len(prefixes))
         numbered.append(parent)
     ids, output_ids = numbered[:num_blocks], numbered[num_blocks:]
-    return TraceRequest(time_s, num_prompt_tokens, num_output_tokens, ids, output_ids, has_answer)
+    marks = _marks(record, num_prompt_tokens)
+    lengths = num_prompt_tokens, num_output_tokens
+    return TraceRequest(time_s, *lengths, ids, output_ids, has_answer, marks)
+
+
+def _marks(record: dict[str, Any], num_prompt_tokens: int) -> Sequence[int]:
+    marks = record.get("marks") or ()
+    is_list = isinstance(marks, list | tuple) and len(marks) <= MAX_MARKS
+    if not is_list or not all(type(at) is int and 0 <= at <= num_prompt_tokens for at in marks):
+        raise ValueError(f"marks must list at most {MAX_MARKS} positions within the prompt")
+    return marks
 
 
 def _field(record: dict[str, Any], name: str) -> Any:

@@ -10,7 +10,7 @@ from warmfleet.cluster.commands.replay.trace import TraceRequest
 from warmfleet.worker.cache.codec import RunCodec
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Request, Sampling
-from warmfleet.worker.step import Drawn, Place, Step, StepResult
+from warmfleet.worker.step import Drawn, Place, StateShape, Step, StepResult
 
 ROOT = b"trace"
 
@@ -34,6 +34,7 @@ class VirtualRunner:
     def __init__(self, setup: Setup, block_size: int) -> None:
         self.num_blocks = setup.cache_tokens // block_size
         self.num_host_blocks = setup.host_cache_tokens // block_size
+        self.state_shape = StateShape(-(-setup.state_tokens // block_size))
         self._cost: CostModel = setup.cost
         self._block_size = block_size
         self._num_draws = 0
@@ -87,7 +88,20 @@ def build_engine(setup: Setup, runner: VirtualRunner, block_size: int) -> Engine
 def engine_request(request_id: int, traced: TraceRequest, block_size: int) -> Request:
     tokens = IdTokens(traced.ids, traced.num_prompt_tokens, block_size)
     hashes = traced.ids[: traced.num_prompt_tokens // block_size]
-    return Request(request_id, ROOT, tokens, hashes, Sampling(traced.num_output_tokens))
+    # Ids tell only that whole blocks are equal, so a state serves only at the end of one.
+    marks = [mark - mark % block_size for mark in traced.marks or [traced.num_prompt_tokens]]
+    sampling = Sampling(traced.num_output_tokens)
+    return Request(request_id, ROOT, tokens, hashes, sampling, marks=marks)
+
+
+def take_prefix(engine: Engine, ids: Sequence[int], first: int, request_id: int | None) -> None:
+    """Give the cache these whole blocks from `first` on, and the state after them, if any."""
+    size = engine.capacity.block_size
+    tokens = IdTokens(ids, len(ids) * size, size)
+    if len(ids) > first:
+        engine.import_blocks(ROOT, tokens, ids, first, len(ids) - first, b"", request_id)
+    if engine.state_blocks and not engine.import_state(ROOT, tokens, ids, b"", request_id):
+        engine.drop_stateless(ROOT, tokens, first)
 
 
 def cache_answer(engine: Engine, traced: TraceRequest) -> None:
@@ -97,5 +111,4 @@ def cache_answer(engine: Engine, traced: TraceRequest) -> None:
     del ids[(traced.num_prompt_tokens + traced.num_output_tokens) // size :]
     first = traced.num_prompt_tokens // size
     if traced.has_answer and len(ids) > first:
-        tokens = IdTokens(ids, len(ids) * size, size)
-        engine.import_blocks(ROOT, tokens, ids, first, len(ids) - first, b"", None)
+        take_prefix(engine, ids, first, None)

@@ -22,7 +22,7 @@ from warmfleet.router.api.dialects.toolbox import (
 from warmfleet.router.api.events import Answer, Event, ScoredToken, ToolCall, join_events
 from warmfleet.router.api.http import Call, Route
 from warmfleet.router.api.omissions import Omissions
-from warmfleet.router.api.query import Chat, Fields, Query, TemplateFields
+from warmfleet.router.api.query import Breakpoint, Chat, Fields, Query, TemplateFields
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.pieces import CallArguments, CallStart
 from warmfleet.router.text.tools import Tools
@@ -70,9 +70,11 @@ class Message(Fields):
         return omissions.attachment(kind, self.role, param)
 
     @property
-    def has_breakpoint(self) -> bool:
+    def marked_texts(self) -> list[str]:
+        """The text of each part that has a breakpoint."""
         parts = self.content if isinstance(self.content, list) else ()
-        return any(p.get("prompt_cache_breakpoint") or p.get("cache_control") for p in parts)
+        marked = (p for p in parts if p.get("prompt_cache_breakpoint") or p.get("cache_control"))
+        return [text if isinstance(text := part.get("text"), str) else "" for part in marked]
 
 
 def _as_function_call(call: dict[str, Any]) -> dict[str, Any]:
@@ -255,14 +257,15 @@ async def complete_chat(call: Call, body: ChatBody) -> None:
     """Answer a conversation, through the model's chat template."""
     if body.top_logprobs and not body.logprobs:
         raise Refusal(400, "`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
-    marked = [count for count, message in enumerate(body.messages, 1) if message.has_breakpoint]
+    marked = [Breakpoint(i, text) for i, it in enumerate(body.messages) for text in it.marked_texts]
     query = Query(
         await call.translate(body.chat),
         body,
         structure=body.structure(),
         logprobs=body.top_logprobs if body.logprobs else None,
         retain_s=body.retain_s or (BREAKPOINT_S if marked else 0.0),
-        retain_messages=max(marked, default=None),
+        retain_messages=marked[-1].message + 1 if marked else None,
+        breakpoints=marked,
     )
     await call.answer(query, ChatWriter(call, body, body.logprobs))
 

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from warmfleet.router.api import limits
 from warmfleet.router.api.dialects.toolbox import Toolbox
 from warmfleet.router.api.omissions import Omissions
-from warmfleet.router.api.query import Chat, Options, Query
+from warmfleet.router.api.query import Breakpoint, Chat, Options, Query
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.grammar import Structure
 
@@ -19,6 +19,7 @@ class Transcript:
         self.omissions = Omissions()
         self._retain_s = 0.0
         self._retain_messages: int | None = None
+        self._breakpoints: list[Breakpoint] = []
         self._turns: list[tuple[dict[str, Any], dict[str, list[str]]]] = []  # Fields, and texts.
 
     @property
@@ -49,6 +50,9 @@ class Transcript:
         """Mark all so far for retention. The last mark sets how much, and the longest how long."""
         self._retain_s = max(self._retain_s, seconds)
         self._retain_messages = max(len(self._turns), 1)
+        if self._turns:
+            blocks = self._turns[-1][1].get("content") or [""]
+            self._breakpoints.append(Breakpoint(len(self._turns) - 1, blocks[-1]))
 
     def messages(self) -> list[dict[str, Any]]:
         return [
@@ -61,6 +65,7 @@ class Transcript:
         if options.retain_s or (retained and retained >= len(chat.messages)):
             retained = None  # The whole prompt.
         retention: dict[str, Any] = {"retain_s": self._retain_s, "retain_messages": retained}
+        retention["breakpoints"] = self._breakpoints
         # Agents ask for the longest answer that they can take, whatever their prompt's length.
         return Query(chat, options, structure, fits_max_tokens=True, **retention)
 
