@@ -12,11 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warmfleet.kernels.interface import (
+    SILU,
+    Activation,
     Attention,
     Definition,
     MatrixRole,
     Norm,
     Projection,
+    Recurrence,
     Routing,
 )
 
@@ -32,12 +35,14 @@ class EagerKernels(ABC):
             weight = weight.float()
         return Projection(weight, None if bias is None else bias.to(weight.dtype))
 
-    def experts(self, weights: Iterable[Tensor], count: int, role: MatrixRole) -> Tensor:
+    def experts(
+        self, weights: Iterable[Tensor], count: int, role: MatrixRole, biases: Tensor | None = None
+    ) -> Projection:
         for index, weight in enumerate(weights):
             if index == 0:
                 stacked = weight.new_empty(count, *weight.shape)
             stacked[index] = weight
-        return stacked
+        return Projection(stacked, biases)
 
     def build(self, definition: Definition) -> "EagerModel":
         return EagerModel(definition, self)
@@ -46,10 +51,28 @@ class EagerKernels(ABC):
     def norm(self, x: Tensor, norm: Norm) -> Tensor: ...
 
     @abstractmethod
-    def gate(
+    def norm_add(self, residual: Tensor, x: Tensor, norm: Norm, scale: float) -> Tensor: ...
+
+    @abstractmethod
+    def activate(
         self,
-        gate_up: Tensor,  # [tokens, 2 * width]: the gate's half, then the other
-    ) -> Tensor:  # [tokens, width]: silu(gate) * up
+        gate: Tensor,  # [tokens, width or 1]; its rows may be apart, and those of `x` too
+        x: Tensor,  # [tokens, width]
+        activation: Activation,
+    ) -> Tensor: ...
+
+    def gate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return self.activate(gate, up, activation)
+
+    @abstractmethod
+    def recur(
+        self,
+        inputs: Tensor,  # [tokens, channels + values + 2 * value_heads]
+        recurrence: Recurrence,
+        kv: Tensor,
+        plan: Any,
+    ) -> Tensor:  # [tokens, values]
         ...
 
     @abstractmethod
@@ -70,6 +93,7 @@ class EagerKernels(ABC):
         layer: int,
         plan: Any,
         scale: float | None = None,  # None is head_dim ** -0.5
+        sinks: Tensor | None = None,
     ) -> Tensor:  # [tokens, heads * head_dim]
         ...
 
@@ -86,7 +110,8 @@ class EagerKernels(ABC):
         self,
         x: Tensor,  # [tokens, hidden]
         routes: Any,
-        experts: Tensor,  # [experts, 2 * width, hidden]
+        experts: Projection,  # [experts, 2 * width, hidden]
+        activation: Activation = SILU,
     ) -> Tensor:  # [tokens, top_k, width]
         ...
 
@@ -96,7 +121,7 @@ class EagerKernels(ABC):
         residual: Tensor,  # [tokens, hidden]; it is added to in place, and returned
         x: Tensor,  # [tokens, top_k, width]
         routes: Any,
-        experts: Tensor,  # [experts, hidden, width]
+        experts: Projection,  # [experts, hidden, width]
         scale: float,
     ) -> Tensor: ...
 
@@ -131,11 +156,23 @@ class EagerOperations(NamedTuple):
     def norm(self, residual: Tensor, norm: Norm) -> Tensor:
         return self.kernels.norm(residual, norm)
 
+    def norm_add(self, residual: Tensor, x: Tensor, norm: Norm, scale: float = 1.0) -> Tensor:
+        return self.kernels.norm_add(residual, x, norm, scale)
+
+    def zeros(self, residual: Tensor) -> Tensor:
+        return torch.zeros_like(residual)
+
+    def copy(self, residual: Tensor) -> Tensor:
+        return residual.clone()
+
+    def activate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        return self.kernels.activate(gate, x, activation)
+
     def project(self, x: Tensor, matrix: Projection) -> Tensor:
         return F.linear(x, *matrix)
 
-    def project_gate(self, x: Tensor, matrix: Projection) -> Tensor:
-        return self.kernels.gate(F.linear(x, *matrix))
+    def project_gate(self, x: Tensor, matrix: Projection, activation: Activation = SILU) -> Tensor:
+        return self.kernels.gate(F.linear(x, *matrix), activation)
 
     def project_add(
         self, residual: Tensor, x: Tensor, matrix: Projection, scale: float = 1.0
@@ -145,8 +182,14 @@ class EagerOperations(NamedTuple):
         return residual.addmm_(x, matrix.weight.T, alpha=scale)
 
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
-        queries = self.kernels.rotate_and_store(qkv, attention, self.kv, self.plan)
-        return self.kernels.attend(queries, self.kv, attention.layer, self.plan, attention.scale)
+        kv, plan = self.kv, self.plan.window if attention.window else self.plan
+        queries = self.kernels.rotate_and_store(qkv, attention, kv, plan)
+        return self.kernels.attend(
+            queries, kv, attention.layer, plan, attention.scale, attention.sinks
+        )
+
+    def recur(self, inputs: Tensor, recurrence: Recurrence) -> Tensor:
+        return self.kernels.recur(inputs, recurrence, self.kv, self.plan)
 
     def pick(self, x: Tensor) -> Tensor:
         return x if self.rows is None else x[self.rows]
@@ -154,11 +197,13 @@ class EagerOperations(NamedTuple):
     def route(self, x: Tensor, router: Projection, routing: Routing) -> Any:
         return self.kernels.route(F.linear(x.float(), *router), routing, self.plan)
 
-    def experts_gate(self, x: Tensor, routes: Any, experts: Tensor) -> Tensor:
-        return self.kernels.experts_gate(x, routes, experts)
+    def experts_gate(
+        self, x: Tensor, routes: Any, experts: Projection, activation: Activation = SILU
+    ) -> Tensor:
+        return self.kernels.experts_gate(x, routes, experts, activation)
 
     def experts_add(
-        self, residual: Tensor, x: Tensor, routes: Any, experts: Tensor, scale: float = 1.0
+        self, residual: Tensor, x: Tensor, routes: Any, experts: Projection, scale: float = 1.0
     ) -> Tensor:
         return self.kernels.experts_add(residual, x, routes, experts, scale)
 

@@ -6,8 +6,10 @@ calls once, at loading, and records them. `reference` is the specification of ea
 
 The KV pool is [blocks, layers, 2, kv_heads, block_size, head_dim], so that a block travels as one
 piece. A back end may order one layer's part of a block as it likes, and names that in `layout`.
+Windows and recurrent states lie in blocks of the same pool, as the module `layout` describes.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -27,17 +29,78 @@ Matrix = Any  # Weights, in the form in which the back end multiplies by them
 MatrixRole = Literal["plain", "gated", "router"]
 
 
+class Heads(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+
+class DeltaHeads(NamedTuple):
+    """The shape of a gated DeltaNet layer. Neighbouring value heads share a key head."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # The tokens that the convolution sees
+
+    @property
+    def values(self) -> int:
+        return self.num_value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """The queries, keys and values of all heads, which pass through the convolution."""
+        return 2 * self.num_key_heads * self.key_dim + self.values
+
+    @property
+    def num_units(self) -> int:
+        """A unit is one head's query, key or value."""
+        return 2 * self.num_key_heads + self.num_value_heads
+
+    @property
+    def width(self) -> int:
+        """What a unit is padded to in a state."""
+        return max(32, 1 << (max(self.key_dim, self.value_dim) - 1).bit_length())
+
+    @property
+    def squares_per_layer(self) -> int:
+        return self.num_value_heads + math.ceil(self.num_units * (self.taps - 1) / self.width)
+
+
+class WindowRows(NamedTuple):
+    size: int
+    heads: Heads
+    # [requests, max_rows, row_blocks]. A request's first row is the first that its `start` sees.
+    block_ids: NDArray[np.int32]
+
+
+class RecurrentStates(NamedTuple):
+    block_ids: NDArray[np.int32]  # [requests + saves, blocks]: each one's state, then the saves'
+    saves: NDArray[np.int32]  # [saves, 2], sorted: a request, and the position after which to save
+
+
 class Batch(NamedTuple):
     """Where a step's tokens lie, on the host. Requests are packed end to end."""
 
     spans: NDArray[np.int32]  # [requests, 2]: each request's [start, stop) positions
     block_ids: NDArray[np.int32]  # [requests, max_blocks]; entries past a request's end are 0
+    window: WindowRows | None = None
+    recurrent: RecurrentStates | None = None
 
 
-class Heads(NamedTuple):
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
+class Activation(NamedTuple):
+    """How a gate g acts on a value u: g * sigmoid(slope * g + cubic * g ** 3) * (u + shift)."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf  # First g is clamped from above, and u from both sides.
+    shift: float = 0.0
+    is_bare: bool = False  # Whether the first factor g is left out
+
+
+SILU, SIGMOID = Activation(), Activation(is_bare=True)
+GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # In its tanh form
 
 
 class Projection(NamedTuple):
@@ -55,7 +118,7 @@ class Norm(NamedTuple):
 class Attention(NamedTuple):
     """One layer's causal attention, from its queries, keys and values to the heads' outputs."""
 
-    layer: int  # Its place in the KV pool
+    layer: int  # Its place among the full layers of the pool, or among the window layers
     heads: Heads
     scale: float  # Multiplies the scores before the softmax
     # [positions, 2, rotary_dim / 2], float32: cosines, then sines. Only the first rotary_dim
@@ -63,6 +126,21 @@ class Attention(NamedTuple):
     rotary: Tensor
     head_norms: tuple[Norm, Norm] | None = None  # For each query and each key, before rotation
     query_scales: Tensor | None = None  # [positions], float32: multiplies a token's queries
+    window: int = 0  # A token sees only so many positions, its own included. 0 is all of them.
+    sinks: Tensor | None = None  # [heads], float32: a score that joins each softmax, with no value
+    norms_values: bool = False  # As the keys are normed, but with no weight
+    stores: bool = True  # If not, it is given only queries, and reads what another layer stored.
+
+
+class Recurrence(NamedTuple):
+    """One layer's gated DeltaNet. `reference.delta_rule` has its equations."""
+
+    layer: int  # Its place in a recurrent state
+    heads: DeltaHeads
+    convolution: Tensor  # [channels, taps], float32. The last tap is the token's own.
+    decay_rates: Tensor  # [value_heads], float32
+    decay_biases: Tensor  # [value_heads], float32
+    norm: Norm  # Of each head's output, before its gate
 
 
 class Routing(NamedTuple):
@@ -78,6 +156,7 @@ class Routing(NamedTuple):
     # experts can be chosen.
     num_groups: int = 1
     top_groups: int = 1
+    expert_scales: Tensor | None = None  # [experts], float32: multiplies each one's weight
 
 
 class Operations(Protocol):
@@ -88,11 +167,23 @@ class Operations(Protocol):
 
     def norm(self, residual: Value, norm: Norm) -> Value: ...
 
+    def norm_add(self, residual: Value, x: Value, norm: Norm, scale: float = 1.0) -> Value:
+        """scale * (residual + norm(x)), of a projection or a residual. It may overwrite the first."""
+
+    def zeros(self, residual: Value) -> Value:
+        """A second residual stream of the same shape."""
+
+    def copy(self, residual: Value) -> Value:
+        """The stream as it stands, for where a norm's result would go."""
+
+    def activate(self, gate: Value, x: Value, activation: Activation) -> Value:
+        """Let a projection act on `x`, element by element. One of width 1 acts on a whole row."""
+
     def project(self, x: Value, matrix: Matrix) -> Value:
         """x @ weight.T + bias"""
 
-    def project_gate(self, x: Value, matrix: Matrix) -> Value:
-        """silu(gate) * up, where gate and up are the halves of a gated matrix's projection."""
+    def project_gate(self, x: Value, matrix: Matrix, activation: Activation = SILU) -> Value:
+        """`activate`, of the two halves of a gated matrix's projection."""
 
     def project_add(self, residual: Value, x: Value, matrix: Matrix, scale: float = 1.0) -> Value:
         """residual + scale * project(x, matrix). It may overwrite `residual`."""
@@ -103,12 +194,21 @@ class Operations(Protocol):
         A row of `qkv` is the queries, then the keys, then the values.
         """
 
+    def recur(self, inputs: Value, recurrence: Recurrence) -> Value:
+        """Take each request's state through its tokens, and write the states that it saves.
+
+        A row of `inputs` is the queries, keys and values, the gates of the outputs, and for each
+        value head first how strongly it writes and then how fast it decays.
+        """
+
     def pick(self, x: Value) -> Value:
-        """Keep only the rows whose output the caller wants. No attention may follow."""
+        """Keep only the rows whose output the caller wants. No mixing of tokens may follow."""
 
     def route(self, x: Value, router: Matrix, routing: Routing) -> Routes: ...
 
-    def experts_gate(self, x: Value, routes: Routes, experts: Matrix) -> Value:
+    def experts_gate(
+        self, x: Value, routes: Routes, experts: Matrix, activation: Activation = SILU
+    ) -> Value:
         """`project_gate` of each token by each of its experts: top_k rows for a token."""
 
     def experts_add(
@@ -142,7 +242,9 @@ class MatrixMaker(Protocol):
 
     def matrix(self, projection: Projection, role: MatrixRole) -> Matrix: ...
 
-    def experts(self, weights: Iterable[Tensor], count: int, role: MatrixRole) -> Matrix:
+    def experts(
+        self, weights: Iterable[Tensor], count: int, role: MatrixRole, biases: Tensor | None = None
+    ) -> Matrix:
         """Take `count` matrices of one shape. Each is read from disk when it is reached."""
 
 
@@ -154,4 +256,4 @@ class Kernels(MatrixMaker, Protocol):
     def build(self, definition: Definition) -> Model: ...
 
     def plan(self, batch: Batch, heads: Heads, block_size: int) -> Any:
-        """Work out, once a step, what attention needs in every layer."""
+        """Work out, once a step, what attention and recurrence need in every layer."""

@@ -3,26 +3,48 @@
 Arithmetic is in float32, and a result is rounded once, to the type of its input.
 """
 
+import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from warmfleet.kernels.eager import EagerKernels
-from warmfleet.kernels.interface import Attention, Batch, Heads, Norm, Routing
+from warmfleet.kernels.interface import (
+    SILU,
+    Activation,
+    Attention,
+    Batch,
+    Heads,
+    Norm,
+    Projection,
+    Recurrence,
+    RecurrentStates,
+    Routing,
+)
+from warmfleet.kernels.layout import lines_per_block, planes_per_block, window_origins
 
 
 class RequestSlots(NamedTuple):
+    """Where a request's positions lie, from the first that is kept to its `stop`."""
+
     rows: slice  # Its tokens among the step's
     start: int
-    block_ids: Tensor  # [stop]: the block of each of its positions
-    offsets: Tensor  # [stop]: and the place within that block
+    block_ids: Tensor  # [positions], or in a window [positions, row_blocks]
+    offsets: Tensor  # [positions]: the place within a block
+    positions: Tensor
 
 
 class ReferencePlan(NamedTuple):
     heads: Heads
     requests: list[RequestSlots]
+    window_size: int = 0  # Only in the window layers' plan
+    window: "ReferencePlan | None" = None
+    recurrent: RecurrentStates | None = None
 
 
 class ExpertChoices(NamedTuple):
@@ -32,36 +54,64 @@ class ExpertChoices(NamedTuple):
 
 class ReferenceKernels(EagerKernels):
     def plan(self, batch: Batch, heads: Heads, block_size: int) -> ReferencePlan:
-        requests, row = [], 0
-        for (start, stop), block_ids in zip(batch.spans.tolist(), batch.block_ids, strict=True):
-            positions = torch.arange(stop)
-            blocks = torch.tensor(block_ids, dtype=torch.int64)[positions // block_size]
-            rows = slice(row, row + stop - start)
-            requests.append(RequestSlots(rows, start, blocks, positions % block_size))
-            row = rows.stop
-        return ReferencePlan(heads, requests)
+        def slots(tables: Iterable[NDArray[np.int32]], origins: list[int]) -> list[RequestSlots]:
+            requests, row = [], 0
+            for (start, stop), ids, origin in zip(
+                batch.spans.tolist(), tables, origins, strict=True
+            ):
+                positions, rows = torch.arange(origin, stop), slice(row, row + stop - start)
+                blocks = torch.tensor(ids, dtype=torch.int64)[(positions - origin) // block_size]
+                requests.append(
+                    RequestSlots(rows, start, blocks, positions % block_size, positions)
+                )
+                row = rows.stop
+            return requests
+
+        plan = ReferencePlan(heads, slots(batch.block_ids, [0] * len(batch.spans)))
+        if window := batch.window:
+            requests = slots(window.block_ids, window_origins(batch, block_size).tolist())
+            plan = plan._replace(window=ReferencePlan(window.heads, requests, window.size))
+        return plan._replace(recurrent=batch.recurrent)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return rms_norm(x.float(), *norm).to(x.dtype)
 
+    def norm_add(self, residual: Tensor, x: Tensor, norm: Norm, scale: float) -> Tensor:
+        return residual.copy_(scale * (residual.float() + rms_norm(x.float(), *norm)))
+
+    def activate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
+        slope, cubic, limit, shift, is_bare = activation
+        gate, up = gate.float().clamp(max=limit), x.float().clamp(-limit, limit)
+        opening = torch.sigmoid(gate * (slope + cubic * gate * gate))
+        return ((opening if is_bare else gate * opening) * (up + shift)).to(x.dtype)
+
     def rotate_and_store(
         self, qkv: Tensor, attention: Attention, kv: Tensor, plan: ReferencePlan
     ) -> Tensor:
-        (num_heads, num_kv_heads, head_dim), layer = attention.heads, attention.layer
-        by_head = qkv.float().unflatten(1, (-1, head_dim))
-        queries, keys, values = by_head.split([num_heads, num_kv_heads, num_kv_heads], dim=1)
+        num_heads, num_kv_heads, head_dim = attention.heads
+        by_head, num_stored = (
+            qkv.float().unflatten(1, (-1, head_dim)),
+            num_kv_heads * attention.stores,
+        )
+        queries, keys, values = by_head.split([num_heads, num_stored, num_stored], dim=1)
         if attention.head_norms is not None:
             query_norm, key_norm = attention.head_norms
             queries, keys = rms_norm(queries, *query_norm), rms_norm(keys, *key_norm)
+            if attention.norms_values:
+                values = rms_norm(values, torch.ones_like(key_norm.weight), key_norm.eps)
         rotated = torch.zeros_like(queries)
-        for rows, start, block_ids, offsets in plan.requests:
-            angles = attention.rotary[start : len(offsets)]
-            blocks, places = block_ids[start:], offsets[start:]
-            rotated[rows] = rotate(queries[rows], angles)
+        for request in plan.requests:
+            rows, new = request.rows, request.positions >= request.start
+            positions = request.positions[new].to(kv.device)
+            rotated[rows] = rotate(queries[rows], attention.rotary[positions])
             if attention.query_scales is not None:
-                rotated[rows] *= attention.query_scales[start : len(offsets), None, None]
-            kv[blocks, layer, 0, :, places] = rotate(keys[rows], angles).to(kv.dtype)
-            kv[blocks, layer, 1, :, places] = values[rows].to(kv.dtype)
+                rotated[rows] *= attention.query_scales[positions, None, None]
+            if attention.stores:
+                planes, blocks, places, offsets = _locate(kv, attention.layer, plan, request)
+                both = torch.stack(
+                    [rotate(keys[rows], attention.rotary[positions]), values[rows]], 2
+                )
+                planes[blocks[new], places, :, offsets[new]] = both.to(kv.dtype)
         return rotated.to(qkv.dtype)
 
     def attend(
@@ -71,22 +121,46 @@ class ReferenceKernels(EagerKernels):
         layer: int,
         plan: ReferencePlan,
         scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         num_heads, num_kv_heads, head_dim = plan.heads
         scale = head_dim**-0.5 if scale is None else scale
         output = torch.zeros_like(queries)
-        for rows, start, block_ids, offsets in plan.requests:
-            stored = kv[block_ids, layer, :, :, offsets].float()  # [stop, 2, kv_heads, head_dim]
-            keys, values = stored.repeat_interleave(num_heads // num_kv_heads, dim=2).unbind(1)
-            scores = torch.einsum("qhd,khd->hqk", queries[rows].float(), keys) * scale
-            positions = torch.arange(len(offsets), device=kv.device)
-            scores.masked_fill_(positions > positions[start:, None], -torch.inf)
-            output[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(kv.dtype)
+        for request in plan.requests:
+            planes, blocks, places, offsets = _locate(kv, layer, plan, request)
+            stored = planes[
+                blocks, places, :, offsets
+            ].float()  # [positions, kv_heads, 2, head_dim]
+            keys, values = stored.repeat_interleave(num_heads // num_kv_heads, dim=1).unbind(2)
+            scores = torch.einsum("qhd,khd->hqk", queries[request.rows].float(), keys) * scale
+            positions = request.positions.to(kv.device)
+            ages = positions[positions >= request.start, None] - positions
+            scores.masked_fill_((ages < 0) | (ages >= (plan.window_size or torch.inf)), -torch.inf)
+            total = scores.logsumexp(-1, keepdim=True)
+            if sinks is not None:
+                total = torch.logaddexp(total, sinks[:, None, None])
+            weights = (scores - total).exp()
+            output[request.rows] = torch.einsum("hqk,khd->qhd", weights, values).to(kv.dtype)
         return output.flatten(1)
 
-    def gate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.float().chunk(2, dim=1)
-        return (F.silu(gate) * up).to(gate_up.dtype)
+    def recur(
+        self, inputs: Tensor, recurrence: Recurrence, kv: Tensor, plan: ReferencePlan
+    ) -> Tensor:
+        assert plan.recurrent is not None
+        heads, (block_ids, saves) = recurrence.heads, plan.recurrent
+        states = [_StoredState(kv, ids, recurrence) for ids in block_ids]
+        saved = {
+            tuple(save): states[len(plan.requests) + i] for i, save in enumerate(saves.tolist())
+        }
+        output = inputs.new_zeros(len(inputs), heads.values)
+        for index, (rows, start, *_) in enumerate(plan.requests):
+            state = states[index].read(is_empty=start == 0)
+            for position, row in enumerate(range(rows.start, rows.stop), start + 1):
+                output[row], state = delta_rule(inputs[row].float(), state, recurrence)
+                if (index, position) in saved:
+                    saved[index, position].write(state)
+            states[index].write(state)
+        return output
 
     def route(self, logits: Tensor, routing: Routing, plan: object) -> ExpertChoices:
         scores = logits.softmax(1) if routing.scoring == "softmax" else logits.sigmoid()
@@ -100,25 +174,118 @@ class ReferenceKernels(EagerKernels):
         weights = scores.gather(1, ids)
         if routing.normalize:
             weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        if routing.expert_scales is not None:
+            weights = weights * routing.expert_scales[ids]
         return ExpertChoices(ids, weights * routing.scale)
 
-    def experts_gate(self, x: Tensor, routes: ExpertChoices, experts: Tensor) -> Tensor:
-        gated = x.new_zeros(*routes.ids.shape, experts.shape[1] // 2)
+    def experts_gate(
+        self, x: Tensor, routes: ExpertChoices, experts: Projection, activation: Activation = SILU
+    ) -> Tensor:
+        gated = x.new_zeros(*routes.ids.shape, experts.weight.shape[1] // 2)
         for expert in routes.ids.unique():
             tokens, slots = torch.where(routes.ids == expert)
-            gate_up = F.linear(x[tokens].float(), experts[expert].float())
-            gated[tokens, slots] = self.gate(gate_up).to(x.dtype)
+            gate_up = _by_expert(x[tokens], experts, expert)
+            gated[tokens, slots] = self.gate(gate_up, activation).to(x.dtype)
         return gated
 
     def experts_add(
-        self, residual: Tensor, x: Tensor, routes: ExpertChoices, experts: Tensor, scale: float
+        self, residual: Tensor, x: Tensor, routes: ExpertChoices, experts: Projection, scale: float
     ) -> Tensor:
         update = torch.zeros_like(residual, dtype=torch.float32)
         for expert in routes.ids.unique():
             tokens, slots = torch.where(routes.ids == expert)
-            output = F.linear(x[tokens, slots].float(), experts[expert].float())
+            output = _by_expert(x[tokens, slots], experts, expert)
             update[tokens] += routes.weights[tokens, slots, None] * output
         return residual.copy_(residual.float() + scale * update)
+
+
+class DeltaState(NamedTuple):
+    matrices: Tensor  # [value_heads, key_dim, value_dim]
+    history: Tensor  # [channels, taps - 1]: the convolution's last inputs
+
+
+def delta_rule(row: Tensor, state: DeltaState, recurrence: Recurrence) -> tuple[Tensor, DeltaState]:
+    """One token of a gated DeltaNet.
+
+    Each head's matrix maps keys to values. It fades, is corrected towards this token's value at
+    this token's key, and is then read with the query.
+    """
+    heads = recurrence.heads
+    num_keys, group = (
+        heads.num_key_heads * heads.key_dim,
+        heads.num_value_heads // heads.num_key_heads,
+    )
+    channels, gates, writes, decays = row.split(
+        [heads.channels, heads.values, *[heads.num_value_heads] * 2]
+    )
+    seen = torch.cat([state.history, channels[:, None]], dim=1)
+    mixed = F.silu((seen * recurrence.convolution).sum(1))
+    query, key = (
+        (it * torch.rsqrt(it.square().sum(1, keepdim=True) + 1e-6)).repeat_interleave(group, dim=0)
+        for it in mixed[: 2 * num_keys].view(2, -1, heads.key_dim)
+    )
+    value = mixed[2 * num_keys :].view(-1, heads.value_dim)
+
+    fade = torch.exp(-recurrence.decay_rates * F.softplus(decays + recurrence.decay_biases))
+    matrices = state.matrices * fade[:, None, None]
+    error = value - torch.einsum("hk,hkv->hv", key, matrices)
+    matrices = matrices + torch.einsum("hk,hv->hkv", key, writes.sigmoid()[:, None] * error)
+    read = torch.einsum("hk,hkv->hv", query * heads.key_dim**-0.5, matrices)
+    output = rms_norm(read, *recurrence.norm).flatten() * F.silu(gates)
+    return output, DeltaState(matrices, seen[:, 1:])
+
+
+class _StoredState:
+    """One layer's part of a recurrent state in the pool."""
+
+    def __init__(self, kv: Tensor, block_ids: NDArray[np.int32], recurrence: Recurrence) -> None:
+        self._heads = heads = recurrence.heads
+        per_block, width = lines_per_block(kv, heads), heads.width
+        floats = kv.flatten(1).view(torch.float32)
+        self._lines = floats[:, : per_block * width].unflatten(1, (-1, width))
+        first = recurrence.layer * heads.squares_per_layer * width
+        self._num_square_lines = heads.num_value_heads * width
+        index = first + torch.arange(self._num_square_lines + heads.num_units * (heads.taps - 1))
+        self._places = torch.tensor(block_ids).long()[index // per_block], index % per_block
+        dims = [heads.key_dim] * 2 * heads.num_key_heads + [heads.value_dim] * heads.num_value_heads
+        self._is_channel = torch.arange(width) < torch.tensor(dims)[:, None]
+
+    def read(self, is_empty: bool) -> DeltaState:
+        lines, heads = self._lines[self._places], self._heads
+        squares, units = self._split(lines.zero_() if is_empty else lines)
+        return DeltaState(squares[:, : heads.key_dim, : heads.value_dim], units[self._is_channel])
+
+    def write(self, state: DeltaState) -> None:
+        lines, heads = torch.zeros_like(self._lines[self._places]), self._heads
+        squares, units = self._split(lines)
+        squares[:, : heads.key_dim, : heads.value_dim], units[self._is_channel] = state
+        self._lines[self._places] = lines
+
+    def _split(self, lines: Tensor) -> tuple[Tensor, Tensor]:
+        squares, history = lines[: self._num_square_lines], lines[self._num_square_lines :]
+        units = history.unflatten(0, (self._heads.num_units, -1)).transpose(1, 2)
+        return squares.unflatten(0, (-1, self._heads.width)), units
+
+
+def _locate(
+    kv: Tensor, layer: int, plan: ReferencePlan, request: RequestSlots
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the pool as [blocks, planes, 2, block_size, head_dim], and a layer's places in it.
+
+    They are each position's block for each KV head, each head's plane and each position's offset.
+    """
+    heads, offsets = torch.arange(plan.heads.num_kv_heads), request.offsets[:, None]
+    if not plan.window_size:
+        return kv[:, layer].transpose(1, 2), request.block_ids[:, None], heads, offsets
+    shape = (planes_per_block(kv, plan.heads), 2, kv.shape[4], plan.heads.head_dim)
+    planes = kv.flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
+    index = layer * len(heads) + heads
+    return planes, request.block_ids[:, index // shape[0]], index % shape[0], offsets
+
+
+def _by_expert(x: Tensor, experts: Projection, expert: Tensor) -> Tensor:
+    bias = None if experts.bias is None else experts.bias[expert].float()
+    return F.linear(x.float(), experts.weight[expert].float(), bias)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -21,7 +21,7 @@ from warmfleet.worker.runner.memory import (
     size_pools,
 )
 from warmfleet.worker.runner.runner import ModelRunner
-from warmfleet.worker.runner.warmup import warm_up
+from warmfleet.worker.runner.warmup import BLOCKS, warm_up
 from warmfleet.worker.sampling.sampler import Sampler
 
 GPU_WARM_CONTEXT = 4096  # Long enough for attention to split contexts and to share prefixes.
@@ -60,11 +60,11 @@ def assemble_engine(
     config, block_size = replace(config, scheduler=scheduler), scheduler.block_size
     on_gpu = config.device == "cuda"
     sampler = Sampler(config.folder, model.config.vocab_size, model.device, _sampling(config))
-    trial = model.new_kv(1, block_size)
+    trial = model.new_kv(len(BLOCKS), block_size).zero_()
     free_gpu = _try_steps(config, ModelRunner(model, trial, block_size, sampler), model.config)
     note_size_without_pools()
     num_blocks, num_host_blocks = size_pools(
-        config, trial.nbytes, free_host_bytes(), free_gpu, grown_in_siblings()
+        config, trial[0].nbytes, free_host_bytes(), free_gpu, grown_in_siblings()
     )
     kv = model.new_kv(num_blocks, block_size)
     decode_graphs = None
@@ -82,7 +82,7 @@ def assemble_engine(
         graphs=decode_graphs,
         overlaps=on_gpu if overlaps is None else overlaps,
     )
-    shape = "x".join(map(str, kv.shape[1:]))
+    shape = "x".join(map(str, [*kv.shape[1:], *filter(None, runner.state_shape)]))
     return Engine(scheduler, runner, f"{config.dtype} {shape} {model.kernels.layout}")
 
 

@@ -8,6 +8,8 @@ results.
 
 import math
 
+import numpy as np
+
 from warmfleet.kernels.cpu.rowwise import find_strip
 from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
@@ -26,6 +28,7 @@ from warmfleet.kernels.cpu.simd.native import (
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
 from warmfleet.kernels.cpu.simd.vectors import (
     LANES,
+    LOG2_E,
     exp2,
     first,
     keep,
@@ -172,6 +175,9 @@ def _attend_chunk(
         sums = partials + top * (pitch + LANES)
         for row in range(height):
             visible = min(limits[top + row] - position, count)
+            if step.window:
+                for index in range(min(limits[top + row] - step.window - position, visible)):
+                    scores[row * CHUNK + index] = np.float32(-math.inf)
             line = (scores + row * CHUNK, weights + row * CHUNK, visible, num_strips * LANES)
             _online_softmax(line, sums + row * (pitch + LANES), pitch, precision)
         run = 1 if in_place else num_strips  # Copied values lie end to end.
@@ -234,9 +240,11 @@ def merge(stage: Record, step: Record, row: int, precision: Precision) -> None:
     entry_pitch = group * (pitch + LANES)
     for head in range(step.num_heads):
         partials = _partial(step, head // group, 0) + head % group * (pitch + LANES)
-        peak, mass = NO_SCORE, 0.0
+        sink = at(stage.sinks, FLOAT32)[head] * LOG2_E if stage.sinks else -math.inf
+        peak = max(sink, NO_SCORE)
         for index in range(num_entries):
             peak = max(peak, partials[entries[index] * entry_pitch + pitch])
+        mass = first(exp2(sink - peak, FLOAT32)) if stage.sinks else 0.0
         for index in range(num_entries):
             partial = partials + entries[index] * entry_pitch
             shares[index] = first(exp2(partial[pitch] - peak, FLOAT32))

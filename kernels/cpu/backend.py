@@ -7,6 +7,8 @@ model is recorded once as a list of stages (`program`), and a team of threads ru
 import math
 from array import array
 from collections.abc import Iterable
+from itertools import repeat
+from typing import Any
 
 import numba
 import numpy as np
@@ -14,13 +16,14 @@ import torch
 from torch import Tensor
 
 from warmfleet.kernels.cpu.packing import Packed, PackedExperts, Packer, allocate, pad, padded
-from warmfleet.kernels.cpu.plan import CpuPlan, Ints, make_plan
+from warmfleet.kernels.cpu.plan import CpuPlan, Ints, StatePlan, make_plan
 from warmfleet.kernels.cpu.program import Program, product
 from warmfleet.kernels.cpu.simd.native import BFLOAT16, FLOAT16, FLOAT32, HAS_BFLOAT16_DOT, INT32
 from warmfleet.kernels.cpu.simd.vectors import LANES
 from warmfleet.kernels.cpu.stage import STAGE, Pass, Precision
 from warmfleet.kernels.cpu.team import Team
-from warmfleet.kernels.interface import Batch, Definition, Heads, MatrixRole, Projection
+from warmfleet.kernels.interface import Attention, Batch, Definition, Heads, MatrixRole, Projection
+from warmfleet.kernels.layout import lines_per_block, planes_per_block
 
 ELEMENTS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 
@@ -47,8 +50,11 @@ class CpuKernels:
         packer = self._packers[2 if projection.weight.dtype == torch.bfloat16 else 1]
         return packer.pack_gated(projection) if role == "gated" else packer.pack(projection)
 
-    def experts(self, weights: Iterable[Tensor], count: int, role: MatrixRole) -> PackedExperts:
-        return PackedExperts.of([self.matrix(Projection(weight, None), role) for weight in weights])
+    def experts(
+        self, weights: Iterable[Tensor], count: int, role: MatrixRole, biases: Tensor | None = None
+    ) -> PackedExperts:
+        each = map(Projection, weights, repeat(None) if biases is None else biases)
+        return PackedExperts.of([self.matrix(projection, role) for projection in each])
 
     def build(self, definition: Definition) -> "CpuModel":
         return CpuModel(definition, self._team, self._operand(definition.dtype))
@@ -72,9 +78,15 @@ class CpuModel:
         self._program = program = Program(operand)
         self._result = definition.forward(program)
         assert self._result.picked
-        self._heads = program.attentions[0].heads if program.attentions else Heads(1, 1, 0)
-        self._head_pitch = padded(self._heads.head_dim)
-        self._num_layers = max((each.layer + 1 for each in program.attentions), default=0)
+        # The last layer of each kind, which reaches furthest into a block or a state
+        attentions = sorted(program.attentions, key=lambda each: each.layer)
+        self._full = next((each for each in reversed(attentions) if not each.window), None)
+        self._window = next((each for each in reversed(attentions) if each.window), None)
+        self._recurrence = max(program.recurrences, key=lambda each: each.layer, default=None)
+        assert len({(each.window, each.heads) for each in attentions}) == (
+            bool(self._full) + bool(self._window)
+        ), "the layers of one kind share a plan"
+        assert len({each.heads for each in program.recurrences}) <= 1
         self._num_positions = min(
             (len(each.rotary) for each in program.attentions), default=math.inf
         )
@@ -92,27 +104,24 @@ class CpuModel:
         if len(token_ids) > self._max_rows:
             self._max_rows = 1 << (len(token_ids) - 1).bit_length()
             self._stages, self._output = self._program.link(self._max_rows, self._result)
-        num_partials = len(plan.entry_rows) * self._heads.num_heads * (self._head_pitch + LANES)
-        if num_partials > self._partials.numel():
-            self._partials = allocate((2 * num_partials,), torch.float32)
-        lists = {"tokens": token_ids, "picks": picks, **plan._asdict()}
+        self._make_room_for_partials(plan)
         step = Pass(
             num_threads=self._team.num_threads,
             num_rows=len(token_ids),
             num_picked=len(picks),
-            **self._heads._asdict(),
-            head_pitch=self._head_pitch,
+            **_addresses({"tokens": token_ids, "picks": picks}),
             kv=kv.data_ptr(),
             block_size=kv.shape[4],
             block_pitch=kv.stride(0),
             strip_size=math.gcd(kv.shape[4], LANES),
-            **{name: values.buffer_info()[0] for name, values in lists.items()},
-            max_blocks=len(plan.block_ids) // (plan.requests[-1] + 1),
-            num_pieces=len(plan.pieces) // 5,
-            num_entries=len(plan.entry_rows),
             partials=self._partials.data_ptr(),
         )
-        self._team.run(self._stages, step, self._precision)
+        windowed = self._window and self._for_window(step, self._window, kv, plan.window)
+        if self._full:
+            step = _for_attention(step, self._full.heads, plan)
+        if self._recurrence:
+            step = self._for_recurrence(step, kv, plan.recurrent)
+        self._team.run(self._stages, step, self._precision, windowed)
         return self._output[: len(picks)].to(self._dtype, copy=True)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -130,21 +139,68 @@ class CpuModel:
         self._team.run(np.array([stage], STAGE), step, self._precision)
         return _fit(logits, matrix.outputs, torch.float32)
 
+    def _make_room_for_partials(self, plan: CpuPlan) -> None:
+        for attention, own in (self._full, plan), (self._window, plan.window):
+            if attention and own:
+                num_heads, _, head_dim = attention.heads
+                size = len(own.entry_rows) * num_heads * (padded(head_dim) + LANES)
+                if size > self._partials.numel():
+                    self._partials = allocate((2 * size,), torch.float32)
+
+    def _for_window(self, step: Pass, last: Attention, kv: Tensor, plan: CpuPlan | None) -> Pass:
+        assert plan is not None and max(plan.block_ids) < len(kv), "block out of range"
+        per_block = planes_per_block(kv, last.heads)
+        row_blocks = math.ceil((last.layer + 1) * last.heads.num_kv_heads / per_block)
+        step = _for_attention(step, last.heads, plan)
+        assert (max(plan.positions) // step.block_size + 1) * row_blocks <= step.max_blocks
+        return step._replace(window=last.window, row_blocks=row_blocks, planes_per_block=per_block)
+
+    def _for_recurrence(self, step: Pass, kv: Tensor, plan: StatePlan | None) -> Pass:
+        assert self._recurrence and plan and max(plan.states) < len(kv), "block out of range"
+        (layer, heads, *_), num_requests = self._recurrence, len(plan.spans) // 5
+        per_block, size = (
+            lines_per_block(kv, heads),
+            len(plan.states) // (num_requests + len(plan.saves)),
+        )
+        assert (layer + 1) * heads.squares_per_layer * heads.width <= size * per_block
+        return step._replace(
+            **_addresses(plan._asdict()),
+            num_requests=num_requests,
+            state_blocks=size,
+            block_bytes=kv.stride(0) * kv.itemsize,
+            lines_per_block=per_block,
+        )
+
     def _check(self, tokens: Ints, picks: Ints, kv: Tensor, plan: CpuPlan) -> None:
         """Compiled code checks no bounds."""
-        _, num_kv_heads, head_dim = self._heads
         num_blocks, num_layers, _, _, block_size, _ = kv.shape
         if self._operand == torch.bfloat16 and block_size % 2:
             raise ValueError("bfloat16 on this processor needs an even block size")
-        if self._num_layers:
+        if self._full:
+            _, num_kv_heads, head_dim = self._full.heads
             assert kv.shape == (num_blocks, num_layers, 2, num_kv_heads, block_size, head_dim)
-            assert num_layers >= self._num_layers
+            assert num_layers > self._full.layer
         assert kv.dtype == self._dtype and (kv.is_contiguous() or kv[0].is_contiguous())
         assert len(picks) <= len(tokens) == len(plan.positions)
         assert min(tokens) >= 0 and max(tokens) < self._program.vocab_size, "token out of range"
         assert all(0 <= row < len(tokens) for row in picks), "row out of range"
         assert max(plan.block_ids) < num_blocks, "block out of range"
         assert max(plan.positions) < self._num_positions, "position out of range"
+
+
+def _for_attention(step: Pass, heads: Heads, plan: CpuPlan) -> Pass:
+    return step._replace(
+        **heads._asdict(),
+        **_addresses(plan._asdict()),
+        head_pitch=padded(heads.head_dim),
+        max_blocks=len(plan.block_ids) // len(plan.origins),
+        num_pieces=len(plan.pieces) // 5,
+        num_entries=len(plan.entry_rows),
+    )
+
+
+def _addresses(fields: dict[str, Any]) -> dict[str, int]:
+    return {name: it.buffer_info()[0] for name, it in fields.items() if isinstance(it, array)}
 
 
 def _fit(rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:

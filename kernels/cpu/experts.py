@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from warmfleet.kernels.cpu.linear import Band, Panel, band_height, multiply_band
+from warmfleet.kernels.cpu.rowwise import sigmoid
 from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
     INT64,
@@ -25,7 +26,7 @@ from warmfleet.kernels.cpu.simd.native import (
     compiled,
     local,
 )
-from warmfleet.kernels.cpu.simd.vectors import LANES, LOG2_E, exp2, load, minimum, store
+from warmfleet.kernels.cpu.simd.vectors import LANES, LOG2_E, exp2, load, store
 from warmfleet.kernels.cpu.stage import Precision
 
 GATE_TASKS_PER_THREAD = 16
@@ -66,7 +67,10 @@ def route(stage: Record, row: int) -> None:
         ids[slot] = _take_best(ranks, num_experts)
         chosen += scores[ids[slot]]
     for slot in range(stage.top_k):
-        weights[slot] = scores[ids[slot]] * stage.scale / (chosen if stage.normalize else mass)
+        own = at(stage.expert_scales, FLOAT32)[ids[slot]] if stage.expert_scales else 1.0
+        weights[slot] = (
+            scores[ids[slot]] * stage.scale * own / (chosen if stage.normalize else mass)
+        )
 
 
 @compiled
@@ -74,8 +78,7 @@ def _score(scores: Pointer, logits: Pointer, num_experts: int, softmax: int) -> 
     """Write the experts' scores, and return the number by which they are still to be divided."""
     if not softmax:
         for index in range(0, num_experts, LANES):
-            decay = exp2(minimum(load(logits + index) * -LOG2_E, 80.0), FLOAT32)
-            store(scores + index, 1.0 / (decay + 1.0))
+            store(scores + index, sigmoid(load(logits + index), FLOAT32))
         return 1.0
     peak, mass = logits[0], 0.0
     for expert in range(num_experts):
@@ -180,5 +183,5 @@ def experts_add(
 
 @compiled
 def _panel(stage: Record, pairs: SortedPairs, band: int, place: int) -> Panel:
-    matrix = at(stage.weights, INT64) + 3 * pairs.bands[3 * band]
-    return Panel(place, matrix[0] + place * matrix[1], matrix[1], matrix[2])
+    matrix = at(stage.weights, INT64) + 4 * pairs.bands[3 * band]
+    return Panel(place, matrix[0] + place * matrix[1], matrix[1], matrix[2], matrix[3])

@@ -6,6 +6,7 @@ the next one is prefetched, so the same code serves one row and thousands.
 
 from typing import NamedTuple
 
+from warmfleet.kernels.cpu.rowwise import activated
 from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
     HAS_AVX512,
@@ -22,7 +23,7 @@ from warmfleet.kernels.cpu.simd.native import (
 )
 from warmfleet.kernels.cpu.simd.squeeze import add_strays, restore
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
-from warmfleet.kernels.cpu.simd.vectors import LANES, LOG2_E, exp2, load, minimum, store
+from warmfleet.kernels.cpu.simd.vectors import LANES, load, store
 from warmfleet.kernels.cpu.stage import Epilogue, Precision
 
 BAND_ROWS = 32 * TILE_ROWS  # A band's inputs stay in the second-level cache.
@@ -36,6 +37,7 @@ class Panel(NamedTuple):
     address: int
     num_bytes: int
     squeezed: int
+    bias: int  # The address of its matrix's
 
 
 class Band(NamedTuple):
@@ -63,7 +65,7 @@ def band_height(num_rows: int) -> int:
 def project(stage: Record, num_rows: int, task: int, upcoming: int, precision: Precision) -> None:
     """One task of a dense product is one band by one panel."""
     (band, place), height = divmod(task, stage.num_panels), band_height(num_rows)
-    panel = Panel(place, panel_address(stage, task), stage.panel_bytes, stage.squeezed)
+    panel = Panel(place, panel_address(stage, task), stage.panel_bytes, stage.squeezed, stage.bias)
     rows = Band(band * height, min((band + 1) * height, num_rows), 0, 0, 0)
     multiply_band(stage, rows, panel, upcoming, precision)
 
@@ -100,7 +102,7 @@ def multiply_band(
         else:
             multiply(output, False, left, count, weights, ahead, num_steps)
         for row in range(count):
-            _finish_row(stage, band, top + row, panel.place, sums + row * TILE_COLUMNS, precision)
+            _finish_row(stage, band, top + row, panel, sums + row * TILE_COLUMNS, precision)
 
 
 @compiled
@@ -115,18 +117,17 @@ def _look_up(rows: int, row: int) -> int:
 
 @compiled
 def _finish_row(
-    stage: Record, band: Band, row: int, place: int, sums: Pointer, precision: Precision
+    stage: Record, band: Band, row: int, panel: Panel, sums: Pointer, precision: Precision
 ) -> None:
     """Apply the bias and the epilogue to one row's 32 sums."""
-    low, high = load(sums), load(sums + LANES)
-    if stage.bias:
-        bias = at(stage.bias, FLOAT32) + place * TILE_COLUMNS
+    low, high, place = load(sums), load(sums + LANES), panel.place
+    if panel.bias:
+        bias = at(panel.bias, FLOAT32) + place * TILE_COLUMNS
         low, high = low + load(bias), high + load(bias + LANES)
     start = _look_up(band.targets, row) * stage.target_pitch
     if stage.epilogue == Epilogue.GATE:  # A gated panel has 16 of the gate, then the same 16 of up.
-        decay = exp2(minimum(low * -LOG2_E, 80.0), precision.operand)
         gated = at(stage.target, precision.operand) + start + place * LANES
-        store(gated, low * high / (decay + 1.0))
+        store(gated, activated(stage, low, high, precision.operand))
         return
     scale = stage.scale * at(band.weights, FLOAT32)[row] if band.weights else stage.scale
     target = at(stage.target, FLOAT32) + start + place * TILE_COLUMNS

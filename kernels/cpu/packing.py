@@ -26,14 +26,20 @@ class Packed(NamedTuple):
     inputs: int  # These two are not padded. A gated matrix counts its outputs after gating.
     outputs: int
 
+    @property
+    def bias_address(self) -> int:
+        return 0 if self.bias is None else self.bias.data_ptr()
+
 
 class PackedExperts(NamedTuple):
     each: list[Packed]
-    table: Tensor  # [experts, 3], int64, as `Stage.weights` describes it
+    table: Tensor  # [experts, 4], int64, as `Stage.weights` describes it
 
     @classmethod
     def of(cls, each: list[Packed]) -> "PackedExperts":
-        rows = [(one.panels.data_ptr(), one.panels.shape[1], int(one.squeezed)) for one in each]
+        rows = [
+            (it.panels.data_ptr(), it.panels.shape[1], it.squeezed, it.bias_address) for it in each
+        ]
         return cls(each, torch.tensor(rows, dtype=torch.int64))
 
 

@@ -3,16 +3,23 @@
 Blocks that several requests share make one piece for all of their tokens, and are read once
 (cascade attention). A long context is cut up when there would otherwise be too few pieces to keep
 the threads busy (split-KV).
+
+The window layers have a plan of their own, whose positions count from each request's first row.
 """
 
 from array import array
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from warmfleet.kernels.cpu.simd.vectors import LANES
 from warmfleet.kernels.interface import Batch, Heads
+from warmfleet.kernels.layout import window_origins
 
 MAX_PIECE_ROWS = 96  # Tokens times the query heads of one KV head
 MIN_PIECE_POSITIONS = 128
@@ -29,25 +36,76 @@ class Segment(NamedTuple):
     stop: int
 
 
+class StatePlan(NamedTuple):
+    spans: Ints  # [requests, 5]: first row, start, stop, first save, end of its saves
+    saves: Ints  # [saves]: positions
+    states: Ints  # [requests + saves, blocks], of 32 bits
+
+
 class CpuPlan(NamedTuple):
     """An entry is one token in one piece, and gets one partial result for each head."""
 
-    block_ids: Ints  # [requests, max_blocks], of 32 bits; the others have 64
+    block_ids: Ints  # [requests, max_blocks] or [requests, max_rows, row_blocks], of 32 bits; the others have 64
     requests: Ints  # [tokens]
     positions: Ints  # [tokens]
     pieces: Ints  # [pieces, 5]: first entry, number of entries, request, start, stop
     entry_rows: Ints  # [entries]: each one's token
     entries_by_row: Ints  # [entries], ordered by token
     entry_bounds: Ints  # [tokens + 1]: where each token's entries lie in that order
+    origins: Ints  # [requests]: the position in the text that counts as 0
+    window: "CpuPlan | None" = None
+    recurrent: StatePlan | None = None
 
 
 def make_plan(batch: Batch, heads: Heads, block_size: int, num_threads: int) -> CpuPlan:
-    spans, block_ids = batch.spans.tolist(), batch.block_ids.tolist()
-    assert all(0 <= start < stop <= len(block_ids[0]) * block_size for start, stop in spans)
+    plan = _divide(batch, heads, block_size, num_threads, [0] * len(batch.spans))
+    if window := batch.window:
+        origins = window_origins(batch, block_size)
+        own = Batch(batch.spans - origins[:, None], window.block_ids)
+        windowed = _divide(
+            own, window.heads, block_size, num_threads, origins.tolist(), window.size
+        )
+        plan = plan._replace(window=windowed)
+    return plan._replace(recurrent=_plan_states(batch)) if batch.recurrent else plan
+
+
+def _plan_states(batch: Batch) -> StatePlan:
+    assert batch.recurrent is not None
+    saves, table, row = batch.recurrent.saves.tolist(), array("q"), 0
+    assert all(earlier < later for earlier, later in pairwise(saves))
+    for request, (start, stop) in enumerate(batch.spans.tolist()):
+        own = bisect_left(saves, [request]), bisect_left(saves, [request + 1])
+        assert all(start < position <= stop for _, position in saves[slice(*own)])
+        table.extend([row, start, stop, *own])
+        row += stop - start
+    return StatePlan(table, array("q", [at for _, at in saves]), _ids(batch.recurrent.block_ids))
+
+
+def _ids(block_ids: NDArray[np.int32]) -> Ints:
+    return array("I", block_ids.astype("int32", copy=False).tobytes())
+
+
+def _divide(
+    batch: Batch,
+    heads: Heads,
+    block_size: int,
+    num_threads: int,
+    origins: list[int],
+    window: int = 0,
+) -> CpuPlan:
+    spans = batch.spans.tolist()
+    assert all(0 <= start < stop <= batch.block_ids.shape[1] * block_size for start, stop in spans)
     positions = [position for span in spans for position in range(*span)]
     max_tokens = max(1, MAX_PIECE_ROWS * heads.num_kv_heads // heads.num_heads)
+    # Windows move apart, so each request reads its own, as if no two had a block in common.
+    block_ids = [[request] for request in range(len(spans))] if window else batch.block_ids.tolist()
     pieces = [
-        Segment(rows, request, start, min(stop, max([positions[row] for row in rows]) + 1))
+        Segment(
+            rows,
+            request,
+            max(positions[rows[0]] - window + 1, 0) // LANES * LANES if window else start,
+            min(stop, max([positions[row] for row in rows]) + 1),
+        )
         for all_rows, request, start, stop in _regions(spans, block_ids, block_size, max_tokens)
         for rows in [all_rows[i : i + max_tokens] for i in range(0, len(all_rows), max_tokens)]
     ]
@@ -62,13 +120,14 @@ def make_plan(batch: Batch, heads: Heads, block_size: int, num_threads: int) -> 
             entries[row].append(len(entry_rows))
             entry_rows.append(row)
     return CpuPlan(
-        block_ids=array("I", batch.block_ids.astype("int32", copy=False).tobytes()),
+        block_ids=_ids(batch.block_ids),
         requests=array("q", [request for request, span in enumerate(spans) for _ in range(*span)]),
         positions=array("q", positions),
         pieces=table,
         entry_rows=entry_rows,
         entries_by_row=array("q", chain.from_iterable(entries)),
         entry_bounds=array("q", accumulate(map(len, entries), initial=0)),
+        origins=array("q", origins),
     )
 
 

@@ -4,6 +4,7 @@ The model's forward function runs once, here, on placeholders. A placeholder tak
 of one that no later stage reads, so all layers work in the same few buffers, which stay in cache.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from warmfleet.kernels.cpu.packing import Packed, PackedExperts, allocate, pad, 
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS
 from warmfleet.kernels.cpu.simd.vectors import LANES
 from warmfleet.kernels.cpu.stage import STAGE, Epilogue, Op, Stage
-from warmfleet.kernels.interface import Attention, Norm, Routing
+from warmfleet.kernels.interface import SILU, Activation, Attention, Norm, Recurrence, Routing
 
 MAX_HEAD_DIM = 512  # A task keeps a chunk of keys and values on its stack.
 
@@ -48,7 +49,8 @@ class Program:
 
     def __init__(self, operand: torch.dtype) -> None:
         self.attentions: list[Attention] = []
-        self.vocab_size = 0
+        self.recurrences: list[Recurrence] = []
+        self.vocab_size = math.inf
         self._operand = operand
         # Each stage, and the placeholders whose addresses belong in its fields
         self._stages: list[tuple[Stage, dict[str, Placeholder]]] = []
@@ -56,7 +58,8 @@ class Program:
         self._buffers: dict[Placeholder, Tensor] = {}
 
     def embed(self, table: Packed, scale: float = 1.0) -> Placeholder:
-        self.vocab_size, residual = table.outputs, Placeholder(table.inputs, torch.float32)
+        self.vocab_size = min(self.vocab_size, table.outputs)
+        residual = Placeholder(table.inputs, torch.float32)
         return self._add(product(table)._replace(op=Op.EMBED, scale=scale), residual, residual)
 
     def norm(self, residual: Placeholder, norm: Norm) -> Placeholder:
@@ -65,13 +68,41 @@ class Program:
         stage = Stage(Op.NORM, width=residual.width, weights=weights, eps=norm.eps)
         return self._add(stage, residual, self._like(residual, residual.width, self._operand))
 
+    def norm_add(
+        self, residual: Placeholder, x: Placeholder, norm: Norm, scale: float = 1.0
+    ) -> Placeholder:
+        assert residual.dtype == x.dtype == torch.float32 and residual.picked == x.picked
+        assert residual.width == x.width == len(norm.weight)
+        weights = self._table(TILE_COLUMNS, norm.weight)
+        stage = Stage(Op.NORM_ADD, width=x.width, weights=weights, eps=norm.eps, scale=scale)
+        return self._add(stage, x, residual)
+
+    def zeros(self, residual: Placeholder) -> Placeholder:
+        return self._add(
+            Stage(Op.ZEROS), residual, self._like(residual, residual.width, torch.float32)
+        )
+
+    def copy(self, residual: Placeholder) -> Placeholder:
+        assert residual.dtype == torch.float32
+        stage = Stage(Op.COPY, width=residual.width)
+        return self._add(stage, residual, self._like(residual, residual.width, self._operand))
+
+    def activate(self, gate: Placeholder, x: Placeholder, activation: Activation) -> Placeholder:
+        assert (gate.dtype, x.dtype, gate.picked) == (torch.float32, self._operand, x.picked)
+        assert gate.width in (1, x.width)
+        stage = Stage(Op.ACTIVATE, width=x.width, gate_width=gate.width, other_pitch=x.pitch)
+        result = self._like(x, x.width, x.dtype)
+        return self._add(stage._replace(**activation._asdict()), gate, result, other=x)
+
     def project(self, x: Placeholder, matrix: Packed) -> Placeholder:
         self._check_product(x, matrix)
         return self._add(product(matrix), x, self._like(x, matrix.outputs, torch.float32))
 
-    def project_gate(self, x: Placeholder, matrix: Packed) -> Placeholder:
+    def project_gate(
+        self, x: Placeholder, matrix: Packed, activation: Activation = SILU
+    ) -> Placeholder:
         self._check_product(x, matrix)
-        stage = product(matrix)._replace(epilogue=Epilogue.GATE)
+        stage = product(matrix)._replace(epilogue=Epilogue.GATE, **activation._asdict())
         return self._add(stage, x, self._like(x, matrix.outputs, self._operand))
 
     def project_add(
@@ -84,12 +115,14 @@ class Program:
         num_heads, num_kv_heads, head_dim = attention.heads
         if head_dim > MAX_HEAD_DIM:
             raise ValueError(f"a head_dim over {MAX_HEAD_DIM} is not supported on a CPU")
-        assert not qkv.picked and qkv.width == (num_heads + 2 * num_kv_heads) * head_dim
+        assert not qkv.picked
+        assert qkv.width == (num_heads + 2 * num_kv_heads * attention.stores) * head_dim
         self.attentions.append(attention)
-        assert attention.heads == self.attentions[0].heads, "all layers share one pool and plan"
-        stage = Stage(
-            Op.ROTATE_AND_STORE,
-            layer=attention.layer,
+        place = Stage(Op.ATTEND, layer=attention.layer, windowed=attention.window > 0)
+        stage = place._replace(
+            op=Op.ROTATE_AND_STORE,
+            norms_values=attention.norms_values,
+            stores=attention.stores,
             scale=attention.scale,
             rotary=self._table(LANES, attention.rotary),
             rotary_dim=2 * attention.rotary.shape[2],
@@ -102,8 +135,28 @@ class Program:
             stage = stage._replace(weights=weights, eps=key.eps)
         queries = self._add(stage, qkv, Placeholder(num_heads * padded(head_dim), self._operand))
         attended = Placeholder(num_heads * head_dim, self._operand)
-        self._add(Stage(Op.ATTEND, layer=attention.layer), queries, attended)
-        return self._add(Stage(Op.MERGE), queries, attended)
+        self._add(place, queries, attended)
+        merge = place._replace(op=Op.MERGE, sinks=self._table(1, attention.sinks))
+        return self._add(merge, queries, attended)
+
+    def recur(self, inputs: Placeholder, recurrence: Recurrence) -> Placeholder:
+        heads = recurrence.heads
+        assert not inputs.picked and inputs.dtype == torch.float32
+        assert inputs.width == heads.channels + heads.values + 2 * heads.num_value_heads
+        self.recurrences.append(recurrence)
+        dims = [heads.key_dim] * 2 * heads.num_key_heads + [heads.value_dim] * heads.num_value_heads
+        units = [pad(unit.T, heads.width) for unit in recurrence.convolution.split(dims)]
+        stage = Stage(
+            Op.RECUR,
+            **heads._asdict(),
+            line_width=heads.width,
+            first_line=recurrence.layer * heads.squares_per_layer * heads.width,
+            convolution=self._table(1, torch.stack(units)),
+            decays=self._table(1, recurrence.decay_rates, recurrence.decay_biases),
+            weights=self._table(TILE_COLUMNS, recurrence.norm.weight),
+            eps=recurrence.norm.eps,
+        )
+        return self._add(stage, inputs, Placeholder(heads.values, self._operand))
 
     def pick(self, x: Placeholder) -> Placeholder:
         assert not x.picked and x.rows_per_token == 1
@@ -122,6 +175,7 @@ class Program:
             normalize=routing.normalize,
             num_groups=routing.num_groups,
             top_groups=routing.top_groups,
+            expert_scales=self._table(1, routing.expert_scales),
         )
         chosen = self._like(x, 2 * routing.top_k, torch.int64)
         self._add(stage, self.project(x, router), chosen)
@@ -130,12 +184,16 @@ class Program:
         return CpuRoutes(pairs, routing.top_k)
 
     def experts_gate(
-        self, x: Placeholder, routes: CpuRoutes, experts: PackedExperts
+        self,
+        x: Placeholder,
+        routes: CpuRoutes,
+        experts: PackedExperts,
+        activation: Activation = SILU,
     ) -> Placeholder:
         self._check_product(x, experts.each[0])
         gated = Placeholder(experts.each[0].outputs, self._operand, x.picked, routes.top_k)
         stage = _grouped(experts, routes)._replace(op=Op.EXPERTS_GATE, epilogue=Epilogue.GATE)
-        return self._add(stage, x, gated, routes=routes.pairs)
+        return self._add(stage._replace(**activation._asdict()), x, gated, routes=routes.pairs)
 
     def experts_add(
         self,
@@ -216,7 +274,7 @@ def product(matrix: Packed) -> Stage:
         epilogue=Epilogue.STORE,
         width=matrix.width,
         weights=matrix.panels.data_ptr(),
-        bias=0 if matrix.bias is None else matrix.bias.data_ptr(),
+        bias=matrix.bias_address,
         num_panels=matrix.panels.shape[0],
         panel_bytes=matrix.panels.shape[1],
         squeezed=matrix.squeezed,

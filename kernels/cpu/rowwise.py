@@ -1,4 +1,4 @@
-"""What is done to each token by itself: norms, rotation and the write to the pool.
+"""What is done to each token by itself: norms, gates, rotation and the write to the pool.
 
 In a block, a layer's part is [kv_heads, strips, 2, strip_size * head_dim]: a strip's keys and its
 values are one run of memory. Each is ordered as the right side of its product, keys as
@@ -11,16 +11,30 @@ from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
     INT32,
     INT64,
+    Element,
     Pointer,
     Record,
     at,
     ceil_div,
+    clear,
     compiled,
     copy,
     itemsize,
     local,
 )
-from warmfleet.kernels.cpu.simd.vectors import LANES, LOG2_E, keep, load, splat, store, total
+from warmfleet.kernels.cpu.simd.vectors import (
+    LANES,
+    LOG2_E,
+    Vector,
+    exp2,
+    keep,
+    load,
+    maximum,
+    minimum,
+    splat,
+    store,
+    total,
+)
 from warmfleet.kernels.cpu.stage import Precision
 
 
@@ -28,18 +42,74 @@ from warmfleet.kernels.cpu.stage import Precision
 def norm(stage: Record, step: Record, row: int, precision: Precision) -> None:
     source = at(stage.source, FLOAT32) + row * stage.source_pitch
     target = at(stage.target, precision.operand) + row * stage.target_pitch
-    _rms_norm(target, source, at(stage.weights, FLOAT32), stage.width, stage.eps)
+    rms_norm(target, source, at(stage.weights, FLOAT32), stage.width, stage.eps)
 
 
 @compiled
-def _rms_norm(target: Pointer, source: Pointer, weight: Pointer, width: int, eps: float) -> None:
+def rms_norm(target: Pointer, source: Pointer, weight: Pointer, width: int, eps: float) -> None:
+    scale = _inverse_rms(source, width, eps)
+    for index in range(0, width, LANES):
+        store(target + index, load(source + index) * scale * load(weight + index))
+
+
+@compiled
+def _inverse_rms(source: Pointer, width: int, eps: float) -> float:
     squares = splat(0.0)
     for index in range(0, width, LANES):
         x = keep(load(source + index), width - index, 0.0)
         squares = squares + x * x
-    scale = 1 / math.sqrt(total(squares) / width + eps)
-    for index in range(0, width, LANES):
-        store(target + index, load(source + index) * scale * load(weight + index))
+    return 1 / math.sqrt(total(squares) / width + eps)
+
+
+@compiled
+def norm_add(stage: Record, row: int) -> None:
+    source = at(stage.source, FLOAT32) + row * stage.source_pitch
+    target, weight = (
+        at(stage.target, FLOAT32) + row * stage.target_pitch,
+        at(stage.weights, FLOAT32),
+    )
+    scale = _inverse_rms(source, stage.width, stage.eps)
+    for index in range(0, stage.width, LANES):
+        normed = load(source + index) * scale * load(weight + index)
+        store(target + index, (load(target + index) + normed) * stage.scale)
+
+
+@compiled
+def convert(stage: Record, row: int, precision: Precision) -> None:
+    source = at(stage.source, FLOAT32) + row * stage.source_pitch
+    target = at(stage.target, precision.operand) + row * stage.target_pitch
+    for index in range(0, stage.width, LANES):
+        store(target + index, keep(load(source + index), stage.width - index, 0.0))
+
+
+@compiled
+def zeros(stage: Record, row: int) -> None:
+    clear(at(stage.target, FLOAT32) + row * stage.target_pitch, stage.target_pitch)
+
+
+@compiled
+def sigmoid(x: Vector, precision: Element) -> Vector:
+    return 1.0 / (exp2(minimum(x * -LOG2_E, 80.0), precision) + 1.0)
+
+
+@compiled
+def activated(stage: Record, gate: Vector, up: Vector, precision: Element) -> Vector:
+    gate, up = minimum(gate, stage.limit), maximum(minimum(up, stage.limit), -stage.limit)
+    opened = sigmoid(gate * (gate * gate * stage.cubic + stage.slope), precision) * (
+        up + stage.shift
+    )
+    return opened if stage.is_bare else opened * gate
+
+
+@compiled
+def activate(stage: Record, row: int, precision: Precision) -> None:
+    gates = at(stage.source, FLOAT32) + row * stage.source_pitch
+    source = at(stage.other, precision.operand) + row * stage.other_pitch
+    target = at(stage.target, precision.operand) + row * stage.target_pitch
+    for index in range(0, stage.width, LANES):
+        gate = splat(gates[0]) if stage.gate_width == 1 else load(gates + index)
+        result = activated(stage, gate, load(source + index), precision.operand)
+        store(target + index, keep(result, stage.width - index, 0.0))
 
 
 @compiled
@@ -55,6 +125,9 @@ def find_strip(
 ) -> Pointer:
     """Find the strip that starts at `position`. `plane` is layer * kv_heads + kv_head."""
     block, offset = divmod(position, step.block_size)
+    if step.window:
+        column, plane = divmod(plane, step.planes_per_block)
+        block = block * step.row_blocks + column
     block_id = at(step.block_ids, INT32)[request * step.max_blocks + block]
     within = (plane * step.block_size + offset) * 2 * step.head_dim
     return at(step.kv, precision.stored) + block_id * step.block_pitch + within
@@ -65,22 +138,21 @@ def rotate_and_store(stage: Record, step: Record, row: int, precision: Precision
     """Write one token's keys and values, and its queries, scaled for a softmax in base 2."""
     head_dim, pair = step.head_dim, 4 // itemsize(precision.operand)
     request, position = at(step.requests, INT64)[row], at(step.positions, INT64)[row]
-    angles = (
-        at(stage.rotary, FLOAT32) + position * ceil_div(stage.rotary_dim, 2 * LANES) * 2 * LANES
-    )
+    in_text = position + at(step.origins, INT64)[request]
+    angles = at(stage.rotary, FLOAT32) + in_text * ceil_div(stage.rotary_dim, 2 * LANES) * 2 * LANES
     scale = LOG2_E * stage.scale
     if stage.query_scales:
-        scale *= at(stage.query_scales, FLOAT32)[position]
+        scale *= at(stage.query_scales, FLOAT32)[in_text]
     qkv = at(stage.source, FLOAT32) + row * stage.source_pitch
     normed = local(step.head_pitch + LANES, FLOAT32)
     head = local(step.head_pitch + LANES, precision.stored)
     queries = at(stage.target, precision.operand) + row * stage.target_pitch
     slot = position % step.strip_size
-    for index in range(step.num_heads + step.num_kv_heads):
+    for index in range(step.num_heads + step.num_kv_heads * stage.stores):
         source, kv_head = qkv + index * head_dim, index - step.num_heads
         if stage.weights:  # [2, head_pitch]: the queries' norm, then the keys'
             weight = at(stage.weights, FLOAT32) + (step.head_pitch if kv_head >= 0 else 0)
-            _rms_norm(normed, source, weight, head_dim, stage.eps)
+            rms_norm(normed, source, weight, head_dim, stage.eps)
             source = normed
         if kv_head < 0:
             _rotate(queries + index * step.head_pitch, source, angles, stage, step, scale)
@@ -91,8 +163,9 @@ def rotate_and_store(stage: Record, step: Record, row: int, precision: Precision
         for depth in range(0, head_dim, pair):
             copy(strip + depth * step.strip_size + slot * pair, head + depth, pair)
         source = qkv + (index + step.num_kv_heads) * head_dim
+        gain = _inverse_rms(source, head_dim, stage.eps) if stage.norms_values else 1.0
         for column in range(0, head_dim, LANES):
-            store(head + column, load(source + column))
+            store(head + column, load(source + column) * gain)
         values = strip + (step.strip_size + slot - slot % pair) * head_dim + slot % pair
         for column in range(head_dim):
             values[column * pair] = head[column]

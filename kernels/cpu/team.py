@@ -29,7 +29,16 @@ from warmfleet.kernels.cpu.experts import (
     sort_by_expert,
 )
 from warmfleet.kernels.cpu.linear import BAND_ROWS, embed, panel_address, project
-from warmfleet.kernels.cpu.rowwise import norm, pick, rotate_and_store
+from warmfleet.kernels.cpu.recurrence import recur
+from warmfleet.kernels.cpu.rowwise import (
+    activate,
+    convert,
+    norm,
+    norm_add,
+    pick,
+    rotate_and_store,
+    zeros,
+)
 from warmfleet.kernels.cpu.simd.native import (
     INT64,
     Pointer,
@@ -64,10 +73,21 @@ class Team:
             ).start()
             weakref.finalize(self, inbox.put, None)
 
-    def run(self, stages: NDArray[np.void], step: Pass, precision: Precision) -> None:
+    def run(
+        self,
+        stages: NDArray[np.void],
+        step: Pass,
+        precision: Precision,
+        windowed: Pass | None = None,
+    ) -> None:
         # For each stage: the tasks taken from each thread's share, and in the last row those done.
         counters = np.zeros((self.num_threads + 1, len(stages) + 8), np.int64)
-        job = (stages, np.array([step], PASS), counters, precision)
+        job = (
+            stages,
+            np.array([step, windowed] if windowed else [step], PASS),
+            counters,
+            precision,
+        )
         for inbox in self._inboxes:
             inbox.put(job)
         _work(0, *job)
@@ -80,11 +100,11 @@ def _help(inbox: SimpleQueue[Any], thread: int) -> None:
 
 @entry_point
 def _work(thread: int, stages: Any, steps: Any, counters: Any, precision: Precision) -> None:
-    step = steps[0]
-    num_threads, pitch = step.num_threads, counters.shape[1]
+    num_threads, pitch = steps[0].num_threads, counters.shape[1]
     next_product, offered_ns = 0, clock_ns(CLOCK_MONOTONIC)
     for index in range(len(stages)):
         stage, taken = stages[index], at(np.int64(counters.ctypes.data), INT64) + index
+        step = steps[stage.windowed]
         while next_product < len(stages) - 1 and (
             next_product <= index or stages[next_product].op != Op.PROJECT
         ):
@@ -127,6 +147,8 @@ def _count_tasks(stage: Record, step: Record) -> int:
         return ceil_div(num_rows, BAND_ROWS) * stage.num_panels
     if stage.op == Op.ATTEND:
         return step.num_pieces * step.num_kv_heads
+    if stage.op == Op.RECUR:
+        return step.num_requests * stage.num_key_heads
     if stage.op == Op.SORT_BY_EXPERT:
         return 1
     if stage.op == Op.EXPERTS_GATE:
@@ -141,6 +163,8 @@ def _do_task(stage: Record, step: Record, task: int, num_tasks: int, precision: 
     num_rows = _count_rows(stage, step)
     if stage.op == Op.ATTEND:
         attend(stage, step, task, precision)
+    elif stage.op == Op.RECUR:
+        recur(stage, step, task, precision)
     elif stage.op == Op.SORT_BY_EXPERT:
         sort_by_expert(stage, num_rows)
     elif stage.op == Op.EXPERTS_GATE:
@@ -166,6 +190,14 @@ def _do_row(stage: Record, step: Record, row: int, precision: Precision) -> None
         embed(stage, step, row, precision)
     elif stage.op == Op.PICK:
         pick(stage, step, row)
+    elif stage.op == Op.NORM_ADD:
+        norm_add(stage, row)
+    elif stage.op == Op.ACTIVATE:
+        activate(stage, row, precision)
+    elif stage.op == Op.COPY:
+        convert(stage, row, precision)
+    elif stage.op == Op.ZEROS:
+        zeros(stage, row)
 
 
 @compiled

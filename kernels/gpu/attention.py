@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from warmfleet.kernels.gpu.plan import GpuPlan
-from warmfleet.kernels.gpu.tuning import FLOAT32
+from warmfleet.kernels.gpu.tuning import tile_for
 from warmfleet.kernels.gpu.work import COLUMNS
+from warmfleet.kernels.layout import planes_per_block
 
 
 def attend(
@@ -22,6 +23,7 @@ def attend(
     layer: int,
     plan: GpuPlan,
     scale: float | None = None,  # None is head_dim ** -0.5
+    sinks: Tensor | None = None,  # [heads], float32
 ) -> Tensor:  # [tokens, heads * head_dim]; the rows of padding are not written
     num_heads, num_kv_heads, head_dim = plan.heads
     assert queries.is_contiguous() and kv.is_contiguous()
@@ -38,13 +40,14 @@ def attend(
     ):
         if not items.numel():
             continue
-        if queries.dtype == torch.float32:
-            tile = FLOAT32
-        elif dims > 128:  # A wide tile of such heads would not fit in shared memory.
-            tile = plan.tuning.narrow
+        tile = tile_for(tile, dims, queries.itemsize, plan.tuning)
         grid = (items.numel() // COLUMNS.wide * num_kv_heads, -(-item_tokens * group // tile.rows))
         _attend[grid](
             *(queries, kv, output, partials, log_sums, items, tables.rows, tables.block_ids, layer),
+            sinks,
+            WINDOW=plan.window_size,
+            ROW_BLOCKS=plan.row_blocks or 1,
+            PLANES=planes_per_block(kv, plan.heads) if plan.row_blocks else 0,
             SCALE=math.log2(math.e) * (head_dim**-0.5 if scale is None else scale),
             GROUP=group,
             KV_HEADS=num_kv_heads,
@@ -52,7 +55,7 @@ def attend(
             BLOCK_SIZE=kv.shape[4],
             BLOCK_STRIDE=kv.stride(0),
             ROWS=tile.rows,
-            KEYS=max(16, tile.keys * 128 // max(dims, 128)),
+            KEYS=tile.keys,
             DIMS=dims,
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
@@ -82,6 +85,10 @@ def _attend(
     rows: tl.tensor,
     block_ids: tl.tensor,
     layer: tl.int32,
+    sinks: tl.tensor,  # Or None
+    WINDOW: tl.constexpr,  # 0 in a full layer, whose rows are single blocks
+    ROW_BLOCKS: tl.constexpr,
+    PLANES: tl.constexpr,
     SCALE: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -100,7 +107,7 @@ def _attend(
     kv_head = tl.program_id(0) % KV_HEADS
     rows += tl.load(item) * 3
     num_pairs = tl.load(item + 1) * GROUP
-    block_ids += tl.load(item + 2)
+    block_ids += tl.load(item + 2) * ROW_BLOCKS
     start = tl.load(item + 3)
     stop = tl.load(item + 4)
     part = tl.load(item + 5)
@@ -117,25 +124,37 @@ def _attend(
     query = tl.load(queries + place, mask=in_head, other=0.0)
     positions = tl.load(row + 1)
 
-    keys = kv + (layer * 2 * KV_HEADS + kv_head).to(tl.int64) * (BLOCK_SIZE * HEAD_DIM)
-    values = keys + KV_HEADS * BLOCK_SIZE * HEAD_DIM
     weighted = tl.zeros([ROWS, DIMS], tl.float32)
     total = tl.zeros([ROWS], tl.float32)
-    peak = tl.full([ROWS], float("-inf"), tl.float32)
+    peak = tl.full([ROWS], -1e30, tl.float32)  # Finite, since a part may lie before a row's window.
+    if sinks is not None:
+        peak = tl.where(part <= 0, tl.load(sinks + head) * 1.4426950408889634, peak)
+        total = tl.where(part <= 0, 1.0, total)
+    if WINDOW > 0:
+        plane = layer * KV_HEADS + kv_head
+        block_ids += plane // PLANES
+        keys = kv + (plane % PLANES).to(tl.int64) * (2 * BLOCK_SIZE * HEAD_DIM)
+        values = keys + BLOCK_SIZE * HEAD_DIM
+        oldest = tl.maximum(tl.min(positions, 0) - WINDOW + 1, 0)
+        start = tl.maximum(start, oldest // BLOCK_SIZE * BLOCK_SIZE)
+    else:
+        keys = kv + (layer * 2 * KV_HEADS + kv_head).to(tl.int64) * (BLOCK_SIZE * HEAD_DIM)
+        values = keys + KV_HEADS * BLOCK_SIZE * HEAD_DIM
     # Keys that all of a wide tile's tokens can see need no causal mask, so they get a loop of their
     # own. A narrow tile would gain nothing by that, and would fill its pipeline of loads twice.
-    if ROWS > 16:
+    if ROWS > 16 and WINDOW == 0:
         clear = start + (tl.minimum(stop, tl.load(rows + 1) + 1) - start) // KEYS * KEYS
         weighted, total, peak = _absorb(
             weighted, total, peak, query, positions, keys, values, block_ids, start, clear,
-            SCALE, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, DIMS, MASKED=False,
+            SCALE, 0, 1, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, DIMS, MASKED=False,
         )  # fmt: skip
         start = clear
     weighted, total, peak = _absorb(
         weighted, total, peak, query, positions, keys, values, block_ids, start, stop,
-        SCALE, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, min(KEYS, 64), DIMS, MASKED=True,
+        SCALE, WINDOW, ROW_BLOCKS, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, min(KEYS, 64), DIMS, MASKED=True,
     )  # fmt: skip
 
+    total = tl.where(total == 0, 1.0, total)
     result = weighted * (1.0 / total)[:, None]
     real = pair < num_pairs
     if part < 0:
@@ -159,6 +178,8 @@ def _absorb(
     start: tl.tensor,
     stop: tl.tensor,
     SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    ROW_BLOCKS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
@@ -170,13 +191,13 @@ def _absorb(
     lane = tl.arange(0, KEYS)
     dim = tl.arange(0, DIMS)[None, :]
     in_head = (dim < HEAD_DIM) | (DIMS == HEAD_DIM)
-    blocks = _find_blocks(block_ids, start, BLOCK_SIZE, KEYS)
+    blocks = _find_blocks(block_ids, start, ROW_BLOCKS, BLOCK_SIZE, KEYS)
     for first in range(start, stop, KEYS):
         # Items start on a block, so a turn of whole blocks has the same offsets every time.
         within = (lane if KEYS % BLOCK_SIZE == 0 else first + lane) % BLOCK_SIZE
         place = blocks.to(tl.int64)[:, None] * BLOCK_STRIDE + (within[:, None] * HEAD_DIM + dim)
         # Reading the ids a turn ahead leaves all of the pipeline's stages to the keys and values.
-        blocks = _find_blocks(block_ids, first + KEYS, BLOCK_SIZE, KEYS)
+        blocks = _find_blocks(block_ids, first + KEYS, ROW_BLOCKS, BLOCK_SIZE, KEYS)
         # Unwritten slots may hold NaN, which a weight of zero would not hide.
         written = (first + lane < stop)[:, None] & in_head if MASKED else in_head
         key = tl.load(keys + place, mask=written, other=0.0)
@@ -185,6 +206,8 @@ def _absorb(
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if MASKED:
             seen = (first + lane)[None, :] <= tl.minimum(positions, stop - 1)[:, None]
+            if WINDOW > 0:
+                seen &= (first + lane)[None, :] > positions[:, None] - WINDOW
             scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
@@ -198,14 +221,18 @@ def _absorb(
 
 @triton.jit
 def _find_blocks(
-    block_ids: tl.tensor, first: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
+    block_ids: tl.tensor,
+    first: tl.tensor,
+    ROW_BLOCKS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> tl.tensor:
     """Return the block of each of the KEYS keys from `first`; past a request, anything."""
     lane = tl.arange(0, KEYS)
     if KEYS % BLOCK_SIZE == 0:
-        places = block_ids + first // BLOCK_SIZE + lane // BLOCK_SIZE
+        places = block_ids + first // BLOCK_SIZE * ROW_BLOCKS + lane // BLOCK_SIZE * ROW_BLOCKS
     else:
-        places = block_ids + (first + lane) // BLOCK_SIZE
+        places = block_ids + (first + lane) // BLOCK_SIZE * ROW_BLOCKS
     return tl.load(places)
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from warmfleet.kernels.eager import EagerKernels
-from warmfleet.kernels.gpu import attention, pointwise, routing
+from warmfleet.kernels.gpu import attention, pointwise, recurrence, routing
 from warmfleet.kernels.gpu import experts as grouped
 from warmfleet.kernels.gpu.plan import GpuPlan, make_plan
 from warmfleet.kernels.gpu.tuning import Tuning, tuning_for
@@ -14,7 +14,10 @@ class TritonKernels(EagerKernels):
     """Runs on the current GPU, or with none on the CPU, which takes TRITON_INTERPRET=1."""
 
     norm = staticmethod(pointwise.norm)
+    norm_add = staticmethod(pointwise.norm_add)
     gate = staticmethod(pointwise.gate)
+    activate = staticmethod(pointwise.activate)
+    recur = staticmethod(recurrence.recur)
     rotate_and_store = staticmethod(pointwise.rotate_and_store)
     attend = staticmethod(attention.attend)
     route = staticmethod(routing.route)

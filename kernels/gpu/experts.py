@@ -10,27 +10,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from warmfleet.kernels.gpu.pointwise import activated
 from warmfleet.kernels.gpu.routing import GpuRoutes
 from warmfleet.kernels.gpu.tuning import FEW_TOKENS, FLOAT32_TOKENS, MANY_TOKENS
+from warmfleet.kernels.interface import SILU, Activation, Projection
 
 
 def experts_gate(
     x: Tensor,  # [tokens, hidden]
     routes: GpuRoutes,
-    experts: Tensor,  # [experts, 2 * width, hidden]
+    experts: Projection,  # [experts, 2 * width, hidden]
+    activation: Activation = SILU,
 ) -> Tensor:  # [tokens, top_k, width]; the rows of padding are not written
-    return _multiply(x, routes, experts, gated=True)
+    return _multiply(x, routes, experts, activation)
 
 
 def experts_add(
     residual: Tensor,  # [tokens, hidden]
     x: Tensor,  # [tokens, top_k, width]
     routes: GpuRoutes,
-    experts: Tensor,  # [experts, hidden, width]
+    experts: Projection,  # [experts, hidden, width]
     scale: float,
 ) -> Tensor:
     assert residual.is_contiguous()
-    outputs = _multiply(x, routes, experts, gated=False)
+    outputs = _multiply(x, routes, experts, None)
     num_tokens, top_k, width = outputs.shape
     _combine[num_tokens, -(-width // 1024)](
         *(residual, outputs, routes.ids, routes.weights, scale),
@@ -43,7 +46,10 @@ def experts_add(
     return residual
 
 
-def _multiply(x: Tensor, routes: GpuRoutes, experts: Tensor, gated: bool) -> Tensor:
+def _multiply(
+    x: Tensor, routes: GpuRoutes, matrices: Projection, gate: Activation | None
+) -> Tensor:
+    (experts, biases), gated = matrices, gate is not None
     assert x.is_contiguous() and experts.is_contiguous() and x.shape[-1] == experts.shape[2]
     (num_tokens, top_k), num_experts = routes.ids.shape, len(experts)
     num_pairs, width = num_tokens * top_k, experts.shape[1] // (2 if gated else 1)
@@ -53,7 +59,7 @@ def _multiply(x: Tensor, routes: GpuRoutes, experts: Tensor, gated: bool) -> Ten
     max_tiles = min(num_pairs, num_pairs // tile.rows + num_experts)
     output = x.new_empty(num_tokens, top_k, width)
     _multiply_tile[(max_tiles * -(-width // tile.columns),)](
-        *(x, experts, output, routes.counts, routes.pairs, num_tokens),
+        *(x, experts, biases, output, routes.counts, routes.pairs, num_tokens, *(gate or SILU)),
         GATED=gated,
         PAIRS_PER_ROW=top_k if gated else 1,
         EXPERTS=num_experts,
@@ -74,10 +80,16 @@ def _multiply(x: Tensor, routes: GpuRoutes, experts: Tensor, gated: bool) -> Ten
 def _multiply_tile(
     x: tl.tensor,
     experts: tl.tensor,
+    biases: tl.tensor,  # Or None
     output: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
     num_tokens: tl.int32,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+    IS_BARE: tl.constexpr,
     GATED: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,  # How many pairs read one row of x
     EXPERTS: tl.constexpr,
@@ -116,8 +128,12 @@ def _multiply_tile(
         if GATED:
             weights = tl.load(right + start + WIDTH * INPUTS, mask=inside[:, None], other=0.0)
             up = tl.dot(factors, weights, up, input_precision="ieee")
+    if biases is not None:
+        sums += tl.load(biases + line).to(tl.float32)[None, :]
+        if GATED:
+            up += tl.load(biases + line + WIDTH).to(tl.float32)[None, :]
     if GATED:
-        sums = sums * tl.sigmoid(sums) * up
+        sums = activated(sums, up, SLOPE, CUBIC, LIMIT, SHIFT, IS_BARE)
     real = (row < count)[:, None] & (column < WIDTH)[None, :]
     place = output + (pair * WIDTH)[:, None] + column[None, :]
     tl.store(place, sums.to(output.dtype.element_ty), mask=real)

@@ -31,7 +31,15 @@ def route(logits: Tensor, routing: Routing, plan: GpuPlan) -> GpuRoutes:
     counts, pairs = ids.new_empty(num_experts), ids.new_empty(num_experts, num_tokens)
     num_groups = routing.num_groups if routing.top_groups < routing.num_groups else 1
     _route[(num_tokens,)](
-        *(logits, routing.bias, plan.tables.tokens, ids, weights, routing.scale),
+        *(
+            logits,
+            routing.bias,
+            routing.expert_scales,
+            plan.tables.tokens,
+            ids,
+            weights,
+            routing.scale,
+        ),
         SOFTMAX=routing.scoring == "softmax",
         NORMALIZE=routing.normalize,
         TOP_K=routing.top_k,
@@ -54,6 +62,7 @@ def route(logits: Tensor, routing: Routing, plan: GpuPlan) -> GpuRoutes:
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,  # Or None
+    expert_scales: tl.tensor,  # Or None
     tokens: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
@@ -102,6 +111,8 @@ def _route(
         ranks = tl.where(expert == best, float("-inf"), ranks)
     if NORMALIZE:
         weight /= tl.sum(weight) + 1e-20
+    if expert_scales is not None:
+        weight *= tl.load(expert_scales + chosen)
     is_padding = tl.load(tokens + token * 2 + 1) < 0  # It has no block.
     tl.store(ids + token * TOP_K + slot, tl.where(is_padding, -1, chosen), mask=slot < TOP_K)
     tl.store(weights + token * TOP_K + slot, weight * scale, mask=slot < TOP_K)

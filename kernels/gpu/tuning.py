@@ -6,7 +6,7 @@ from warmfleet.kernels.interface import Heads
 
 
 class Tile(NamedTuple):
-    """The shape of one attention program, for 16-bit heads of up to 128 elements."""
+    """The shape of one attention program. `tile_for` fits it to heads of over 128 elements."""
 
     rows: int  # A row is one query head of one token.
     keys: int  # Read in each turn of the loop.
@@ -31,6 +31,7 @@ class Tuning(NamedTuple):
     min_shared_keys: int = 128
     # Sharing costs a launch, which takes about as long as reading this much from the L2 cache.
     min_saved_bytes: float = 32e6
+    has_large_shared_memory: bool = False  # Over 200 KiB for one program, not about 100
 
 
 NARROW = Tile(16, 64, num_warps=4, num_stages=3, num_resident=3, max_waves=3, min_part_keys=64)
@@ -38,6 +39,19 @@ WIDE = Tile(128, 64, num_warps=8, num_stages=3, num_resident=1, max_waves=4, min
 WIDE_HOPPER = WIDE._replace(keys=128)
 # Exact float32 products do not use the tensor cores, and hold far more in registers.
 FLOAT32 = NARROW._replace(keys=32, num_warps=8, num_stages=2)
+
+
+def tile_for(tile: Tile, dims: int, itemsize: int, tuning: Tuning) -> Tile:
+    """Fit a tile to heads that are padded to `dims`. Its sums must fit in registers."""
+    if itemsize == 4:
+        return FLOAT32._replace(keys=max(16, FLOAT32.keys * 128 // max(dims, 128)))
+    if dims <= 128:
+        return tile
+    if tile.rows <= NARROW.rows:
+        return tile._replace(keys=tile.keys * 128 // dims)
+    if not tuning.has_large_shared_memory:
+        return tile._replace(rows=64 * 256 // dims, keys=32 * 256 // dims, num_stages=2)
+    return tile._replace(rows=128 * 256 // dims, keys=64 * 256 // dims, num_stages=2)
 
 
 class ExpertTile(NamedTuple):
@@ -57,4 +71,5 @@ FLOAT32_TOKENS = ExpertTile(16, 32, 32, num_warps=4, num_stages=2)
 
 
 def tuning_for(capability: tuple[int, int], num_processors: int) -> Tuning:
-    return Tuning(num_processors, NARROW, WIDE_HOPPER if capability[0] == 9 else WIDE)
+    wide, is_large = WIDE_HOPPER if capability[0] == 9 else WIDE, capability[0] in (9, 10)
+    return Tuning(num_processors, NARROW, wide, has_large_shared_memory=is_large)

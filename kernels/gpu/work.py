@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from warmfleet.kernels.gpu.sharing import Sharing, find_sharing, max_shared_tiles
 from warmfleet.kernels.gpu.tuning import Tile, Tuning
 from warmfleet.kernels.interface import Batch, Heads
+from warmfleet.kernels.layout import window_origins
 
 Ints = NDArray[np.integer]
 T = TypeVar("T")
@@ -81,6 +82,23 @@ def divide(batch: Batch, heads: Heads, block_size: int, tuning: Tuning) -> tuple
         merges=_table(tokens, first_partial, partials)[partials > 0],
         block_ids=np.concatenate(block_ids)[:, None],
     ), int(partials.sum())
+
+
+def divide_window(batch: Batch, block_size: int, tuning: Tuning) -> tuple[Tables[Ints], int]:
+    """`divide` for the window layers, where what stands for a block is a row of several.
+
+    Positions count from each request's first row, but in `tokens`, from which they are rotated.
+    """
+    assert batch.window is not None
+    origins, block_ids = window_origins(batch, block_size), batch.window.block_ids
+    spans = batch.spans - origins[:, None]
+    num_rows, index = -(-spans[:, 1] // block_size), np.arange(block_ids.shape[1])
+    numbers = (_offsets(num_rows)[:, None] + index).astype(np.int32)
+    alone = tuning._replace(min_sharers=len(spans) + 1)
+    tables, num_partials = divide(Batch(spans, numbers), batch.window.heads, block_size, alone)
+    tables.tokens[:, 0] += origins.repeat(np.diff(spans)[:, 0])
+    rows = block_ids[index < num_rows[:, None]]
+    return tables._replace(block_ids=rows.reshape(-1, 1)), num_partials
 
 
 def decode_bounds(

@@ -93,8 +93,8 @@ class Subject:
             assert row.max() - row[output.token] < 1e-4
             check_score(row, output.token, output.score)
 
-    def answer(self, engine, prompts, sampling=GREEDY):
-        answers = run(engine, [request(prompt, sampling) for prompt in prompts])
+    def answer(self, engine, prompts, sampling=GREEDY, **fields):
+        answers = run(engine, [request(prompt, sampling, **fields) for prompt in prompts])
         for prompt, answer in zip(prompts, answers, strict=True):
             self.check(prompt, answer, sampling.max_tokens)
         return answers

@@ -9,6 +9,7 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 from tests.published import PUBLISHED, published_config
+from tests.stateful import STATEFUL
 from tests.tiny import save_tiny_model
 from tests.worker.real import GREEDY, Subject
 from warmfleet.kernels.cpu.backend import CpuKernels
@@ -103,8 +104,29 @@ def test_answers_equal_those_of_transformers_cold_warm_and_batched(name, back_en
     assert [answer.admitted.cached for answer in (cold, *batched)] == [0, 18, 17, 17]
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("back_end", ["reference", "cpu", "triton"])
+@pytest.mark.parametrize("name", STATEFUL)
+def test_a_model_with_states_equals_transformers_cold_warm_and_forked(
+    name, back_end, tmp_path, caplog
+):
+    architecture, config = STATEFUL[name]
+    reference, random = save_tiny_model(tmp_path, architecture, **AWKWARD | config), Random(0)
+    prefix = random.choices(range(20, 259), k=37)
+    prompts = [prefix + random.choices(range(20, 259), k=length) for length in (2, 5, 1)]
+    subject = Subject(tmp_path, reference, prompts, make_kernels(back_end))
+    engine, short = (
+        subject.engine(max_batch_tokens=35, cache_tokens=2**14),
+        GREEDY._replace(max_tokens=2),
+    )
+    [cold] = subject.answer(engine, prompts[:1], short, marks=[37])
+    batched = subject.answer(engine, prompts, short)
+    assert [answer.admitted.cached for answer in (cold, *batched)] == [0, 38, 37, 37]
+    assert not [record for record in caplog.records if record.name.startswith("warmfleet")]
+
+
 def test_every_family_is_tested():
-    assert {architecture for architecture, _ in MODELS.values()} == set(all_families())
+    assert {architecture for architecture, _ in (MODELS | STATEFUL).values()} == set(all_families())
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

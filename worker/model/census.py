@@ -12,17 +12,20 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from warmfleet.kernels.interface import MatrixRole, Projection
+from warmfleet.kernels.interface import Matrix, MatrixRole, Projection
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.families import find_family
-from warmfleet.worker.model.loader import EMBEDDING, UNEMBEDDING, Census, Loader
+from warmfleet.worker.model.loader import EMBEDDING, UNEMBEDDING, Arrange, Census, Loader
 from warmfleet.worker.model.weights import Checkpoint, Shape, Weights
 
 log = logging.getLogger(__name__)
 
 # How the language model's names start in a wrapped checkpoint, before and since transformers 5
 WRAPPED = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
-UNUSED = r"(model\.)?(vision_tower|multi_modal_projector)\.|.*\.rotary_emb\.inv_freq$"
+TOWERS = (
+    "visual|vision_tower|vision_embedder|audio_tower|multi_modal_projector|embed_(vision|audio)"
+)
+UNUSED = rf"(model\.)?({TOWERS})\.|.*\.rotary_emb\.inv_freq$"
 
 
 def take_census(config: ModelConfig, weights: Weights) -> Census:
@@ -77,7 +80,15 @@ class _Counter(Loader):
     def computed(self, make: Callable[[], Tensor]) -> Tensor:
         return torch.empty(0)
 
-    def _read(self, shapes: Mapping[str, Shape]) -> Tensor:
+    def number(self, full_name: str) -> float:
+        self._read({full_name: (1,)})
+        return 1.0
+
+    def split(self, name: str, shape: Shape, count: int, axis: int = 0) -> list[Matrix]:
+        self._read({f"{name}.weight": shape})
+        return [None] * count
+
+    def _read(self, shapes: Mapping[str, Shape], arrange: Arrange | None = None) -> Tensor:
         for name, shape in shapes.items():
             if isinstance(self._census.weights, Checkpoint):
                 self._census.weights.check(self._prefix + name, shape)
@@ -89,5 +100,7 @@ class _NoMatrices:
     def matrix(self, projection: Projection, role: MatrixRole) -> None:
         return None
 
-    def experts(self, weights: Iterable[Tensor], count: int, role: MatrixRole) -> list[Tensor]:
+    def experts(
+        self, weights: Iterable[Tensor], count: int, role: MatrixRole, biases: Tensor | None = None
+    ) -> list[Tensor]:
         return list(weights)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
+
 
 @dataclass(frozen=True)
 class RotaryConfig:
     """The names are those of `rope_parameters` in config.json."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"] = "default"
     rope_theta: float = 10_000.0
     factor: float = 1.0
     original_max_position_embeddings: int = 0
@@ -47,6 +49,10 @@ class ModelConfig:
     window: int | None = None  # The sliding window of some or all layers
     # All that transformers read, with its defaults, for what only one family needs
     options: Mapping[str, Any] = field(default_factory=dict, hash=False, repr=False)
+    layer_types: tuple[str, ...] = ()  # None listed means that all are alike.
+    # Where the window layers differ from the full ones: their rotation, and (KV heads, head_dim)
+    window_rotary: RotaryConfig | None = None
+    window_heads: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
@@ -55,6 +61,10 @@ class ModelConfig:
             raise ValueError("head_dim must be even")
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
             raise ValueError("partial_rotary_factor must leave an even part of head_dim")
+        if self.window is not None and (type(self.window) is not int or self.window < 2):
+            raise ValueError(f"sliding_window must be a whole number from 2, not {self.window!r}")
+        if self.window_rotary or self.window_heads:
+            self._for_windows()  # Checks them too.
 
     @classmethod
     def load(cls, folder: Path | str) -> "ModelConfig":
@@ -65,7 +75,22 @@ class ModelConfig:
 
     @property
     def rotary_dim(self) -> int:
+        if self.rotary.rope_type == "proportional":  # Its still part has frequencies of 0.
+            return self.head_dim
         return int(self.head_dim * self.rotary.partial_rotary_factor)
+
+    def layer_type(self, index: int) -> str:
+        return self.layer_types[index] if self.layer_types else SLIDING if self.window else FULL
+
+    def for_layer(self, index: int) -> "ModelConfig":
+        """The config with one layer's heads, rotation and window as its own."""
+        return self._for_windows() if self.layer_type(index) == SLIDING else self._unwindowed()
+
+    def cache_index(self, index: int) -> int:
+        """A layer's place among those that keep the same kind of cache."""
+        kinds = [self.layer_type(at) for at in range(index + 1)]
+        kinds = [FULL if kind == SLIDING and not self.window else kind for kind in kinds]
+        return kinds[:-1].count(kinds[-1])
 
     def limited_to(self, max_model_len: int | None) -> "ModelConfig":
         """The same model with the context that it will serve. None is its own."""
@@ -74,12 +99,18 @@ class ModelConfig:
             raise ValueError(
                 f"--max-model-len {wanted} is more than the model's own {self.max_model_len} tokens"
             )
-        if self.window is not None and self.window < wanted:
-            raise ValueError(
-                f"a sliding window (sliding_window {self.window}) is not supported. With "
-                f"--max-model-len {self.window} or less it has no effect, and the model is served"
-            )
-        return replace(self, max_model_len=wanted)
+        # A window that the context cannot outgrow is plain KV, which can be resumed anywhere.
+        has_window = self.window_heads or (self.window or wanted) < wanted
+        return replace(self, max_model_len=wanted, window=self.window if has_window else None)
+
+    def _for_windows(self) -> "ModelConfig":
+        num_kv_heads, head_dim = self.window_heads or (self.num_kv_heads, self.head_dim)
+        heads: dict[str, Any] = {"num_kv_heads": num_kv_heads, "head_dim": head_dim}
+        rotary = self.window_rotary or self.rotary
+        return replace(self, **heads, rotary=rotary, window_rotary=None, window_heads=None)
+
+    def _unwindowed(self) -> "ModelConfig":
+        return replace(self, window=None, window_rotary=None, window_heads=None)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -11,15 +11,29 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING
 
-from warmfleet.worker.model.config import ModelConfig, RotaryConfig, positive_int, read_json
+from warmfleet.worker.model.config import (
+    FULL,
+    SLIDING,
+    ModelConfig,
+    RotaryConfig,
+    positive_int,
+    read_json,
+)
 from warmfleet.worker.model.families import all_families, find_family
 from warmfleet.worker.model.families.llama import Llama
 
 log = logging.getLogger(__name__)
 
-# Models that wrap a language model with a vision tower, which is left on disk
-WRAPPERS = {"mistral3": "Mistral3ForConditionalGeneration"}
-ROTARY_TYPES = ("default", "linear", "llama3", "yarn")
+# Models that wrap a language model with towers for vision or sound, which are left on disk
+WRAPPERS = {
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+    "mistral3": "Mistral3ForConditionalGeneration",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+}
+ROTARY_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 ROTARY_KEYS = {field.name for field in fields(RotaryConfig)}
 MAX_LAYERS = 1024  # transformers makes lists of this length.
 
@@ -36,19 +50,27 @@ def read_config(path: Path) -> ModelConfig:
 def parse_config(given: dict[str, Any]) -> ModelConfig:
     options = _resolve(given)
     family = find_family(options["model_type"])
-    if options["hidden_act"] not in ("silu", "swish"):
-        raise ValueError(f"the activation {options['hidden_act']} is not supported; silu is")
+    activation = options.get("hidden_activation") or options["hidden_act"]
+    if activation not in family.activations:
+        raise ValueError(
+            f"the activation {activation} is not supported; {family.activations[0]} is"
+        )
     hidden_size = positive_int(options, "hidden_size")
     num_heads = positive_int(options, "num_attention_heads")
     max_model_len = positive_int(options, "max_position_embeddings")
-    rotary = _rotary(options, family)
-    if rotary.rope_type in ("linear", "yarn"):  # Users add these, and leave the length as it was.
+    given_rotary = options["rope_parameters"]  # For all layers, or for each type of layer
+    rotary = _rotary(given_rotary.get(FULL, given_rotary), options, family)
+    window_rotary = given_rotary.get(SLIDING) and _rotary(given_rotary[SLIDING], options, family)
+    # Users add these, and leave the length as it was. Gemma's length is stretched already.
+    if rotary.rope_type in ("linear", "yarn") and not window_rotary:
         stretched = int(rotary.original_max_position_embeddings * rotary.factor)
         max_model_len = max(max_model_len, stretched)
-    return ModelConfig(
+    shape: dict[str, Any] = dict(
         num_layers=positive_int(options, "num_hidden_layers"),
         hidden_size=hidden_size,
-        intermediate_size=positive_int(options, "intermediate_size"),
+        intermediate_size=positive_int(
+            options, "intermediate_size", options.get("moe_intermediate_size")
+        ),
         num_heads=num_heads,
         num_kv_heads=positive_int(options, "num_key_value_heads", num_heads),
         head_dim=positive_int(options, "head_dim", hidden_size // num_heads),
@@ -59,17 +81,35 @@ def parse_config(given: dict[str, Any]) -> ModelConfig:
         tied_embeddings=options["tie_word_embeddings"],
         model_type=family.model_type,
         options=options,
-        **family.read_options(options),
+        layer_types=_layer_types(options, family),
+        window_rotary=window_rotary,
     )
+    return ModelConfig(**shape | family.read_options(options))
+
+
+def _layer_types(options: dict[str, Any], family: type[Llama]) -> tuple[str, ...]:
+    """A family whose model in transformers reads no such list has all its layers alike."""
+    if not family.layer_types:
+        return ()
+    kinds = tuple(options.get("layer_types") or ())
+    if unknown := sorted(set(kinds) - set(family.layer_types)):
+        raise ValueError(f"the layer type {unknown[0]} is not supported for {family.model_type}")
+    if len(kinds) not in (0, options["num_hidden_layers"]):
+        raise ValueError("layer_types must have one entry for each of num_hidden_layers")
+    return kinds
 
 
 def _resolve(given: dict[str, Any]) -> dict[str, Any]:
     """Return the language model's keys, as transformers understands them."""
     _check_architecture(given)
+    if given["model_type"] == "mistral" and "layer_types" in given:  # As AutoConfig has it
+        given = given | {"model_type": "ministral"}
     for part in (given, given.get("text_config") or {}):
         if quantization := part.get("quantization_config") or part.get("quantization"):
             method = quantization.get("quant_method", "quantization_config")
-            raise ValueError(f"quantised weights ({method}) are not supported")
+            family = all_families().get(given["model_type"], Llama)
+            if method not in family.quantizations:
+                raise ValueError(f"quantised weights ({method}) are not supported")
         if positive_int(part, "num_hidden_layers", 1) > MAX_LAYERS:
             raise ValueError(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
         _merge_rope_scaling(part)
@@ -101,22 +141,27 @@ def _merge_rope_scaling(given: dict[str, Any]) -> None:
     transformers would then drop the saved ones, and with them the `rope_theta` of the training.
     """
     saved, added = given.get("rope_parameters"), given.get("rope_scaling")
-    if saved and added and saved != added:
+    if saved and added and saved != added and FULL not in saved:
         log.warning("config.json has rope_parameters and rope_scaling: the second amends the first")
         kept = {key: value for key, value in saved.items() if key not in ("type", "rope_type")}
         given["rope_scaling"] = kept | added
 
 
-def _rotary(options: dict[str, Any], family: type[Llama]) -> RotaryConfig:
+def _rotary(
+    parameters: dict[str, Any], options: dict[str, Any], family: type[Llama]
+) -> RotaryConfig:
     given = {
         key: value
-        for key, value in options["rope_parameters"].items()
+        for key, value in parameters.items()
         # To transformers, a 0 in these means unset.
         if value is not None and (value or not key.startswith(("mscale", "beta")))
     }
     if (kind := given["rope_type"]) not in ROTARY_TYPES:
-        raise ValueError(f"the rotary scaling {kind} is not supported; linear, llama3 and yarn are")
-    if given.get("partial_rotary_factor", 1) != 1 and not family.partial_rotary:
+        known_types = ", ".join(ROTARY_TYPES[1:])
+        raise ValueError(f"the rotary scaling {kind} is not supported; these are: {known_types}")
+    if given.get("partial_rotary_factor", 1) != 1 and not (
+        family.partial_rotary or kind == "proportional"
+    ):
         raise ValueError(f"partial_rotary_factor is not supported for {family.model_type}")
     if unread := given.keys() - ROTARY_KEYS - {"type", *family.rotary_keys}:
         names = ", ".join(sorted(unread))

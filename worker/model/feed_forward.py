@@ -2,7 +2,16 @@
 
 from typing import NamedTuple
 
-from warmfleet.kernels.interface import Matrix, Operations, Routing, Value
+from warmfleet.kernels.interface import (
+    SIGMOID,
+    SILU,
+    Activation,
+    Matrix,
+    Operations,
+    Routes,
+    Routing,
+    Value,
+)
 from warmfleet.worker.model.loader import Loader
 
 MAX_EXPERTS = 4096
@@ -13,6 +22,8 @@ class Mlp(NamedTuple):
 
     gate_up: Matrix
     down: Matrix
+    activation: Activation = SILU
+    volume: Matrix | None = None  # The sigmoid of its one output multiplies the network's.
 
     @classmethod
     def load(cls, load: Loader, hidden: int, width: int, bias: bool = False) -> "Mlp":
@@ -21,8 +32,14 @@ class Mlp(NamedTuple):
             load.matrix({"down_proj": hidden}, width, bias),
         )
 
+    def expand(self, ops: Operations, x: Value) -> Value:
+        gated = ops.project_gate(x, self.gate_up, self.activation)
+        if self.volume is None:
+            return gated
+        return ops.activate(ops.project(x, self.volume), gated, SIGMOID)
+
     def add(self, ops: Operations, residual: Value, x: Value, scale: float) -> Value:
-        return ops.project_add(residual, ops.project_gate(x, self.gate_up), self.down, scale)
+        return ops.project_add(residual, self.expand(ops, x), self.down, scale)
 
 
 class Mixture(NamedTuple):
@@ -33,14 +50,21 @@ class Mixture(NamedTuple):
     gate_up: Matrix
     down: Matrix
     shared: Mlp | None  # The shared experts, side by side, through which every token passes
+    activation: Activation = SILU
 
     @classmethod
     def load(
-        cls, load: Loader, hidden: int, width: int, routing: Routing, shared: Mlp | None = None
+        cls,
+        load: Loader,
+        hidden: int,
+        width: int,
+        routing: Routing,
+        shared: Mlp | None = None,
+        router_name: str = "gate",
     ) -> "Mixture":
-        _check(routing)
+        check_routing(routing)
         count, gate_up = routing.num_experts, {"gate_proj": width, "up_proj": width}
-        router = load.matrix({"gate": count}, hidden, role="router")
+        router = load.matrix({router_name: count}, hidden, role="router")
         with load.scope("experts"):
             return cls(
                 router,
@@ -51,13 +75,20 @@ class Mixture(NamedTuple):
             )
 
     def add(self, ops: Operations, residual: Value, x: Value, scale: float) -> Value:
-        routes = ops.route(x, self.router, self.routing)
-        gated = ops.experts_gate(x, routes, self.gate_up)
-        residual = ops.experts_add(residual, gated, routes, self.down, scale)
+        residual = self.add_routed(ops, residual, x, self.route(ops, x), scale)
         return residual if self.shared is None else self.shared.add(ops, residual, x, scale)
 
+    def route(self, ops: Operations, x: Value) -> Routes:
+        return ops.route(x, self.router, self.routing)
 
-def _check(routing: Routing) -> None:
+    def add_routed(
+        self, ops: Operations, residual: Value, x: Value, routes: Routes, scale: float = 1.0
+    ) -> Value:
+        gated = ops.experts_gate(x, routes, self.gate_up, self.activation)
+        return ops.experts_add(residual, gated, routes, self.down, scale)
+
+
+def check_routing(routing: Routing) -> None:
     count, num_groups, top_groups = routing.num_experts, routing.num_groups, routing.top_groups
     if not 0 < count <= MAX_EXPERTS:
         raise ValueError(f"a layer must have 1 to {MAX_EXPERTS} experts, not {count}")

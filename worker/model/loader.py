@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 EMBEDDING, UNEMBEDDING = "model.embed_tokens.weight", "lm_head.weight"
 PROGRESS_PERIOD_S = 5.0
 
+Arrange = Callable[[Tensor], Tensor]  # From a checkpoint's order or form to the operation's
+
 
 class Census(NamedTuple):
     """What is known of a model's weights before they are read."""
@@ -42,6 +44,7 @@ class Loader:
         self.dtype, self.device = torch.float32, torch.device("cpu")  # Until `tables` is called
         self._census, self._kernels, self._prefix = census, kernels, ""
         self._num_read, self._reported_s = 0, monotonic()
+        self._names_read: set[str] = set()
 
     @contextmanager
     def scope(self, name: str) -> Iterator[None]:
@@ -50,7 +53,7 @@ class Loader:
         self._prefix = outer
 
     def tables(self, vocab_size: int, width: int) -> tuple[Matrix, Matrix]:
-        """The embedding and the unembedding. Call this first: it settles the type and device."""
+        """The embedding and the unembedding. Call this before `computed`: it settles the type and device."""
 
         def table(name: str) -> Matrix:
             weight = self._read({name: (vocab_size, width)})
@@ -67,8 +70,16 @@ class Loader:
     def vector(self, full_name: str, size: int) -> Tensor:
         return self._read({full_name: (size,)})
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.vector(f"{name}.weight", width), eps)
+    def tensor(self, full_name: str, shape: Shape, arrange: Arrange) -> Tensor:
+        return self._read({full_name: shape}, arrange).contiguous()
+
+    def number(self, full_name: str) -> float:
+        return self._read({full_name: (1,)}).item()
+
+    def norm(self, name: str, width: int, eps: float, offset: float = 0.0) -> Norm:
+        """`offset` is added to the stored weight, in float32: 16 bits would round most away."""
+        arrange = (lambda weight: weight.float() + offset) if offset else None
+        return Norm(self._read({f"{name}.weight": (width,)}, arrange), eps)
 
     def matrix(
         self,
@@ -76,11 +87,19 @@ class Loader:
         inputs: int,
         bias: bool = False,
         role: MatrixRole = "plain",
+        arrange: Arrange | None = None,  # Of the rows, of the weight and of the bias
     ) -> Matrix:
         """One matrix that gives the named projections' outputs, end to end."""
-        weight = self._read({f"{name}.weight": (size, inputs) for name, size in outputs.items()})
+        weights = {f"{name}.weight": (size, inputs) for name, size in outputs.items()}
         biases = {f"{name}.bias": (size,) for name, size in outputs.items()}
-        return self._kernels.matrix(Projection(weight, self._read(biases) if bias else None), role)
+        weight = self._read(weights, arrange)
+        projection = Projection(weight, self._read(biases, arrange) if bias else None)
+        return self._kernels.matrix(projection, role)
+
+    def split(self, name: str, shape: Shape, count: int, axis: int = 0) -> list[Matrix]:
+        """Equal matrices that are stored side by side."""
+        parts = self._read({f"{name}.weight": shape}).chunk(count, axis)
+        return [self._kernels.matrix(Projection(it.contiguous(), None), "plain") for it in parts]
 
     def experts(
         self, count: int, fused: str, outputs: Mapping[str, int], inputs: int, role: MatrixRole
@@ -97,12 +116,23 @@ class Loader:
 
         return self._kernels.experts(each(), count, role)
 
-    def _read(self, shapes: Mapping[str, Shape]) -> Tensor:
+    def biased_experts(
+        self, name: str, count: int, outputs: int, inputs: int, role: MatrixRole, arrange: Arrange
+    ) -> Matrix:
+        """Experts that are stored together and transposed, with their biases under `name`_bias."""
+        biases = self.tensor(f"{name}_bias", (count, outputs), lambda it: arrange(it.T).T)
+        weights = self._read({name: (count, inputs, outputs)})
+        return self._kernels.experts((arrange(it.T) for it in weights), count, role, biases)
+
+    def _read(self, shapes: Mapping[str, Shape], arrange: Arrange | None = None) -> Tensor:
         parts = [self._census.weights(self._prefix + name, shape) for name, shape in shapes.items()]
-        self._num_read += sum(part.numel() for part in parts if part.ndim > 1)
+        unread = {self._prefix + name: shape for name, shape in shapes.items() if len(shape) > 1}
+        self._num_read += sum(math.prod(unread[name]) for name in unread.keys() - self._names_read)
+        self._names_read.update(unread)
         if monotonic() - self._reported_s >= PROGRESS_PERIOD_S:
             self._reported_s, total = monotonic(), self._census.num_weights
             log.info(
                 "Loaded %d%% of %.1f billion weights", 100 * self._num_read / total, total / 1e9
             )
-        return torch.cat(parts) if len(parts) > 1 else parts[0]
+        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return arrange(whole) if arrange else whole

@@ -1,7 +1,7 @@
 """The table of angles for rotary position embedding (RoPE).
 
 A scaling stretches the context by dividing frequencies by a factor: `linear` divides them all, and
-`llama3` and `yarn` only the low ones.
+`llama3` and `yarn` only the low ones. `proportional` also stops the low ones altogether.
 """
 
 import math
@@ -20,6 +20,9 @@ def rotary_table(config: ModelConfig) -> Tensor:  # [positions, 2, rotary_dim / 
     amplitude = 1.0
     if rotary.rope_type == "linear":
         frequencies = frequencies / rotary.factor
+    elif rotary.rope_type == "proportional":
+        frequencies = frequencies / rotary.factor
+        frequencies[int(rotary.partial_rotary_factor * config.head_dim // 2) :] = 0
     elif rotary.rope_type == "llama3":
         frequencies = _slow_down(frequencies, _llama3_share(rotary, frequencies), rotary.factor)
     elif rotary.rope_type == "yarn":

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from warmfleet.worker.model.config import ModelConfig, read_json
+from warmfleet.worker.model.mxfp4 import GROUP, decode_mxfp4
 
 Shape = tuple[int, ...]
 # Gives the tensor that a checkpoint has under this name, which must have this shape.
@@ -23,6 +24,11 @@ STORED_TYPES = ("F64", "F32", "F16", "BF16")
 class StoredTensor(NamedTuple):
     name: str
     file: Any  # An open safetensors file
+    scales: "StoredTensor | None" = None  # If it is in MXFP4
+
+    def read(self) -> Tensor:
+        tensor = self.file.get_tensor(self.name)
+        return decode_mxfp4(tensor, self.scales.read()) if self.scales else tensor
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Checkpoint:
     def __call__(self, name: str, shape: Shape) -> Tensor:
         self.check(name, shape)
         stored = self.tensors[name]
-        tensor = stored.file.get_tensor(stored.name)
+        tensor = stored.read()
         # A vector that was saved in float32, such as a router's bias, needs that precision.
         keeps_type = tensor.ndim == 1 and tensor.dtype == torch.float32
         converted = tensor.to(self.device, tensor.dtype if keeps_type else self.dtype)
@@ -51,14 +57,12 @@ class Checkpoint:
         """Raise unless the tensor could be read. This reads only the file's header."""
         if name not in self.tensors:
             raise ValueError(f"the weights in {self.folder} lack {name}")
-        name, file = self.tensors[name]
-        header = file.get_slice(name)
-        if header.get_dtype() not in STORED_TYPES:
-            raise ValueError(f"{name} is {header.get_dtype()}: quantised weights are not supported")
-        if tuple(header.get_shape()) != shape:
-            raise ValueError(
-                f"{name} has the shape {header.get_shape()}; config.json implies {list(shape)}"
-            )
+        stored = self.tensors[name]
+        if not stored.scales:
+            return _check_header(stored, STORED_TYPES, shape)
+        groups = (*shape[:-2], shape[-1], shape[-2] / GROUP)
+        _check_header(stored, ("U8",), (*groups, GROUP // 2))
+        _check_header(stored.scales, ("U8",), groups)
 
     def renamed(self, rename: Callable[[str], str]) -> "Checkpoint":
         return replace(self, tensors={rename(name): it for name, it in self.tensors.items()})
@@ -79,6 +83,17 @@ def random_weights(config: ModelConfig, dtype: torch.dtype, device: torch.device
         return noise.mul_(config.hidden_size**-0.5).to(dtype)
 
     return draw
+
+
+def _check_header(stored: StoredTensor, types: tuple[str, ...], shape: tuple[float, ...]) -> None:
+    name, header = stored.name, stored.file.get_slice(stored.name)
+    if header.get_dtype() not in types:
+        raise ValueError(f"{name} is {header.get_dtype()}: quantised weights are not supported")
+    if tuple(header.get_shape()) != shape:
+        implied = ", ".join(f"{size:.10g}" for size in shape)
+        raise ValueError(
+            f"{name} has the shape {header.get_shape()}; config.json implies [{implied}]"
+        )
 
 
 def _is_finite(tensor: Tensor) -> bool:
@@ -102,4 +117,7 @@ def _open_files(folder: Path) -> dict[str, StoredTensor]:
         except SafetensorError as error:
             raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
         tensors |= {name: StoredTensor(name, file) for name in file.keys()}  # noqa: SIM118
+    for name in [it.removesuffix("_blocks") for it in tensors if it.endswith("proj_blocks")]:
+        if scales := tensors.pop(f"{name}_scales", None):
+            tensors[name] = tensors.pop(f"{name}_blocks")._replace(scales=scales)
     return tensors

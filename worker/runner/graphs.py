@@ -40,7 +40,13 @@ class DecodeGraphs:
         self._max_model_len = max_model_len
         self._tokens = torch.zeros(self._sizes[-1], dtype=torch.int64, device=kv.device)
         self._plans = PaddedPlans(
-            model.heads, block_size, self._sizes[-1], max_model_len, model.kernels.tuning, kv.device
+            model.heads,
+            block_size,
+            self._sizes[-1],
+            max_model_len,
+            model.kernels.tuning,
+            kv.device,
+            model.layout(block_size),
         )
         # The largest comes first, so that the others fit in the memory that it leaves.
         self._forwards: dict[tuple[int, bool], Forward] = {
@@ -59,6 +65,7 @@ class DecodeGraphs:
         return (
             0 < len(stops) <= self._sizes[-1]
             and bool((stops - starts == 1).all())
+            and not (batch.recurrent and len(batch.recurrent.saves))
             and int(stops.max()) <= self._max_model_len
         )
 

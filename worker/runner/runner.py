@@ -18,12 +18,13 @@ from torch import Tensor
 from warmfleet.kernels.interface import Batch
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.protocol import Sampling
+from warmfleet.worker.runner.batch import blocks_of, make_batch
 from warmfleet.worker.runner.blocks import BlockStore
 from warmfleet.worker.runner.hidden import HiddenStore
 from warmfleet.worker.runner.transfer import upload
 from warmfleet.worker.sampling.logprobs import PendingScores, score
 from warmfleet.worker.sampling.sampler import PendingDraws, Row, Sampler
-from warmfleet.worker.step import Draw, Place, Scoring, Span, Step, StepResult
+from warmfleet.worker.step import Draw, Place, Scoring, Span, StateShape, Step, StepResult
 
 if TYPE_CHECKING:
     from warmfleet.worker.runner.graphs import DecodeGraphs
@@ -58,6 +59,8 @@ class ModelRunner:
         self.num_blocks = len(kv)
         self.num_host_blocks = num_host_blocks
         self.overlaps = overlaps
+        self._layout = layout = model.layout(block_size)
+        self.state_shape = StateShape(layout.recurrent_blocks, layout.window, layout.row_blocks)
         self._model = model
         self._kv = kv
         self._block_size = block_size
@@ -105,7 +108,7 @@ class ModelRunner:
 
     def _compute(self, spans: Sequence[Span]) -> Tensor:
         """Run the forward pass, and return the last hidden state of each span that draws."""
-        tokens, batch = self._input_tokens(spans), self._batch(spans)
+        tokens, batch = self._input_tokens(spans), make_batch(spans, self._layout, self._block_size)
         ends = list(accumulate(span.stop - span.start for span in spans))
         wanted = [end - 1 for span, end in zip(spans, ends, strict=True) if span.draws]
         rows = None  # Plain decoding wants every row.
@@ -121,19 +124,12 @@ class ModelRunner:
         return hidden if rows is None else hidden[rows]
 
     def _forward(self, tokens: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
-        self._blocks.use(batch.block_ids)
+        self._blocks.use(blocks_of(batch))
         if self._graphs is not None and self._graphs.takes(batch):
             hidden = self._graphs.forward(tokens, batch)
             return hidden if rows is None else hidden[rows]
         plan = self._model.kernels.plan(batch, self._model.heads, self._block_size)
         return self._model.forward(tokens, self._kv, plan, rows)
-
-    def _batch(self, spans: Sequence[Span]) -> Batch:
-        widths = [-(-span.stop // self._block_size) for span in spans]
-        block_ids = np.zeros((len(spans), max(widths)), np.int32)
-        for row, (span, width) in enumerate(zip(spans, widths, strict=True)):
-            block_ids[row, :width] = span.block_ids[:width]
-        return Batch(np.array([(span.start, span.stop) for span in spans], np.int32), block_ids)
 
     def _input_tokens(self, spans: Sequence[Span]) -> Tensor:
         """The spans' tokens, end to end.

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from warmfleet.worker.protocol import Sampling
-from warmfleet.worker.step import Draw, Runner, Scoring, Span, Step
+from warmfleet.worker.step import Draw, Runner, Save, Scoring, Span, StateShape, Step
 
+KV_BLOCK, ROW_BLOCK, RECURRENT_BLOCK = BLOCKS = range(3)
 EVERY_SETTING = Sampling(
     max_tokens=1,
     temperature=1.0,
@@ -21,28 +22,42 @@ def warm_up(
 ) -> None:
     """Run steps of up to `num_tokens` tokens and `num_running` sequences of `context` tokens.
 
-    Every sequence reads and writes block 0 over and over, so a pool of one block is enough.
+    Every sequence reads and writes the same few `BLOCKS` over and over, which must start as 0.
     """
-    for step in _steps(block_size, num_tokens, min(num_running, num_tokens), context):
+    for step in _steps(
+        runner.state_shape, block_size, num_tokens, min(num_running, num_tokens), context
+    ):
         runner.launch(step)
         runner.collect()
     for sequence_id in range(num_running):
         runner.release(sequence_id)
 
 
-def _steps(block_size: int, num_tokens: int, num_running: int, context: int) -> Iterator[Step]:
-    tokens, block_ids = [0] * (context + 1), [0] * -(-context // block_size)
+def _steps(
+    shape: StateShape, block_size: int, num_tokens: int, num_running: int, context: int
+) -> Iterator[Step]:
+    tokens, block_ids = [0] * (context + 1), [KV_BLOCK] * -(-context // block_size)
+    recurrent = [RECURRENT_BLOCK] * shape.recurrent_blocks
+    state = recurrent + [ROW_BLOCK] * len(block_ids) * shape.row_blocks
 
     def spans(lengths: Sequence[int], stop: int) -> list[Span]:
         draws = [Draw(i, 0, context, EVERY_SETTING) for i in range(len(lengths))]
         return [
-            Span(draw.sequence_id, tokens, max(stop - length, 0), stop, block_ids, [draw])
+            Span(
+                draw.sequence_id,
+                tokens,
+                max(stop - length, 0),
+                stop,
+                block_ids,
+                [draw],
+                False,
+                state,
+            )
             for draw, length in zip(draws, lengths, strict=True)
         ]
 
-    # Prefills come first, so that no later span reads what the new pool happened to hold.
     scored = min(block_size, context)
-    first = spans([scored], scored)[0]._replace(keep_hidden=True)
+    first = spans([scored], scored)[0]._replace(keep_hidden=True, saves=[Save(1, recurrent)])
     yield Step([], [first], [Scoring(tokens, 1, context + 1, block_ids, 1)])
     prefill = min(num_tokens, context)
     yield Step([], spans([prefill], prefill), [])

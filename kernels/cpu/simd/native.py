@@ -189,6 +189,13 @@ def clear(code: Any, target: PointerValue, count: Any) -> None:
     cgutils.memset(code, target.to(code, I8), code.mul(count, I64(target.itemsize)), 0)
 
 
+@instruction(types.none)
+def prefetch(code: Any, address: PointerValue) -> None:
+    for_reading, second_level, data = I32(0), I32(2), I32(1)
+    target = address.to(code, I8)
+    call(code, "llvm.prefetch.p0", ir.VoidType(), target, for_reading, second_level, data)
+
+
 @instruction(types.int64)
 def fetch_add(code: Any, counter: PointerValue, amount: Any) -> Any:
     return code.atomic_rmw("add", counter.to(code, I64), amount, "acq_rel")

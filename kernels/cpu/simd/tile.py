@@ -19,12 +19,12 @@ from warmfleet.kernels.cpu.simd.native import (
     F32,
     HAS_AVX512,
     HAS_BFLOAT16_DOT,
-    I8,
     I32,
     I64,
     PointerValue,
     call,
     instruction,
+    prefetch,
 )
 from warmfleet.kernels.cpu.simd.squeeze import GROUP_WORDS, NUM_BASES, emit_decode, emit_vectors
 from warmfleet.kernels.cpu.simd.vectors import (
@@ -115,7 +115,7 @@ def _emit_loop(
     paired = left[0].element == types.uint16 or right.start.element == types.int32
     with _repeat(code, steps) as step:
         for half in sorted({half for _, half in sums}) if _prefetches(sums) else ():
-            _prefetch(code, _place(code, ahead, step, half))
+            prefetch(code, _place(code, ahead, step, half))
         _emit_step(code, sums, left, step, columns, paired)
 
 
@@ -138,7 +138,7 @@ def _emit_squeezed_loop(
     with _repeat(code, num_groups) as group:
         # With float32 rows a turn is too long for the processor to run ahead by itself.
         for third in range(3 if _prefetches(sums) or left[0].element == types.float32 else 0):
-            _prefetch(code, _place(code, ahead, group, third))
+            prefetch(code, _place(code, ahead, group, third))
         codes = panel.plus(code, code.add(I64(NUM_BASES), code.mul(group, I64(GROUP_WORDS))))
         for within in range(2):
             step = code.add(code.mul(group, I64(2)), I64(within))
@@ -224,12 +224,6 @@ def _prefetches(sums: dict[tuple[int, int], Any]) -> bool:
 def _place(code: Any, walk: Walk, step: Any, half: int) -> PointerValue:
     distance = code.add(code.mul(step, walk.stride), code.mul(walk.gap, I64(half)))
     return PointerValue(code.add(walk.start.value, distance), walk.start.element)
-
-
-def _prefetch(code: Any, address: PointerValue) -> None:
-    for_reading, second_level, data = I32(0), I32(2), I32(1)
-    target = address.to(code, I8)
-    call(code, "llvm.prefetch.p0", ir.VoidType(), target, for_reading, second_level, data)
 
 
 def _emit_dot(code: Any, a: Any, b: Any, sums: Any) -> Any:

@@ -3,17 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from torch import Tensor
+
 from warmfleet.kernels.interface import Attention, Heads, Matrix, Norm, Operations, Value
-from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.config import FULL, SLIDING, ModelConfig, RotaryConfig
 from warmfleet.worker.model.feed_forward import Mixture, Mlp
 from warmfleet.worker.model.loader import Loader
+from warmfleet.worker.model.mixers import Mixer, SelfAttention
 from warmfleet.worker.model.rotary import rotary_table
 
 
 class Layer(NamedTuple):
     attention_norm: Norm
-    qkv: Matrix
-    attention: Attention
+    mixer: Mixer
     output: Matrix
     mlp_norm: Norm
     mlp: Mlp | Mixture
@@ -25,7 +27,12 @@ class Llama:
     renames: ClassVar[dict[str, str]] = {}  # From a pattern in a checkpoint's names to ours
     partial_rotary = False  # Whether transformers' model reads `partial_rotary_factor`
     rotary_keys: tuple[str, ...] = ()  # Keys of `rope_parameters` that the family itself reads
+    layer_types: tuple[str, ...] = (FULL, SLIDING)  # Those that the config's list may have
+    activations: tuple[str, ...] = ("silu", "swish")  # The config's names for what it computes
+    quantizations: tuple[str, ...] = ()  # Formats that are decoded as they are loaded
     embedding_scale = residual_scale = logit_scale = 1.0
+    logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
+    norm_offset = 0.0  # Norms multiply by this plus their weight.
 
     @staticmethod
     def read_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,42 +48,63 @@ class Llama:
     def __init__(self, config: ModelConfig, load: Loader) -> None:
         self.config, self.options = config, config.options
         self.embedding, self.unembedding = load.tables(config.vocab_size, config.hidden_size)
-        self.rotary = load.computed(lambda: rotary_table(config))
-        self.layers = [self.load_layer(load, index) for index in range(config.num_layers)]
-        self.final_norm = load.norm("model.norm", config.hidden_size, config.norm_eps)
+        self._rotaries: dict[tuple[RotaryConfig, int], Tensor] = {}
+        self.layers: list[Any] = []
+        for index in range(config.num_layers):
+            with load.scope(f"model.layers.{index}"):
+                self.layers.append(self.load_layer(load, index))
+        self.final_norm = self.load_norm(load, "model.norm")
 
     def forward(self, ops: Operations) -> Value:
         x = ops.embed(self.embedding, self.embedding_scale)
         for layer in self.layers:
-            qkv = ops.project(ops.norm(x, layer.attention_norm), layer.qkv)
-            attended = ops.attention(qkv, layer.attention)
-            if layer is self.layers[-1]:  # All KV is stored, so only the wanted rows need go on.
+            attended = layer.mixer.mix(ops, ops.norm(x, layer.attention_norm))
+            if (
+                layer is self.layers[-1]
+            ):  # The cache is written, so only the wanted rows need go on.
                 x, attended = ops.pick(x), ops.pick(attended)
             x = ops.project_add(x, attended, layer.output, self.residual_scale)
             x = layer.mlp.add(ops, x, ops.norm(x, layer.mlp_norm), self.residual_scale)
         return ops.norm(x, self.final_norm)
 
-    def load_layer(self, load: Loader, index: int) -> Layer:
-        config, hidden, eps = self.config, self.config.hidden_size, self.config.norm_eps
+    def load_layer(self, load: Loader, index: int) -> Any:
+        attention_norm = self.load_norm(load, "input_layernorm")
+        mixer, output = self.load_mixer(load, index)
+        mlp_norm = self.load_norm(load, "post_attention_layernorm")
+        with load.scope("mlp"):
+            return Layer(attention_norm, mixer, output, mlp_norm, self.load_mlp(load, index))
+
+    def load_norm(self, load: Loader, name: str, width: int | None = None) -> Norm:
+        config = self.config
+        return load.norm(name, width or config.hidden_size, config.norm_eps, self.norm_offset)
+
+    def load_mixer(self, load: Loader, index: int) -> tuple[Mixer, Matrix]:
+        """A layer's mixer, and the projection of its output."""
+        config = self.config.for_layer(index)
+        queries = config.num_heads * config.head_dim
+        with load.scope("self_attn"):
+            mixer = self.load_self_attention(load, index)
+            return mixer, load.matrix({"o_proj": config.hidden_size}, queries, config.output_bias)
+
+    def load_self_attention(self, load: Loader, index: int) -> SelfAttention:
+        config = self.config.for_layer(index)
         queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        with load.scope(f"model.layers.{index}"):
-            attention_norm = load.norm("input_layernorm", hidden, eps)
-            with load.scope("self_attn"):
-                outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-                qkv = load.matrix(outputs, hidden, config.qkv_bias)
-                attention = self.load_attention(load, index)
-                output = load.matrix({"o_proj": hidden}, queries, config.output_bias)
-            mlp_norm = load.norm("post_attention_layernorm", hidden, eps)
-            with load.scope("mlp"):
-                mlp = self.load_mlp(load, index)
-        return Layer(attention_norm, qkv, attention, output, mlp_norm, mlp)
+        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        qkv = load.matrix(outputs, config.hidden_size, config.qkv_bias)
+        return SelfAttention(qkv, self.load_attention(load, index))
 
     def load_attention(self, load: Loader, index: int) -> Attention:
-        config, head_dim, eps = self.config, self.config.head_dim, self.config.norm_eps
-        heads, norms = Heads(config.num_heads, config.num_kv_heads, head_dim), None
+        config, norms = self.config.for_layer(index), None
+        heads = Heads(config.num_heads, config.num_kv_heads, head_dim := config.head_dim)
         if config.head_norms:
-            norms = load.norm("q_norm", head_dim, eps), load.norm("k_norm", head_dim, eps)
-        return Attention(index, heads, head_dim**-0.5, self.rotary, norms)
+            norms = (
+                self.load_norm(load, "q_norm", head_dim),
+                self.load_norm(load, "k_norm", head_dim),
+            )
+        if (key := (config.rotary, head_dim)) not in self._rotaries:
+            self._rotaries[key] = load.computed(lambda: rotary_table(config))
+        layer, rotary = self.config.cache_index(index), self._rotaries[key]
+        return Attention(layer, heads, head_dim**-0.5, rotary, norms, window=config.window or 0)
 
     def load_mlp(self, load: Loader, index: int) -> Mlp | Mixture:
         config = self.config
@@ -85,5 +113,5 @@ class Llama:
 
 def sliding_window(options: Mapping[str, Any]) -> int | None:
     """The window of a family that has one, unless the config's list of layers uses it nowhere."""
-    slides = "sliding_attention" in (options.get("layer_types") or ["sliding_attention"])
+    slides = SLIDING in (options.get("layer_types") or [SLIDING])
     return options["sliding_window"] if slides else None

@@ -15,6 +15,7 @@ from warmfleet.worker.model.loader import Loader
 class Mistral(Llama):
     model_type = "mistral"
     architecture = "MistralForCausalLM"
+    layer_types: tuple[str, ...] = ()
 
     @staticmethod
     def read_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,6 +27,7 @@ class Ministral(Mistral):
 
     model_type = "ministral"
     architecture = "MinistralForCausalLM"
+    layer_types = Llama.layer_types
 
 
 class Ministral3(Mistral):

@@ -32,14 +32,19 @@ class Qwen3(Llama):
 class Qwen3Moe(Qwen3):
     model_type = "qwen3_moe"
     architecture = "Qwen3MoeForCausalLM"
+    layer_types = ()
 
     def load_mlp(self, load: Loader, index: int) -> Mlp | Mixture:
         options, count = self.options, self.options["num_experts"]
-        is_skipped = (index + 1) % positive_int(options, "decoder_sparse_step")
-        if is_skipped or not count or index in options["mlp_only_layers"]:
+        if not has_experts(options, index):
             return super().load_mlp(load, index)
         routing = Routing(
             count, options["num_experts_per_tok"], normalize=options["norm_topk_prob"]
         )
         width = positive_int(options, "moe_intermediate_size")
         return Mixture.load(load, self.config.hidden_size, width, routing)
+
+
+def has_experts(options: Mapping[str, Any], index: int) -> bool:
+    is_skipped = (index + 1) % positive_int(options, "decoder_sparse_step")
+    return not (is_skipped or not options["num_experts"] or index in options["mlp_only_layers"])
