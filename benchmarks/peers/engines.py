@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.servers import HOST, PEERS, WARMFLEET, Command, cores, note, run
-from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.config import RECURRENT, ModelConfig
 
 VLLM_VERSION = "0.32.0"
 VLLM_TORCH_VERSION = "2.13.0"
@@ -43,7 +43,8 @@ def default_cache_gib(folder: Path) -> int:
 
 def _token_bytes(folder: Path) -> int:
     config = ModelConfig.load(folder)
-    return 2 * 2 * config.num_layers * config.num_kv_heads * config.head_dim
+    num_layers = config.num_layers - config.layer_types.count(RECURRENT)
+    return 2 * 2 * num_layers * config.num_kv_heads * config.head_dim
 
 
 class Launch(NamedTuple):
@@ -108,6 +109,8 @@ def llama_cpp(setup: Setup) -> Launch:
         if not extras.exists():
             run(sys.executable, "-m", "pip", "install", "-q", "--target", extras, "sentencepiece")
         convert = ["env", f"PYTHONPATH={extras}", sys.executable, source / "convert_hf_to_gguf.py"]
+        if RECURRENT in ModelConfig.load(setup.folder).layer_types:
+            convert.append("--no-mtp")  # No engine here drafts, and random weights have no drafter.
         run(*convert, setup.folder, "--outtype", "bf16", "--outfile", partial)
         partial.rename(weights)
     if setup.cache_tokens < MAX_RUNNING * MAX_MODEL_LEN:

@@ -56,7 +56,9 @@ class _ShapeLister:
         self.shapes.append((outputs, inputs))
         return outputs, inputs
 
-    def experts(self, weights: Iterable[torch.Tensor], count: int, role: MatrixRole) -> None:
+    def experts(
+        self, weights: Iterable[torch.Tensor], count: int, role: MatrixRole, biases: object = None
+    ) -> None:
         for weight in islice(weights, self._top_k):
             self.matrix(Projection(weight, None), role)
 
