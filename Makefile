@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: serve install test lint bench simulation chaos soak clients cluster-test mixture-test gpu-check redis
+.PHONY: serve install test lint bench simulation chaos soak clients cluster-test mixture-test states-test gpu-check redis
 
 serve: .venv/.serve
 	-@scripts/install-redis
@@ -46,6 +46,9 @@ cluster-test: .venv/.test
 
 mixture-test: .venv/.test redis
 	WARMFLEET_LONG=1 $(BIN)/pytest -s tests/live/test_trained_mixture.py $(ARGS)
+
+states-test: .venv/.test redis
+	WARMFLEET_LONG=1 $(BIN)/pytest tests/live/test_states.py $(ARGS)
 
 # Installs nothing: it uses .venv if there is one, and else the python3 on PATH.
 gpu-check: $(LINKS)

@@ -17,7 +17,7 @@ from benchmarks.servers import HOST
 from warmfleet.worker.config import EngineConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Sampling
-from warmfleet.worker.step import Drawn, Place, Step, StepResult
+from warmfleet.worker.step import STATELESS, Drawn, Place, Step, StepResult
 
 STEP_S = 0.025  # About what a step takes on a GPU with a large batch.
 CACHE_TOKENS = 1 << 18
@@ -27,6 +27,7 @@ TOKEN, TEXT = 260, " the"  # The same, in SmolLM2's vocabulary.
 class EmptyRunner:
     num_host_blocks = 0
     overlaps = False
+    state_shape = STATELESS
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks

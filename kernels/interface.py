@@ -168,7 +168,7 @@ class Operations(Protocol):
     def norm(self, residual: Value, norm: Norm) -> Value: ...
 
     def norm_add(self, residual: Value, x: Value, norm: Norm, scale: float = 1.0) -> Value:
-        """scale * (residual + norm(x)), of a projection or a residual. It may overwrite the first."""
+        """scale * (residual + norm(x)), of a projection or a residual. It may be in place."""
 
     def zeros(self, residual: Value) -> Value:
         """A second residual stream of the same shape."""

@@ -34,6 +34,7 @@ GEMMA4_SHARED = GEMMA4 | layers(SLIDING, FULL, SLIDING, FULL) | {
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
     "hidden_size_per_layer_input": 7,
+    "vocab_size_per_layer_input": 259,
     "final_logit_softcapping": 3.0,
 }  # fmt: skip
 GEMMA4_EXPERTS = GEMMA4 | {
@@ -60,7 +61,7 @@ STATEFUL = {
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_MOE | WRAPPED),
     "qwen3_next": ("qwen3_next", QWEN_NEXT | {"mlp_only_layers": [0], "norm_topk_prob": False}),
     "gemma3": ("gemma3_text", GEMMA3),
-    "gemma4-shared": ("gemma4_text", GEMMA4_SHARED | WRAPPED | {"vocab_size_per_layer_input": 259}),
+    "gemma4-shared": ("gemma4_text", GEMMA4_SHARED | WRAPPED),
     "gemma4-experts": ("gemma4_text", GEMMA4_EXPERTS),
     "gemma4_unified": ("gemma4_unified_text", GEMMA4 | WRAPPED),
     "gpt_oss": ("gpt_oss", GPT_OSS),

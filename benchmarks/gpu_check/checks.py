@@ -10,16 +10,18 @@ from triton.runtime.errors import OutOfResources
 from benchmarks.gpu_check import attention_speed, engine, kernels
 from benchmarks.gpu_check.common import (
     DTYPES,
+    GEMMA4_31B,
     HALF,
     LLAMA_8B,
     MIXTURE,
     MODELS,
     ON_GPU,
+    QWEN35_27B,
     Figure,
     heads_of,
 )
 from warmfleet.kernels.gpu.tuning import Tile
-from warmfleet.kernels.interface import Heads, Routing
+from warmfleet.kernels.interface import DeltaHeads, Heads, Routing
 
 # A layer's routing, its hidden size and its experts' width
 EXPERT_LAYERS = (
@@ -30,6 +32,12 @@ EXPERT_LAYERS = (
     if ON_GPU
     else {"toy": (Routing(4, 2), 24, 8)}
 )
+# Heads, and a window that the checks' prompts outgrow
+ATTENTION_LAYERS = {
+    "window layer, gpt-oss": (Heads(64, 8, 64), 128),
+    "window layer, Gemma-4-31B": (Heads(32, 16, 256), 100),
+    "full layer, Gemma-4-31B": (Heads(32, 4, 512), 0),
+}
 
 
 class Check(NamedTuple):
@@ -57,6 +65,23 @@ def correctness() -> Iterator[Check]:
     yield Check("engine's logprobs, mixture", partial(engine.check_engine, MIXTURE, torch.float32))
     if ON_GPU:
         yield Check("attention, 14 heads of 64 over 2", partial(_attend, Heads(14, 2, 64), HALF))
+        yield from _with_states()
+
+
+def _with_states() -> Iterator[Check]:
+    for dtype in torch.float32, HALF:
+        tag, delta = str(dtype).removeprefix("torch."), DeltaHeads(16, 48, 128, 128, 4)
+        yield Check(
+            f"DeltaNet, Qwen3.5-27B, {tag}", partial(kernels.check_recurrence, delta, dtype)
+        )
+        for name, (heads, window) in ATTENTION_LAYERS.items():
+            yield Check(f"{name}, {tag}", partial(kernels.check_window, heads, window, dtype))
+    # Gemma's scores have no scale, so with random weights 16 bits would round them far apart.
+    for model, shape, dtype in (
+        ("Qwen3.5", QWEN35_27B, HALF),
+        ("Gemma-4", GEMMA4_31B, torch.float32),
+    ):
+        yield Check(f"engine's logprobs, {model}", partial(engine.check_engine, shape, dtype))
 
 
 def speed() -> Iterator[Check]:
@@ -70,6 +95,10 @@ def speed() -> Iterator[Check]:
         ):
             yield Check(model, partial(measure, heads_of(shape)))
         yield Check(model, partial(engine.engine_speed, shape, shape is LLAMA_8B or not ON_GPU))
+    if ON_GPU:
+        for model, shape in ("Qwen3.5-27B", QWEN35_27B), ("Gemma-4-31B", GEMMA4_31B):
+            yield Check(model, partial(attention_speed.decode, heads_of(shape)))
+        yield Check("Qwen3.5-27B", partial(attention_speed.prefill, heads_of(QWEN35_27B)))
     model, shape = next(iter(MODELS.items()))
     yield Check(model, partial(attention_speed.planning, heads_of(shape)))
     measures = (attention_speed.decode, attention_speed.prefill)

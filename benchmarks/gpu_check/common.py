@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warmfleet.kernels.gpu.tuning import Tuning, tuning_for
 from warmfleet.kernels.interface import Batch, Heads
-from warmfleet.worker.model.config import ModelConfig, RotaryConfig
+from warmfleet.worker.model.config import FULL, RECURRENT, SLIDING, ModelConfig, RotaryConfig
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -61,6 +61,35 @@ MIXTURE = replace(
     model_type="mixtral",
     options={"num_local_experts": 32 if ON_GPU else 3, "num_experts_per_tok": 8 if ON_GPU else 2},
 )
+# The first layers of two models with states, and toys that are built like them
+QWEN35_27B = ModelConfig(
+    *(3, 5120, 17408, 24, 4, 256, 248320, 65536),
+    rotary=RotaryConfig(rope_theta=1e7, partial_rotary_factor=0.25),
+    head_norms=True,
+    model_type="qwen3_5_text",
+    layer_types=(RECURRENT, FULL, RECURRENT),
+    options={"linear_num_key_heads": 16, "linear_num_value_heads": 48, "linear_conv_kernel_dim": 4}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+)
+GEMMA4_31B = ModelConfig(
+    *(3, 5376, 21504, 32, 4, 512, 262144, 65536),
+    rotary=RotaryConfig("proportional", 1e6, partial_rotary_factor=0.25),
+    tied_embeddings=True,
+    head_norms=True,
+    model_type="gemma4_text",
+    window=1024,
+    layer_types=(SLIDING, SLIDING, FULL),
+    window_rotary=RotaryConfig(),
+    window_heads=(16, 256),
+    options={"final_logit_softcapping": 30.0, "attention_k_eq_v": True}
+    | {"num_kv_shared_layers": 0, "use_double_wide_mlp": False},
+)
+_TOY_SIZES: dict[str, Any] = {"hidden_size": 48, "intermediate_size": 80, "vocab_size": 200}
+_TOY_SIZES |= {"num_heads": 2, "num_kv_heads": 1, "head_dim": 16, "max_model_len": 256}
+_TOY_DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_TOY_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+TOY_RECURRENT = replace(QWEN35_27B, **_TOY_SIZES, options={**QWEN35_27B.options, **_TOY_DELTA})
+TOY_WINDOWED = replace(GEMMA4_31B, **_TOY_SIZES, window=21, window_heads=(2, 8))
 MODELS = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-0.6B": QWEN3_06B} if ON_GPU else {"toy": TOY}
 
 

@@ -20,9 +20,9 @@ from benchmarks.gpu_check.common import (
     ON_GPU,
     Figure,
     eager_tuning,
-    make_batch,
     require_within,
 )
+from benchmarks.gpu_check.states import Tables
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.tuning import Tuning
 from warmfleet.kernels.reference import ReferenceKernels
@@ -93,6 +93,8 @@ def check_engine(shape: ModelConfig, dtype: torch.dtype) -> float:
     limits = SchedulerConfig(
         BLOCK_SIZE, max_batch_tokens=2 * BLOCK_SIZE, max_running=8, eviction="lru"
     )
+    if shape.layer_types:
+        return _check_with_states(shape, dtype, limits)
     driver = _start(shape, dtype, limits, 13 * BLOCK_SIZE, 32 * BLOCK_SIZE, eager_tuning())
     system, greedy = driver.text(2 * BLOCK_SIZE + 1), Sampling(max_tokens=1, logprobs=1)
     with _no_waiting_for_the_gpu():
@@ -106,6 +108,28 @@ def check_engine(shape: ModelConfig, dtype: torch.dtype) -> float:
         driver.submit(system + driver.text(2), greedy)
         driver.drain()
     assert driver.host_hits, "nothing came back from host memory"
+    return require_within(_logprob_error(driver, shape, dtype), LOGPROB_TOLERANCES[dtype])
+
+
+def _check_with_states(shape: ModelConfig, dtype: torch.dtype, limits: SchedulerConfig) -> float:
+    """The same traffic, in a pool with room for about five states."""
+    shape = replace(shape, window=shape.window and BLOCK_SIZE + 3)
+    layout = Transformer(shape, random_weights(shape, dtype, DEVICE), ReferenceKernels()).layout(
+        BLOCK_SIZE
+    )
+    num_tokens = (13 + 5 * layout.recurrent_blocks + 15 * layout.row_blocks) * BLOCK_SIZE
+    driver = _start(shape, dtype, limits, num_tokens, 8 * num_tokens, eager_tuning())
+    system, greedy = driver.text(2 * BLOCK_SIZE + 1), Sampling(max_tokens=3, logprobs=1)
+    with _no_waiting_for_the_gpu():
+        for _ in range(3):
+            driver.submit(system + driver.text(1), greedy)
+        driver.drain()
+        for _ in range(6):  # They push the others out.
+            driver.submit(driver.text(3 * BLOCK_SIZE), greedy)
+            driver.drain()
+        driver.submit(driver.prompts[0], greedy)
+        driver.drain()
+    assert driver.host_hits, "no state came back from host memory"
     return require_within(_logprob_error(driver, shape, dtype), LOGPROB_TOLERANCES[dtype])
 
 
@@ -183,8 +207,9 @@ def _logprob_error(driver: Driver, shape: ModelConfig, dtype: torch.dtype) -> fl
         outputs = driver.outputs[request_id]
         assert outputs[-1].finish == "length"
         tokens = torch.tensor([*prompt, *(output.token for output in outputs)], device=DEVICE)
-        batch = make_batch([(0, len(tokens))], BLOCK_SIZE)
-        kv = model.new_kv(batch.block_ids.size + 1, BLOCK_SIZE)
+        tables = Tables(model.layout(BLOCK_SIZE))
+        batch = tables.batch([(0, 0, len(tokens), ())])
+        kv = model.new_kv(tables.num_blocks(), BLOCK_SIZE)
         hidden = model.forward(tokens, kv, kernels.plan(batch, model.heads, BLOCK_SIZE))
         expected = model.logits(hidden[len(prompt) - 1 : -1]).log_softmax(1)
         for row, output in zip(expected, outputs, strict=True):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from benchmarks.gpu_check.common import (
     DEVICE,
+    TOLERANCES,
     Share,
     eager_tuning,
     make_batch,
@@ -17,10 +18,21 @@ from benchmarks.gpu_check.common import (
     require_close,
     require_within,
 )
+from benchmarks.gpu_check.states import recurrence_errors, window_errors
 from warmfleet.kernels import sampling
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.sampling import pick
-from warmfleet.kernels.interface import Attention, Batch, Heads, Norm, Routing
+from warmfleet.kernels.interface import (
+    SILU,
+    Activation,
+    Attention,
+    Batch,
+    DeltaHeads,
+    Heads,
+    Norm,
+    Projection,
+    Routing,
+)
 from warmfleet.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
@@ -93,13 +105,19 @@ def check_norm(width: int, dtype: torch.dtype) -> float:
     x[0] *= 300  # Its squares overflow float16.
     with _poisoned_outputs():
         found = TritonKernels().norm(x, norm)
-    return require_close(found, REFERENCE.norm(x, norm))
+    added = [it.norm_add(found.clone(), x, norm, 0.7) for it in _back_ends()]
+    return max(require_close(found, REFERENCE.norm(x, norm)), require_close(*added))
 
 
 def check_experts(
-    routing: Routing, hidden: int, width: int, num_tokens: int, dtype: torch.dtype
+    routing: Routing,
+    hidden: int,
+    width: int,
+    num_tokens: int,
+    dtype: torch.dtype,
+    activation: Activation = SILU,
 ) -> float:
-    """Route, and take both products."""
+    """Route, and take both products. With another activation, experts have biases and scales."""
     count, heads = routing.num_experts, Heads(1, 1, 16)
     x, logits = (
         noise(num_tokens, hidden, dtype=dtype),
@@ -107,6 +125,12 @@ def check_experts(
     )
     gate_up = noise(count, 2 * width, hidden, dtype=dtype).mul_(hidden**-0.5)
     down = noise(count, hidden, width, dtype=dtype).mul_(width**-0.5)
+    first, second = Projection(gate_up, None), Projection(down, None)
+    if activation != SILU:
+        first, second = (
+            Projection(it, noise(*it.shape[:2], dtype=dtype)) for it in (gate_up, down)
+        )
+        routing = routing._replace(expert_scales=noise(count, dtype=torch.float32))
     if routing.scoring == "sigmoid":
         routing = routing._replace(bias=noise(count, dtype=torch.float32) / 8)
     results = []
@@ -114,16 +138,27 @@ def check_experts(
         plan = kernels.plan(make_batch([(0, num_tokens)], 16), heads, 16)
         with _poisoned_outputs():
             routes = kernels.route(logits, routing, plan)
-            gated = kernels.experts_gate(x, routes, gate_up)
-            results.append(kernels.experts_add(x / 16, gated, routes, down, 0.7))
+            gated = kernels.experts_gate(x, routes, first, activation)
+            results.append(kernels.experts_add(x / 16, gated, routes, second, 0.7))
     return require_close(*results)
 
 
-def check_gate(width: int, dtype: torch.dtype) -> float:
+def check_gate(width: int, dtype: torch.dtype, activation: Activation = SILU) -> float:
     gate_up = 3 * noise(3, 2 * width, dtype=dtype)
     with _poisoned_outputs():
-        found = TritonKernels().gate(gate_up)
-    return require_close(found, REFERENCE.gate(gate_up))
+        found = TritonKernels().gate(gate_up, activation)
+    return require_close(found, REFERENCE.gate(gate_up, activation))
+
+
+def check_window(heads: Heads, window: int, dtype: torch.dtype, block_size: int = 16) -> float:
+    """With sinks and norms. A window of 0 is a full layer."""
+    errors = window_errors(TritonKernels(eager_tuning(132)), heads, window, dtype, True, block_size)
+    return require_within(errors.max().item(), 2 * TOLERANCES[dtype])
+
+
+def check_recurrence(heads: DeltaHeads, dtype: torch.dtype) -> float:
+    errors = recurrence_errors(TritonKernels(), heads, dtype)
+    return require_within(errors.max().item(), 5 * TOLERANCES[dtype])
 
 
 def check_pick(vocab_size: int, repeats: int) -> float:

@@ -140,7 +140,7 @@ class Transfers:
                 self._engine.post(lambda engine: engine.drop_stateless(*prefix[:2], first))
 
     async def _fetch_state(self, link: Link, limit: int, own: int) -> tuple[int, int, bytes]:
-        """Return the position, size and bytes of the holder's deepest state, if it is past `own`."""
+        """Return the position, size and bytes of the holder's deepest state past `own`, if any."""
         chunks: list[bytes] = []
         num_blocks, wanted = 0, _FIRST_CHUNK_BLOCKS
         while num_blocks <= self._state_blocks:

@@ -45,7 +45,7 @@ class StatePlan(NamedTuple):
 class CpuPlan(NamedTuple):
     """An entry is one token in one piece, and gets one partial result for each head."""
 
-    block_ids: Ints  # [requests, max_blocks] or [requests, max_rows, row_blocks], of 32 bits; the others have 64
+    block_ids: Ints  # As in the batch or its window, of 32 bits; the others have 64
     requests: Ints  # [tokens]
     positions: Ints  # [tokens]
     pieces: Ints  # [pieces, 5]: first entry, number of entries, request, start, stop

@@ -39,7 +39,7 @@ class Run(NamedTuple):
 
     request: int
     row: int  # Of the first token
-    count: int
+    length: int
     queries: Pointer
     keys: Pointer
     values: Pointer  # One value head's, and then its outputs
@@ -72,7 +72,7 @@ def _take_run(stage: Record, step: Record, key_head: int, run: Run, precision: P
     numbers = local(
         3 * RUN, FLOAT32
     )  # For each token: query · key, the fade, and how strongly it writes
-    for token in range(run.count):
+    for token in range(run.length):
         query, key = run.queries + token * width, run.keys + token * width
         _normalize(query, stage.key_dim, 1 / math.sqrt(stage.key_dim))
         _normalize(key, stage.key_dim, 1.0)
@@ -129,11 +129,11 @@ def _convolve(stage: Record, step: Record, run: Run, unit: int, target: Pointer)
     width, depth, num_keys = stage.line_width, stage.taps - 1, 2 * stage.num_key_heads
     dim = stage.key_dim if unit < num_keys else stage.value_dim
     offset = min(unit, num_keys) * stage.key_dim + max(unit - num_keys, 0) * stage.value_dim
-    seen = local((depth + run.count) * width, FLOAT32)
+    seen = local((depth + run.length) * width, FLOAT32)
     for tap in range(depth):
         copy(seen + tap * width, _history(stage, step, run.request, unit, tap), width)
     weights = at(stage.convolution, FLOAT32) + unit * stage.taps * width
-    for token in range(run.count):
+    for token in range(run.length):
         source = at(stage.source, FLOAT32) + (run.row + token) * stage.source_pitch + offset
         for column in range(0, width, LANES):
             own = keep(load(source + min(column, dim)), dim - column, 0.0)
@@ -144,7 +144,9 @@ def _convolve(stage: Record, step: Record, run: Run, unit: int, target: Pointer)
                 sums = sums + earlier * load(weights + tap * width + column)
             store(target + token * width + column, sums * sigmoid(sums, FLOAT32))
     for tap in range(depth):
-        copy(_history(stage, step, run.request, unit, tap), seen + (run.count + tap) * width, width)
+        copy(
+            _history(stage, step, run.request, unit, tap), seen + (run.length + tap) * width, width
+        )
 
 
 @compiled
@@ -166,7 +168,7 @@ def _normalize(line: Pointer, dim: int, scale: float) -> None:
 def _read_gates(stage: Record, run: Run, head: int, numbers: Pointer) -> None:
     num_heads, decays = stage.num_value_heads, at(stage.decays, FLOAT32)
     first = 2 * (stage.num_key_heads * stage.key_dim + num_heads * stage.value_dim) + head
-    for token in range(run.count):
+    for token in range(run.length):
         source = at(stage.source, FLOAT32) + (run.row + token) * stage.source_pitch + first
         pace = source[num_heads] + decays[num_heads + head]
         softplus = max(pace, 0.0) + math.log1p(math.exp(-abs(pace)))
@@ -182,7 +184,7 @@ def _sweep(
     """Take one slice through a run. Each token's values become its outputs."""
     (own, upcoming), width, dim = slices, stage.line_width, stage.key_dim
     low = high = splat(0.0)  # The last token's correction
-    for token in range(run.count):
+    for token in range(run.length):
         key, query = run.keys + token * width, run.queries + token * width
         by_key_low = by_key_high = by_query_low = by_query_high = splat(0.0)
         last_key, last_fade = key + -width, numbers[3 * max(token - 1, 0) + 1]
@@ -203,7 +205,7 @@ def _sweep(
         values = run.values + token * width + column
         low = _correct(values, by_key_low, by_query_low, numbers + 3 * token)
         high = _correct(values + LANES, by_key_high, by_query_high, numbers + 3 * token)
-    key, fade = run.keys + (run.count - 1) * width, numbers[3 * run.count - 2]
+    key, fade = run.keys + (run.length - 1) * width, numbers[3 * run.length - 2]
     for depth in range(dim):
         place = own + depth * SLICE
         prefetch(upcoming + depth * SLICE)
@@ -226,7 +228,7 @@ def _finish(stage: Record, run: Run, head: int, precision: Precision) -> None:
     """Norm and gate a head's outputs. No store may run over: the next head is another task's."""
     dim, result = stage.value_dim, local(stage.line_width, precision.operand)
     gates = 2 * stage.num_key_heads * stage.key_dim + (stage.num_value_heads + head) * dim
-    for token in range(run.count):
+    for token in range(run.length):
         row, line = run.row + token, run.values + token * stage.line_width
         rms_norm(line, line, at(stage.weights, FLOAT32), dim, stage.eps)
         source = at(stage.source, FLOAT32) + row * stage.source_pitch + gates

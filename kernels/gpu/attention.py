@@ -151,7 +151,8 @@ def _attend(
         start = clear
     weighted, total, peak = _absorb(
         weighted, total, peak, query, positions, keys, values, block_ids, start, stop,
-        SCALE, WINDOW, ROW_BLOCKS, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, min(KEYS, 64), DIMS, MASKED=True,
+        SCALE, WINDOW, ROW_BLOCKS, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, min(KEYS, 64), DIMS,
+        MASKED=True,
     )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)

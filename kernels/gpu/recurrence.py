@@ -2,7 +2,8 @@
 
 Within a chunk, token i adds `u[i]` along its key to the faded matrix S, where
 
-    u[i] = strength[i] * (v[i] - k[i] @ S * fade(0, i) - sum(k[i] @ k[j] * fade(j, i) * u[j], j < i))
+    recalled[i] = k[i] @ S * fade(0, i) + sum(k[i] @ k[j] * fade(j, i) * u[j] for j < i)
+    u[i] = strength[i] * (v[i] - recalled[i])
 
 That is a triangular system, whose inverse does not depend on S. So `_prepare` inverts it for all
 chunks at once, and `_scan` then takes each S through its chunks with matrix products alone. The
@@ -176,7 +177,7 @@ def _prepare(
     token, real = _tokens_of(requests, chunks + tl.program_id(0) * 4, CHUNK)
     strength, log_fade = _gates((inputs, rates, biases), token, head, SHAPE)
     strength = tl.where(real, strength, 0.0)  # A spare token neither writes nor fades.
-    # The floor changes no result, and keeps the sums small enough for their differences to be exact.
+    # Below this floor nothing is left anyway, and larger sums would round their differences.
     log_fades = tl.cumsum(tl.where(real, tl.maximum(log_fade, -20.0), 0.0), 0)
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     fades = tl.where(
@@ -192,7 +193,7 @@ def _prepare(
         scores = tl.dot(queries, tl.trans(keys), scores, input_precision=PRECISION)
     lower = tl.where(row > column, overlaps * fades * strength[:, None], 0.0)
 
-    # The inverse of diagonal blocks that double in size. A power series would overflow on like keys.
+    # Invert diagonal blocks that double in size. A power series would overflow on equal keys.
     inverse, size = tl.where(row == column, 1.0, 0.0), 1
     while size < CHUNK:
         joins = tl.where(row // size == (column // size ^ 1), lower, 0.0)

@@ -6,7 +6,7 @@ each conversation by what is learnt here.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from warmfleet.router.text.formats import FORMAT_NAMES, FORMATS, HERMES, ToolFormat
@@ -102,7 +102,10 @@ def find_reply_opening(render: Render) -> str:
     """What follows a prompt's last words, as far as it still stands once the reply is history."""
     prompt = _probe(render, [_USER], add_generation_prompt=True)
     history = _probe(render, [_USER, _REPLY, _AGAIN])
-    return commonprefix([text.partition(_USER["content"])[2] for text in (prompt, history)])
+    now, later = (text.partition(_USER["content"])[2] for text in (prompt, history))
+    return "".join(
+        a for a, _ in takewhile(lambda it: it[0] == it[1], zip(now, later, strict=False))
+    )
 
 
 def find_traits(render: Render) -> Traits:

@@ -16,6 +16,7 @@ from warmfleet.cluster.worker_side.worker_server import WorkerServer
 from warmfleet.router.backend import Job
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Choice, Output, Sampling
+from warmfleet.worker.step import STATELESS
 
 CREDENTIALS = Credentials(b"secret", "toy")
 POISON = 666_666  # A prompt that starts with it stops the engine.
@@ -79,7 +80,7 @@ class Rig:
     def __init__(self, redis_url):
         self.redis_url, self.redis_password = redis_url, None
         self.workers, self.routers, self.engines = {}, [], {}
-        self.step_s = 0.0
+        self.step_s, self.state_shape = 0.0, STATELESS
         self.settings = {}
         self._numbers = count()
 
@@ -96,7 +97,7 @@ class Rig:
 
     async def add_worker(self, credentials=CREDENTIALS, layout="toy"):
         name, settings = f"w{next(self._numbers)}", parse_settings(self.settings)
-        runner = ToyRunner(16, (settings.cache_tokens or 16384) // 16)
+        runner = ToyRunner(16, (settings.cache_tokens or 16384) // 16, state_shape=self.state_shape)
         runner.on_launch = self._on_launch
         self.engines[name] = engine = Engine(settings.scheduler, runner, layout)
         server = WorkerServer(Process(name, 0, "here"), "cpu", credentials, self.store())

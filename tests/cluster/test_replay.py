@@ -109,7 +109,34 @@ def test_misses_get_their_causes():
         "evicted": 511,
         "elsewhere": 1023,
         "required": 5,
+        "stateless": 0,
     }
+
+
+def test_a_state_serves_at_a_prompts_end_and_from_a_forks_second_visit():
+    prompts = [[1, 2, 3], [1, 2, 3, 4], [1, 2, 5], [1, 2, 6]]
+    trace = trace_of(*((10 * number, ids, 1) for number, ids in enumerate(prompts)))
+    sources = run(trace, state_tokens=2350)["sources"]
+    assert (sources["device"], sources["stateless"]) == ((3 + 2) * 512, 2 * 512)
+
+
+@pytest.mark.parametrize(
+    ("name", "cache_tokens", "share"), [(AGENTS, 512_000, 0.95), (CONVERSATION, 2_048_000, 0.85)]
+)
+def test_states_keep_most_of_the_hits_of_a_model_with_none(public_data, name, cache_tokens, share):
+    trace, fleet = read_trace(public_data(name)), Setup(workers=8, cache_tokens=cache_tokens)
+    plain, stateful = (
+        Simulator(trace, replace(fleet, state_tokens=size)).run()["hit_rate"] for size in (0, 2350)
+    )
+    assert share * plain <= stateful < plain
+
+
+def test_a_recording_keeps_its_marks(tmp_path):
+    recorder, tokens = TraceRecorder(tmp_path / "trace", 16), list(range(200))
+    for second, tail in enumerate(([1] * 40, [2] * 40)):
+        recorder.record(second, hash_blocks(b"", tokens + tail, 16), 240, 0, [200, 237])
+    recorder.close()
+    assert run(read_trace(tmp_path / "trace"), state_tokens=100)["cached_tokens"] == 192
 
 
 def test_a_pull_is_a_peer_hit_once_the_index_has_heard():

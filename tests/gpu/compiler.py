@@ -16,17 +16,20 @@ import tempfile
 from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from benchmarks.gpu_check.common import DEVICE, LLAMA_8B, Share, make_batch
+from benchmarks.gpu_check.common import DEVICE, GEMMA4_31B, LLAMA_8B, QWEN35_27B, Share, make_batch
+from benchmarks.gpu_check.states import Tables
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.plan import PaddedPlans
 from warmfleet.kernels.gpu.sampling import pick
 from warmfleet.kernels.gpu.tuning import tuning_for
 from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.loader import Loader
 from warmfleet.worker.model.transformer import Transformer
 
 QWEN2_05B = ModelConfig(17, 896, 4864, 14, 2, 64, 151936, 65536)
@@ -70,13 +73,15 @@ def pretend_gpu(arch):
 
 def launch_steps(kernels, config, dtype, compiled):
     """Return how many kernels the later steps compile."""
-    config = replace(config, num_layers=17 if config.model_type == "llama" else 4)
-    model = Transformer(
-        config, lambda _, shape: torch.empty(shape, dtype=dtype, device="meta"), kernels
-    )
-    kv, padded = model.new_kv(1, 16), PaddedPlans(model.heads, 16, 7, 1000, kernels.tuning, DEVICE)
+    if not config.layer_types:
+        config = replace(config, num_layers=17 if config.model_type == "llama" else 4)
+    with torch.device("meta"), patch.object(Loader, "number", lambda *_: 1.0):
+        model = Transformer(config, lambda _, shape: torch.empty(shape, dtype=dtype), kernels)
+    kv, layout = model.new_kv(1, 16), model.layout(16)
+    padded = PaddedPlans(model.heads, 16, 7, 1000, kernels.tuning, DEVICE, layout)
     first, later = (
-        [kernels.plan(b, model.heads, 16) for b in it] for it in (FIRST_BATCHES, LATER_BATCHES)
+        [kernels.plan(Tables(layout).add_states(batch), model.heads, 16) for batch in batches]
+        for batches in (FIRST_BATCHES, LATER_BATCHES)
     )
     for plans in first, [*later, *padded.variants(1).values(), *padded.variants(7).values()]:
         num_warm = len(compiled)
@@ -96,9 +101,13 @@ def dump(kernel, option):
 
 def describe(kernel):
     registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage")).groups()
+    names = kernel.src.fn.arg_names
+    constants = {names[index]: value for (index, *_), value in kernel.src.constants.items()}
     return {
         "name": kernel.name,
         "type": next(iter(kernel.src.signature.values())),
+        "head_dim": constants.get("HEAD_DIM"),
+        "rows": constants.get("ROWS"),
         "warps": kernel.metadata.num_warps,
         "shared_bytes": kernel.metadata.shared,
         "registers": int(registers),
@@ -112,7 +121,8 @@ def main(arch, published):
     compiled, kernels = pretend_gpu(arch), TritonKernels(tuning_for(divmod(arch, 10), 132))
     logits, settings = empty(1, 151936, dtype=torch.float32), empty(1, 4, dtype=torch.float32)
     pick(logits, settings, empty(1, 2, dtype=torch.int32))
-    cases = product(EVERY_TYPE, (torch.bfloat16, torch.float16, torch.float32))
+    cases = [*product(EVERY_TYPE, (torch.bfloat16, torch.float16, torch.float32))]
+    cases += product([QWEN35_27B, GEMMA4_31B], (torch.bfloat16, torch.float32))
     if published:
         from tests.published import PUBLISHED, published_config
 

@@ -16,6 +16,7 @@ SHARED_KIB = {80: 99, 90: 227, 100: 227}
 KERNELS = {
     *("_attend", "_merge", "_rotate_and_store", "_norm", "_gate", "pick_kernel"),
     *("_route", "_list_pairs", "_multiply_tile", "_combine"),
+    *("_convolve", "_remember", "_step", "_prepare", "_scan", "_norm_and_gate"),
 }
 
 
@@ -57,9 +58,9 @@ def test_nothing_spills_on_hopper(builds):
 
 def test_attention_pipelines_its_loads_and_prefills_with_hoppers_tensor_cores(builds):
     halves = [k for k in builds[90]["kernels"] if k["name"] == "_attend" and k["type"] != "*fp32"]
-    assert len(halves) == 12  # Two types, three models and two tiles.
+    assert {kernel["head_dim"] for kernel in halves} == {64, 128, 256, 512}
     assert all(kernel["async_loads"] for kernel in halves)
-    assert sum(kernel["wgmma"] for kernel in halves) == 6
+    assert 2 * sum(kernel["wgmma"] for kernel in halves) == len(halves)  # The wide tiles
 
 
 def test_no_later_batch_or_layer_compiles_anything(builds):

@@ -3,8 +3,18 @@
 import pytest
 import torch
 
-from benchmarks.gpu_check.common import DEVICE, MIXTURE, TOY, Share, eager_tuning, make_batch
+from benchmarks.gpu_check.common import (
+    DEVICE,
+    MIXTURE,
+    TOY,
+    TOY_RECURRENT,
+    TOY_WINDOWED,
+    Share,
+    eager_tuning,
+    make_batch,
+)
 from benchmarks.gpu_check.engine import check_engine
+from benchmarks.gpu_check.states import Tables
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.plan import PaddedPlans
 from warmfleet.kernels.reference import ReferenceKernels
@@ -53,6 +63,37 @@ def test_padded_steps_match_the_reference_and_write_only_their_own_slots(config)
         expected = reference.forward(tokens, expected_kv, plan)
         torch.testing.assert_close(graphs.forward(tokens, batch), expected, atol=1e-4, rtol=0)
         torch.testing.assert_close(kv, expected_kv, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("config", [TOY_RECURRENT, TOY_WINDOWED], ids=["recurrent", "windowed"])
+def test_padded_steps_go_on_from_states_as_the_reference_does(config):
+    model, reference = toy(TritonKernels(eager_tuning()), config), toy(ReferenceKernels(), config)
+    tables, lengths = Tables(model.layout(16)), [50, 1, 31]
+    first = tables.batch([(i, 0, length, ()) for i, length in enumerate(lengths)])
+    steps = [
+        tables.batch([(i, lengths[i] + step, lengths[i] + step + 1, ()) for i in range(size)])
+        for step, size in enumerate([3, 3, 1])
+    ]
+    kv = model.new_kv(tables.num_blocks(), 16).zero_()
+
+    def expect(batch, kv):
+        tokens = torch.randint(
+            config.vocab_size, (int((batch.spans @ [-1, 1]).sum()),), device=DEVICE
+        )
+        return tokens, reference.forward(tokens, kv, reference.kernels.plan(batch, model.heads, 16))
+
+    expect(first, kv)
+    expected_kv, graphs = kv.clone(), DecodeGraphs(model, kv, 16, 4, 256)
+    for batch in steps:
+        tokens, expected = expect(batch, expected_kv)
+        torch.testing.assert_close(graphs.forward(tokens, batch), expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(kv, expected_kv, atol=1e-4, rtol=0)
+
+
+def test_a_step_that_saves_a_state_is_not_for_a_graph():
+    model = toy(TritonKernels(), TOY_RECURRENT)
+    graphs, tables = DecodeGraphs(model, model.new_kv(2, 16), 16, 2, 64), Tables(model.layout(16))
+    assert [graphs.takes(tables.batch([(0, 5, 6, saves)])) for saves in ((), (6,))] == [True, False]
 
 
 def test_the_engine_answers_as_the_reference_does_with_padding_sharing_and_overlap(monkeypatch):

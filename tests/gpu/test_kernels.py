@@ -7,9 +7,10 @@ from benchmarks.gpu_check import kernels as checks
 from benchmarks.gpu_check.common import DTYPES, HALF, TOLERANCES, make_batch, noise
 from benchmarks.gpu_check.kernels import SCENES
 from warmfleet.kernels.gpu.backend import TritonKernels
-from warmfleet.kernels.interface import Heads, Norm, Routing
+from warmfleet.kernels.interface import GELU, SIGMOID, Activation, DeltaHeads, Heads, Norm, Routing
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+CLAMPED = Activation(1.702, limit=2.0, shift=1.0)
 
 
 @pytest.fixture(autouse=True)
@@ -104,3 +105,31 @@ def test_a_step_that_wants_no_output_passes_no_rows():
     kernels, none = TritonKernels(), noise(0, 32, dtype=HALF)
     assert kernels.norm(none, Norm(noise(32, dtype=HALF), 1e-6)).shape == (0, 32)
     assert kernels.gate(none).shape == (0, 16)
+
+
+@pytest.mark.parametrize("activation", [GELU, SIGMOID, CLAMPED], ids=["gelu", "sigmoid", "clamped"])
+def test_every_activation_matches_the_reference_alone_and_in_experts(activation):
+    assert checks.check_gate(1537, HALF, activation) <= TOLERANCES[HALF]
+    assert checks.check_experts(Routing(5, 2), 130, 37, 9, HALF, activation) <= TOLERANCES[HALF]
+
+
+@pytest.mark.parametrize(
+    ("heads", "window", "dtype", "block_size"),
+    [
+        (Heads(4, 2, 22), 9, torch.float32, 16),
+        (Heads(2, 1, 256), 140, HALF, 24),  # Long enough to be split
+        (Heads(2, 1, 512), 0, HALF, 16),
+    ],
+    ids=str,
+)
+def test_windows_and_sinks_match_the_reference(heads, window, dtype, block_size):
+    assert checks.check_window(heads, window, dtype, block_size) <= 2 * TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype"),
+    [(DeltaHeads(1, 2, 10, 37, 4), torch.float32), (DeltaHeads(1, 1, 128, 128, 2), HALF)],
+    ids=str,
+)
+def test_the_delta_rule_matches_the_reference_in_chunks_steps_and_saved_states(heads, dtype):
+    assert checks.check_recurrence(heads, dtype) <= 5 * TOLERANCES[dtype]

@@ -9,11 +9,16 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu_check.states import recurrence_errors, window_errors
 from warmfleet.kernels.cpu.backend import CpuKernels
 from warmfleet.kernels.interface import (
+    GELU,
+    SIGMOID,
+    Activation,
     Attention,
     Batch,
     Definition,
+    DeltaHeads,
     Heads,
     Norm,
     Projection,
@@ -144,6 +149,53 @@ def test_attention(path, heads, rotary_dim, extras):
         return lambda ops: ops.pick(ops.attention(ops.embed(table, 16.0), attention))
 
     check(path._replace(tolerance=2 * path.tolerance), write, 300, heads=heads)
+
+
+@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize(
+    ("heads", "window", "block_size"),
+    [
+        (Heads(6, 2, 22), 9, 6),
+        (Heads(4, 4, 64), 33, 16),
+        (Heads(2, 1, 256), 140, 32),
+        (Heads(8, 1, 512), 0, 16),
+    ],
+    ids=str,
+)
+def test_windows_and_sinks(path, heads, window, block_size, extras):
+    kernels = CpuKernels(3, path.bfloat16_dot)
+    errors = window_errors(kernels, heads, window, path.dtype, extras, block_size)
+    assert errors.max() <= 2 * path.tolerance
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [DeltaHeads(2, 6, 10, 37, 4), DeltaHeads(2, 2, 128, 128, 4), DeltaHeads(3, 3, 40, 8, 2)],
+    ids=str,
+)
+def test_delta_rule(path, heads):
+    errors = recurrence_errors(CpuKernels(3, path.bfloat16_dot), heads, path.dtype)
+    assert errors.max() <= 2 * path.tolerance
+
+
+@each_width
+@pytest.mark.parametrize("gate_width", [1, None])
+@pytest.mark.parametrize("activation", [GELU, SIGMOID, Activation(1.702, limit=0.8, shift=1.0)])
+def test_activations_and_norms_after_a_block(path, width, gate_width, activation):
+    def write(parts):
+        table, norm = parts.signs(9, width), Norm(parts.noise(width), 0.01)
+        gate, output = parts.matrix(gate_width or width, width), parts.matrix(width, width)
+        gate_up = parts.matrix(2 * width, width, "gated")
+
+        def forward(ops):
+            x = ops.pick(ops.embed(table))
+            gated = ops.project_gate(ops.copy(x), gate_up, activation)
+            gated = ops.activate(ops.project(ops.copy(x), gate), gated, activation)
+            return ops.norm_add(x, ops.project_add(ops.zeros(x), gated, output), norm, 0.7)
+
+        return forward
+
+    check(path, write, 9)
 
 
 def mixture(routing, width, num_tokens, ruin=lambda gate_up, down: None):

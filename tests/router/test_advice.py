@@ -21,6 +21,11 @@ def test_a_healthy_idle_or_barely_used_cluster_gets_no_advice(sources, totals):
         (Sources(device=69, evicted=31), {}, "31% of prompt tokens had been evicted: add cache"),
         (Sources(device=80, elsewhere=20), {}, "20% of prompt tokens were cached on another"),
         (Sources(new=95, required=5), {}, "such as a timestamp"),
+        (
+            Sources(device=80, stateless=20),
+            {},
+            "20% of prompt tokens were cached, but had no saved",
+        ),
         (Sources(required=100), {}, "opt out"),
         (HEALTHY, {"recomputed_tokens": 100, "preemptions": 4}, "--admission reserve"),
         (HEALTHY, {"recomputed_tokens": 100, "failovers": 4}, "workers were lost"),

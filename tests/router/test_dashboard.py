@@ -57,7 +57,9 @@ def say(page, text):
 
 
 def test_shows_sources_workers_and_advice_and_asks_only_its_own_server(page, url, backend):
-    sources = Sources(device=400, host=50, peer=50, new=170, evicted=310, elsewhere=10, required=10)
+    sources = Sources(
+        device=400, host=50, peer=50, new=150, evicted=310, elsewhere=10, required=10, stateless=20
+    )
     workers = [worker_stats("w1", num_running=3), worker_stats("w2", draining=True)]
     backend.fixed_stats = cluster_stats(sources, workers)
     responses, requested = [], []
@@ -66,6 +68,7 @@ def test_shows_sources_workers_and_advice_and_asks_only_its_own_server(page, url
     page.goto(url)
     expect(page.locator("#hit-rate")).to_have_text("50.0%")
     expect(page.locator("#computed tr", has_text="evicted")).to_contain_text("31.0%")
+    expect(page.locator("#computed tr", has_text="stateless")).to_contain_text("2.0%")
     expect(page.locator("#advice")).to_contain_text("31% of prompt tokens had been evicted")
     expect(page.locator("#workers tr")).to_contain_text(["25% in use, 60% cached", "w2 draining"])
     # Measured in one call, since each refresh replaces the bar's parts.

@@ -6,7 +6,7 @@ import pytest
 from warmfleet.router.backend import Sources
 from warmfleet.router.routing.placement import Placer
 from warmfleet.router.routing.rules import PULL_RETRY_S
-from warmfleet.worker.protocol import Admitted, Capacity, Load, hash_blocks
+from warmfleet.worker.protocol import Admitted, Capacity, Load, hash_blocks, state_hash
 
 BLOCK = 16
 CAPACITY = Capacity(BLOCK, 8192, 0, 65536, 256)
@@ -294,3 +294,41 @@ def test_the_plain_rules_take_turns_on_an_idle_fleet(routing):
 def test_least_loaded_avoids_a_queue():
     tokens = text(0, 100)
     assert place(busy_holder(tokens, routing="least-loaded"), tokens).worker_id == "w1"
+
+
+def fleet_with_states(holdings, state_blocks=10):
+    """Each worker has the KV of so many blocks of `text(0, ...)`, and states after some."""
+    placer, blocks = Placer(BLOCK), hashes(text(0, 4000))
+    for number, (num_blocks, states) in enumerate(holdings):
+        placer.add_worker(f"w{number}", CAPACITY, state_blocks)
+        held = blocks[:num_blocks] + [state_hash(blocks[depth - 1]) for depth in states]
+        placer.index.replace(f"w{number}", held)
+    return placer
+
+
+def test_a_prompt_goes_where_it_can_resume_and_not_where_the_most_kv_is():
+    placement = place(fleet_with_states([(240, [5]), (150, [20, 150]), (0, [])]), text(0, 4000))
+    assert (placement.worker_id, placement.expected_tokens) == ("w1", 150 * BLOCK)
+
+
+def test_a_router_expects_the_states_that_it_has_asked_for():
+    placer = fleet_with_states([(0, [])] * 4)
+    first = serve(placer, text(1, 1000), marks=[500, 990])
+    for length, expected in (700, 496), (1100, 976):
+        placement = serve(placer, text(1, 1000)[:length] + text(length, 100))
+        assert (placement.worker_id, placement.expected_tokens) == (first.worker_id, expected)
+
+
+@pytest.mark.parametrize(("state_blocks", "holder"), [(10, "w0"), (1000, None)])
+def test_a_prefix_is_pulled_only_if_it_is_worth_moving_its_state(state_blocks, holder):
+    placer = fleet_with_states([(200, [100]), (0, [])], state_blocks)
+    placer.report("w0", BUSY)
+    placement = place(placer, text(0, 4000))
+    assert (placement.worker_id, placement.pull_from) == ("w1", holder)
+    assert placement.pull_blocks == (100 if holder else 0)
+
+
+def test_kv_with_no_state_is_stateless_on_whichever_worker_it_lies():
+    placer = fleet_with_states([(30, [10]), (50, [])])
+    sources = placer.admit(place(placer, text(0, 1000)), Admitted(1, 165, 0, 0), stateless=320)
+    assert sources == Sources(device=165, stateless=800 - 165, new=199, required=1)

@@ -105,23 +105,31 @@ def test_answers_equal_those_of_transformers_cold_warm_and_batched(name, back_en
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("back_end", ["reference", "cpu", "triton"])
-@pytest.mark.parametrize("name", STATEFUL)
+@pytest.mark.parametrize(
+    ("name", "back_end"),
+    [(name, back_end) for name in STATEFUL for back_end in ("reference", "cpu")]
+    # The interpreter is slow, and the others differ from one of these only in what is loaded.
+    + [
+        (name, "triton")
+        for name in STATEFUL
+        if name.startswith(("qwen3_5_", "gemma4-", "gpt", "mis"))
+    ],
+)
 def test_a_model_with_states_equals_transformers_cold_warm_and_forked(
     name, back_end, tmp_path, caplog
 ):
     architecture, config = STATEFUL[name]
     reference, random = save_tiny_model(tmp_path, architecture, **AWKWARD | config), Random(0)
-    prefix = random.choices(range(20, 259), k=37)
+    prefix = random.choices(range(20, 259), k=28)
     prompts = [prefix + random.choices(range(20, 259), k=length) for length in (2, 5, 1)]
     subject = Subject(tmp_path, reference, prompts, make_kernels(back_end))
     engine, short = (
-        subject.engine(max_batch_tokens=35, cache_tokens=2**14),
+        subject.engine(max_batch_tokens=25, cache_tokens=2**14),
         GREEDY._replace(max_tokens=2),
     )
-    [cold] = subject.answer(engine, prompts[:1], short, marks=[37])
+    [cold] = subject.answer(engine, prompts[:1], short, marks=[28])
     batched = subject.answer(engine, prompts, short)
-    assert [answer.admitted.cached for answer in (cold, *batched)] == [0, 38, 37, 37]
+    assert [answer.admitted.cached for answer in (cold, *batched)] == [0, 29, 28, 28]
     assert not [record for record in caplog.records if record.name.startswith("warmfleet")]
 
 

@@ -93,17 +93,16 @@ def test_chosen_rows_equal_the_same_rows_of_a_whole_pass(rows, kernels, tmp_path
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads"),
         ("llama", {"intermediate_size": 128}, "gate_proj.weight has the shape"),
         ("llama", {"num_hidden_layers": 3}, "lack model.layers.2"),
-        ("mistral", {"sliding_window": 512}, "sliding window"),
+        ("llama", {"quantization_config": {"quant_method": "mxfp4"}}, "quantised.*mxfp4"),
+        ("mistral", {"sliding_window": 1}, "sliding_window"),
+        ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         (
-            "qwen2",
-            {
-                "use_sliding_window": True,
-                "sliding_window": 512,
-                "max_window_layers": 1,
-                "layer_types": None,
-            },
-            "sliding window",
+            "llama",
+            {"model_type": "gemma3_text", "architectures": None, "sliding_window": 8}
+            | {"use_bidirectional_attention": True, "rope_parameters": None},
+            "bidirectional",
         ),
+        ("qwen3_5_text", {"linear_num_value_heads": 17}, "linear_num_value_heads"),
     ],
 )
 def test_what_we_do_not_compute_is_refused_by_name(architecture, changes, named, tmp_path):
@@ -117,7 +116,13 @@ def test_what_we_do_not_compute_is_refused_by_name(architecture, changes, named,
 def test_window_that_has_no_effect_is_accepted(architecture, window, tmp_path):
     save_tiny_model(tmp_path, architecture)
     edit_config(tmp_path, sliding_window=window)
-    assert ModelConfig.load(tmp_path).max_model_len == 1024
+    assert ModelConfig.load(tmp_path).limited_to(None).window is None
+
+
+def test_mistral_with_a_list_of_layers_has_the_window_only_where_that_says(tmp_path):
+    save_tiny_model(tmp_path, "mistral")
+    edit_config(tmp_path, sliding_window=8, layer_types=["full_attention", "sliding_attention"])
+    assert [ModelConfig.load(tmp_path).for_layer(index).window for index in range(2)] == [None, 8]
 
 
 def test_yarn_added_in_an_editor_stretches_the_context(tmp_path):

@@ -69,13 +69,12 @@ def test_an_untied_model_with_no_unembedding_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["mistral", "ministral", "mixtral"])
-def test_a_model_with_a_window_serves_within_it(architecture, tmp_path):
+@pytest.mark.parametrize("longest", [256, 300])
+def test_a_window_needs_states_only_if_the_context_outgrows_it(architecture, longest, tmp_path):
     reference = save_tiny_model(tmp_path, architecture, sliding_window=256)
-    for longest in (None, 257):
-        with pytest.raises(ValueError, match="--max-model-len 256"):
-            start(tmp_path, max_model_len=longest)
-    prompt = (PROMPT * 7)[: 256 - GREEDY.max_tokens]
-    [answer] = run(start(tmp_path, max_model_len=256), [request(prompt, GREEDY)])
+    engine, prompt = start(tmp_path, max_model_len=longest), (PROMPT * 9)[: longest - 8]
+    assert bool(engine.state_blocks) == (longest > 256)
+    [answer] = run(engine, [request(prompt, GREEDY)])
     expected = reference(torch.tensor([prompt + answer.tokens])).logits[0, len(prompt) - 1 : -1]
     assert answer.tokens == expected.argmax(1).tolist()
 

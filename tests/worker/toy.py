@@ -310,6 +310,17 @@ class Client:
         self.check(answer)
         return answer
 
+    def fill(self):
+        """Put KV that nobody will ask for in every free block."""
+        count = len(self.engine.pool.free)
+        tokens, data = (
+            [0] * count * self.config.block_size,
+            bytes(8 * count * self.config.block_size),
+        )
+        self.engine.import_blocks(
+            b"junk", tokens, self.hashes(b"junk", tokens), 0, count, data, None
+        )
+
     def check(self, answer):
         """Require a whole answer, equal to that of an uncached run."""
         request = answer.request

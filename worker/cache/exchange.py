@@ -1,4 +1,4 @@
-"""The cache's side of a pull: what a peer may read, and what becomes of the blocks that it sends."""
+"""The cache's side of a pull: what a peer may read, and what becomes of the blocks it sends."""
 
 from collections.abc import Callable, Sequence
 

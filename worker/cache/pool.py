@@ -171,9 +171,9 @@ class BlockPool:
 
     def spend_if_useless(self, node: int) -> None:
         """KV that no state follows can never be resumed, so it goes first."""
-        if self.has_states and node != NONE and not self.tree.children(node):
-            if node in self._order(node):  # Otherwise it is held, or about to be.
-                self.touch(node, SPENT)
+        is_useless = self.has_states and node != NONE and not self.tree.children(node)
+        if is_useless and node in self._order(node):  # Otherwise it is held, or about to be.
+            self.touch(node, SPENT)
 
     def insert(
         self, block: int, parent: Parent, key: bytes, block_hash: int | None, attached: Attachments

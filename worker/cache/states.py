@@ -61,8 +61,9 @@ class StateCache:
     ) -> Lease:
         """Hold `num_blocks` of KV that begin with the match, and a state that goes on from it."""
         pool, shape = self._pool, self.shape
+        blocks: list[int] = []
         if match.source is None:
-            blocks, own = [], pool.allocate_many(shape.recurrent_blocks)
+            own = pool.allocate_many(shape.recurrent_blocks)
         else:
             blocks, saved = pool.hold_state(match.path, match.source)
             own, has_tail = saved[:], bool(match.num_tokens % self._size)

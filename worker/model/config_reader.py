@@ -65,25 +65,25 @@ def parse_config(given: dict[str, Any]) -> ModelConfig:
     if rotary.rope_type in ("linear", "yarn") and not window_rotary:
         stretched = int(rotary.original_max_position_embeddings * rotary.factor)
         max_model_len = max(max_model_len, stretched)
-    shape: dict[str, Any] = dict(
-        num_layers=positive_int(options, "num_hidden_layers"),
-        hidden_size=hidden_size,
-        intermediate_size=positive_int(
+    shape: dict[str, Any] = {
+        "num_layers": positive_int(options, "num_hidden_layers"),
+        "hidden_size": hidden_size,
+        "intermediate_size": positive_int(
             options, "intermediate_size", options.get("moe_intermediate_size")
         ),
-        num_heads=num_heads,
-        num_kv_heads=positive_int(options, "num_key_value_heads", num_heads),
-        head_dim=positive_int(options, "head_dim", hidden_size // num_heads),
-        vocab_size=positive_int(options, "vocab_size"),
-        max_model_len=max_model_len,
-        norm_eps=options["rms_norm_eps"],
-        rotary=rotary,
-        tied_embeddings=options["tie_word_embeddings"],
-        model_type=family.model_type,
-        options=options,
-        layer_types=_layer_types(options, family),
-        window_rotary=window_rotary,
-    )
+        "num_heads": num_heads,
+        "num_kv_heads": positive_int(options, "num_key_value_heads", num_heads),
+        "head_dim": positive_int(options, "head_dim", hidden_size // num_heads),
+        "vocab_size": positive_int(options, "vocab_size"),
+        "max_model_len": max_model_len,
+        "norm_eps": options["rms_norm_eps"],
+        "rotary": rotary,
+        "tied_embeddings": options["tie_word_embeddings"],
+        "model_type": family.model_type,
+        "options": options,
+        "layer_types": _layer_types(options, family),
+        "window_rotary": window_rotary,
+    }
     return ModelConfig(**shape | family.read_options(options))
 
 

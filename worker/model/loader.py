@@ -53,7 +53,7 @@ class Loader:
         self._prefix = outer
 
     def tables(self, vocab_size: int, width: int) -> tuple[Matrix, Matrix]:
-        """The embedding and the unembedding. Call this before `computed`: it settles the type and device."""
+        """The embedding and the unembedding. They settle the type and device of `computed`."""
 
         def table(name: str) -> Matrix:
             weight = self._read({name: (vocab_size, width)})

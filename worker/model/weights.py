@@ -78,7 +78,7 @@ def random_weights(config: ModelConfig, dtype: torch.dtype, device: torch.device
     def draw(name: str, shape: Shape) -> Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(shape, generator=generator, device=device)
-        if name.endswith("norm.weight"):
+        if name.endswith(("norm.weight", "scalar")):
             return (1 + 0.1 * noise).to(dtype)
         return noise.mul_(config.hidden_size**-0.5).to(dtype)
 

@@ -5,7 +5,8 @@ position at which a later prompt is likely to resume:
 
 - The router sends those that it knows from the chat template. The last is where the next turn
   resumes, if the answer is not sent back as it was generated.
-- A fork, where cached KV went on but had no state, has been asked for twice already.
+- A fork, where cached KV went on but had no state, or where a waiting prompt parts from this
+  one, has been asked for twice already.
 - The prompt's last token but one serves a repeat, and its end serves further choices.
 
 A mark that adds little to the one before it is *spare*. It is saved only in memory that nothing
@@ -21,6 +22,7 @@ from warmfleet.worker.protocol import Request
 
 NEAR_TOKENS = 8  # A state this close before a mark serves as that mark.
 MIN_FORK_TOKENS = 64  # A fork that gains fewer is spare.
+MAX_MARKS = 16  # A request that has so many takes no further fork.
 
 Purpose = Literal["turn", "fork", "spare"]
 
@@ -29,7 +31,7 @@ class Marks:
     """One request's marks, and the saved states that it has a say in."""
 
     def __init__(self, request: Request, pool: BlockPool, num_cached: int) -> None:
-        self._pool, self._num_cached = pool, num_cached
+        self._pool, self.num_cached = pool, num_cached
         self._replaced: Turn | None = None
         last = len(request.tokens) - 1
         sent = sorted({mark for mark in request.marks if 0 < mark <= last + 1})
@@ -50,6 +52,8 @@ class Marks:
 
     def add_fork(self, position: int, num_resumable: int) -> None:
         """Another prompt shares `position` tokens, and could resume only `num_resumable`."""
+        if len(self.purposes) >= MAX_MARKS:
+            return
         before = [at for at, why in self.purposes.items() if at < position and why != "spare"]
         if position - max([num_resumable, *before]) >= MIN_FORK_TOKENS:
             self.purposes[position] = "fork"
@@ -93,7 +97,7 @@ class Marks:
 
     def replace_last_turn(self) -> None:
         """Once a newer state is saved, put the last turn's states first in line to leave."""
-        if self._replaced and any(it.position > self._num_cached for it in self.turn.states):
+        if self._replaced and any(it.position > self.num_cached for it in self.turn.states):
             for state in self._still_owned(self._replaced):
                 self._pool.touch(state.node, SPENT)
             self._replaced = None

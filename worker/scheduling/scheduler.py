@@ -7,7 +7,6 @@ blocks for the whole prompt, and leaves room for everyone to grow: to their very
 What a model's states add to this is decided in `state_planner`.
 """
 
-from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from warmfleet.worker.cache.attachments import HIDDEN
@@ -255,6 +254,7 @@ class Scheduler:
         saves: list[Save] = []
         if self.states:
             self.states.extend(seq, stop)
+            self.states.foresee(seq, self.waiting)
             saves, schedule.promised = self.states.plan_saves(seq, stop), None
         span = Span(seq.id, seq.tokens, start, stop, seq.block_ids, draws, seq.keeps_hidden)
         schedule.prefills.append(seq)
@@ -321,11 +321,12 @@ class Scheduler:
             has_needs = lease.needs & seq.group.needs == seq.group.needs
             if lease.root != seq.group.root or not has_needs or lease.epoch != self.cache.epoch:
                 continue
-            blocks = range(min(len(hashes), len(theirs)))
-            shared = bisect_left(blocks, True, index + 1, key=lambda i: hashes[i] != theirs[i])
-            position = shared * self.config.block_size if lease.num_shared <= index else 0
+            position = 0
             if self.states:
-                position = self.states.promise(leader, seq, shared, match)
+                position = self.states.promise(leader, seq, match)
+            elif lease.num_shared <= index:
+                shared = max(seq.group.blocks_in_common(leader.group), index + 1)
+                position = shared * self.config.block_size
             if position:
                 self.waiting.follow(seq, leader, position, max(len(seq.tokens) - position, 1))
                 leader.rank = (min(leader.rank[0], seq.rank[0]), leader.id)

@@ -1,5 +1,6 @@
 """A request's state inside the engine: one `SeqGroup`, and one `Seq` for each of its choices."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Literal, overload
@@ -70,6 +71,11 @@ class SeqGroup:
     def lacks_scores(self) -> bool:
         request = self.request
         return request.prompt_logprobs is not None and self.next_score < len(request.tokens)
+
+    def blocks_in_common(self, other: "SeqGroup") -> int:
+        ours, theirs = self.request.hashes, other.request.hashes
+        blocks = range(min(len(ours), len(theirs)))
+        return bisect_left(blocks, True, key=lambda index: ours[index] != theirs[index])
 
     @property
     def needs(self) -> Attachments:

@@ -6,9 +6,8 @@ only until its step has landed. So a save can delay others by a step, and never 
 """
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from warmfleet.worker.cache.order import AWAITED
 from warmfleet.worker.cache.prefix import Lease, Match, PrefixCache
 from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.config import SchedulerConfig
@@ -105,35 +104,52 @@ class StatePlanner:
         """Save the state that a sequence ends with, or stops at when it is preempted or paused."""
         marks, tokens, position = _marks(seq), seq.tokens, seq.num_computed
         # A failed grammar can leave a position computed for a token that was never accepted.
-        if 0 < position <= (len(tokens) if self._config.cache_outputs else tokens.num_prompt):
-            if state := self._states.leave(_lease(seq), tokens, position, marks.turn):
-                has_no_answer = position == tokens.num_prompt and kind != AWAITED
-                marks.saved(state, "spare" if has_no_answer else "turn")
+        is_sound = position <= (len(tokens) if self._config.cache_outputs else tokens.num_prompt)
+        if (
+            position
+            and is_sound
+            and (state := self._states.leave(_lease(seq), tokens, position, marks.turn))
+        ):
+            has_no_answer = position == tokens.num_prompt and not seq.group.seqs
+            marks.saved(state, "spare" if has_no_answer else "turn")
         marks.release(kind)
 
     def retain(self, seq: Seq) -> None:
         request = seq.group.request
         self._states.retain(request.root, request.tokens, _marks(seq).retained, request.retain_s)
 
-    def promise(self, leader: Seq, seq: Seq, num_shared_blocks: int, match: Match) -> int:
+    def foresee(self, seq: Seq, waiting: Iterable[Seq]) -> None:
+        """Mark where waiting prompts part from this one, before its next span passes there."""
+        hashes, marks = seq.group.request.hashes, _marks(seq)
+        index = max(seq.num_launched // self._config.block_size - 1, 0)
+        for other in waiting if index < len(hashes) else ():
+            theirs = other.group.request.hashes
+            is_akin = index < len(theirs) and theirs[index] == hashes[index]
+            if is_akin and other.group.root == seq.group.root and other.group is not seq.group:
+                shared = self._num_shared(seq, other)
+                if shared > seq.num_launched:
+                    marks.add_fork(shared, marks.num_cached)
+
+    def promise(self, leader: Seq, seq: Seq, match: Match) -> int:
         """Have a leader save a state for a sequence that shares its prompt's start.
 
         Return where that state will be, or 0 if the leader has nothing more to offer.
         """
-        ours, theirs, marks = seq.tokens.prompt, leader.tokens.prompt, _marks(leader)
-        codec, start = self._cache.codec, num_shared_blocks * self._config.block_size
-        stop = min(start + self._config.block_size, len(ours), len(theirs))
-        shared = start + codec.common(
-            codec.pack(ours, start, stop), codec.pack(theirs, start, stop)
-        )
-        shared = min(shared, len(seq.tokens) - 1)
+        marks, shared = _marks(leader), self._num_shared(leader, seq)
         if shared > max(leader.num_launched, match.num_tokens):
             marks.add_fork(shared, match.num_tokens)
-        coming = [
-            *(it.save.position for it in leader.saves),
-            *marks.within(leader.num_launched, shared),
-        ]
+        coming = [it.save.position for it in leader.saves] + marks.within(
+            leader.num_launched, shared
+        )
         return max((at for at in coming if match.num_tokens < at <= shared), default=0)
+
+    def _num_shared(self, leader: Seq, seq: Seq) -> int:
+        """Count the tokens of a leader's prompt that another sequence could hit."""
+        ours, theirs, size = seq.tokens.prompt, leader.tokens.prompt, self._config.block_size
+        codec, start = self._cache.codec, seq.group.blocks_in_common(leader.group) * size
+        stop = min(start + size, len(ours), len(theirs))
+        tail = codec.common(codec.pack(ours, start, stop), codec.pack(theirs, start, stop))
+        return min(start + tail, len(seq.tokens) - 1)
 
     def _mark(self, seq: Seq, match: Match) -> Marks:
         """Work out a request's marks at its first admission."""

@@ -1,6 +1,7 @@
 """The sequences that wait: for their turn, or for a prefix that another is computing."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterator
 from math import inf
 from operator import attrgetter
 
@@ -35,6 +36,9 @@ class WaitingQueue:
 
     def __len__(self) -> int:
         return len(self._expected)
+
+    def __iter__(self) -> Iterator[Seq]:
+        return iter(self._expected)
 
     @property
     def first(self) -> Seq | None:
