@@ -142,7 +142,8 @@ def _attend(
         values = keys + KV_HEADS * BLOCK_SIZE * HEAD_DIM
     # Keys that all of a wide tile's tokens can see need no causal mask, so they get a loop of their
     # own. A narrow tile would gain nothing by that, and would fill its pipeline of loads twice.
-    if ROWS > 16 and WINDOW == 0:
+    # The largest heads leave no registers for a second loop.
+    if ROWS > 16 and WINDOW == 0 and DIMS < 512:
         clear = start + (tl.minimum(stop, tl.load(rows + 1) + 1) - start) // KEYS * KEYS
         weighted, total, peak = _absorb(
             weighted, total, peak, query, positions, keys, values, block_ids, start, clear,

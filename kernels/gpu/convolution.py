@@ -89,8 +89,8 @@ def _convolve(
     channel, real = _channels(unit, SHAPE)
     lane, history = tl.arange(0, SHAPE.width)[None, :], _first_history_line(layer, unit, SHAPE)
 
-    sums = tl.zeros([ROWS, SHAPE.width], tl.float32)
-    for tap in tl.static_range(SHAPE.taps):
+    sums = tl.zeros([ROWS, tl.constexpr(SHAPE.width)], tl.float32)
+    for tap in tl.static_range(tl.constexpr(SHAPE.taps)):
         seen = index + tap - (SHAPE.taps - 1)
         place = inputs + ((first_token + seen) * SHAPE.pitch)[:, None] + channel[None, :]
         x = tl.load(place, mask=(in_chunk & (seen >= 0))[:, None] & real[None, :], other=0.0)
@@ -137,12 +137,14 @@ def _remember(
 
 
 @triton.jit
-def _write_history(source: Any, target: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr) -> None:
+def _write_history(
+    source: tl.tuple, target: tl.tensor, end: tl.tensor, SHAPE: tl.constexpr
+) -> None:
     """Write the inputs before token `end` of the span, the oldest first: it may be in place."""
     inputs, pool, block_ids, request, start, layer, unit = source
     channel, real = _channels(unit, SHAPE)
     lane, history = tl.arange(0, SHAPE.width), _first_history_line(layer, unit, SHAPE)
-    for tap in tl.static_range(SHAPE.taps - 1):
+    for tap in tl.static_range(tl.constexpr(SHAPE.taps - 1)):
         seen = end + tap - (SHAPE.taps - 1)
         x = tl.load(inputs + seen * SHAPE.pitch + channel, mask=real & (seen >= 0), other=0.0)
         line = history + tl.minimum(end + tap, SHAPE.taps - 2)

@@ -10,7 +10,7 @@ chunks at once, and `_scan` then takes each S through its chunks with matrix pro
 columns of S are independent, and are divided among programs.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -79,7 +79,7 @@ def recur(inputs: Tensor, recurrence: Recurrence, kv: Tensor, plan: GpuPlan) -> 
 
 @triton.jit
 def _gates(
-    gates: Any, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr
+    gates: tl.tuple, token: tl.tensor, head: tl.tensor, SHAPE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """How strongly a token writes, and the logarithm of its fade."""
     inputs, rates, biases = gates

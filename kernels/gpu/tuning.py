@@ -44,14 +44,14 @@ FLOAT32 = NARROW._replace(keys=32, num_warps=8, num_stages=2)
 def tile_for(tile: Tile, dims: int, itemsize: int, tuning: Tuning) -> Tile:
     """Fit a tile to heads that are padded to `dims`. Its sums must fit in registers."""
     if itemsize == 4:
-        return FLOAT32._replace(keys=max(16, FLOAT32.keys * 128 // max(dims, 128)))
+        return FLOAT32 if dims <= 128 else FLOAT32._replace(keys=16, num_stages=2 * 256 // dims)
     if dims <= 128:
         return tile
     if tile.rows <= NARROW.rows:
         return tile._replace(keys=tile.keys * 128 // dims)
     if not tuning.has_large_shared_memory:
         return tile._replace(rows=64 * 256 // dims, keys=32 * 256 // dims, num_stages=2)
-    return tile._replace(rows=128 * 256 // dims, keys=64 * 256 // dims, num_stages=2)
+    return tile._replace(rows=128 * 256 // dims, keys=32 * 256 // dims)
 
 
 class ExpertTile(NamedTuple):

@@ -75,6 +75,8 @@ def launch_steps(kernels, config, dtype, compiled):
     """Return how many kernels the later steps compile."""
     if not config.layer_types:
         config = replace(config, num_layers=17 if config.model_type == "llama" else 4)
+    elif not config.options.get("num_kv_shared_layers"):
+        config = replace(config, num_layers=min(config.num_layers, 6))
     with torch.device("meta"), patch.object(Loader, "number", lambda *_: 1.0):
         model = Transformer(config, lambda _, shape: torch.empty(shape, dtype=dtype), kernels)
     kv, layout = model.new_kv(1, 16), model.layout(16)
@@ -107,7 +109,7 @@ def describe(kernel):
         "name": kernel.name,
         "type": next(iter(kernel.src.signature.values())),
         "head_dim": constants.get("HEAD_DIM"),
-        "rows": constants.get("ROWS"),
+        "precision": constants.get("PRECISION"),
         "warps": kernel.metadata.num_warps,
         "shared_bytes": kernel.metadata.shared,
         "registers": int(registers),

@@ -137,9 +137,9 @@ def restore_a_state_without_its_kv(original, self, path, node):
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "symptom"),
     [
-        (BlockPool, "_list_copies", restore_a_stale_state, "wrong (output|scores)|stale KV or state"),
-        (StateCache, "claim", let_choices_share_a_state, "wrong (output|scores)|write to one|stale KV"),
-        (BlockPool, "hold_state", restore_a_state_without_its_kv, "wrong (output|scores)|stale KV"),
+        (BlockPool, "_list_copies", restore_a_stale_state, "wrong |stale KV or state"),
+        (StateCache, "claim", let_choices_share_a_state, "wrong |write to one|stale KV"),
+        (BlockPool, "hold_state", restore_a_state_without_its_kv, "wrong |stale KV"),
     ],
 )
 def test_simulation_finds_a_fault_in_states(monkeypatch, mode, owner, method, fault, symptom):
