@@ -65,7 +65,7 @@ IGNORED = IGNORED_SWITCHES | {
     *("prefix_caching_hash_algo", "reasoning_parser", "safetensors_load_strategy"),
     *("scheduling_policy", "seed", "speculative_config", "sse_keep_alive_interval"),
     *("stream_interval", "structured_outputs_config", "swap_space", "tokenizer_mode"),
-    "uvicorn_log_level",
+    *("mamba_block_size", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "uvicorn_log_level"),
 }
 
 _ONE_DEVICE = "a worker uses one GPU. Leave it out, and each GPU runs a whole copy of the model"

@@ -11,6 +11,7 @@ from warmfleet.worker.config import EngineConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.model.census import take_census
 from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.families import find_family
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.model.weights import Weights, load_weights, random_weights
 from warmfleet.worker.runner.memory import (
@@ -111,6 +112,8 @@ def _load_model(
     config: EngineConfig, shape: ModelConfig, weights: Weights, kernels: Kernels
 ) -> Transformer:
     shape = shape.limited_to(config.scheduler.max_model_len)
+    if config.dtype == "float16" and not find_family(shape.model_type).fits_float16:
+        raise ValueError(f"{shape.model_type} overflows float16: choose --dtype bfloat16")
     census = take_census(shape, weights)
     needed = census.num_weights * getattr(torch, config.dtype).itemsize
     if config.device == "cpu":

@@ -63,13 +63,13 @@ async def take_steps(launch: Launch, steps: list[Step], log: Path) -> dict[str, 
     return figures
 
 
-async def measure(launch: Launch, repeats: int, log: Path) -> dict[str, Any]:
+async def measure(launch: Launch, repeats: int, log: Path, chats: bool = True) -> dict[str, Any]:
     decodes: list[Step] = [partial(decode, batch=n, repeats=repeats) for n in DECODE_BATCHES]
     prefills: list[Step] = [partial(prefill, length=n, repeats=repeats) for n in PREFILL_LENGTHS]
     figures: dict[str, Any] = {"version": launch.version, "errors": []}
     try:
         await fill_compile_caches(launch, log)
-        figures |= await take_steps(launch, [*decodes, *prefills, workloads.chat], log)
+        figures |= await take_steps(launch, [*decodes, *prefills, *[workloads.chat] * chats], log)
         if launch.decode_flags:
             note(f"  again, with {' '.join(map(str, launch.decode_flags))}")
             other = launch._replace(command=[*launch.command, *launch.decode_flags])
@@ -89,6 +89,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3, help="a rate is the median of this many")
     parser.add_argument("--cache-gib", type=int, help="each engine's KV cache; by default, enough")
     parser.add_argument("--out", type=Path, default=OUT, help="the folder for results and logs")
+    parser.add_argument("--no-chats", action="store_true", help="leave out the longest workload")
     parser.add_argument("--prepare", action="store_true", help="only install and fill caches")
     arguments = parser.parse_args()
     if arguments.repeats < 1 or (arguments.cache_gib is not None and arguments.cache_gib < 1):
@@ -116,7 +117,9 @@ def main() -> None:
     engines = results.setdefault("engines", {})
     for name, launch in launches.items():
         note(name)
-        engines[name] = asyncio.run(measure(launch, arguments.repeats, out / f"{name}.log"))
+        engines[name] = asyncio.run(
+            measure(launch, arguments.repeats, out / f"{name}.log", not arguments.no_chats)
+        )
         (out / "peers.json").write_text(json.dumps(results, indent=2) + "\n")
     print(table := report.markdown(results))
     (out / "peers.md").write_text(table)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from benchmarks.servers import HOST, PEERS, WARMFLEET, Command, cores, note, run
 from warmfleet.worker.model.config import RECURRENT, ModelConfig
 
@@ -74,9 +76,11 @@ def vllm(setup: Setup) -> Launch:
         for path in home.glob("lib/*/site-packages/torchvision/_meta_registrations.py"):
             path.write_text("")
         installed.touch()
+    # Where oneDNN has no bfloat16, vLLM prefills in that type at a tenth of its speed in float32.
+    dtype = "bfloat16" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else "float32"
     command = [
         *(python, "-P", "-m", "vllm.entrypoints.openai.api_server", "--model", setup.folder),
-        *("--dtype", "bfloat16", "--max-model-len", MAX_MODEL_LEN),
+        *("--dtype", dtype, "--max-model-len", MAX_MODEL_LEN),
         *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
         "--disable-uvicorn-access-log",
     ]
@@ -88,7 +92,12 @@ def vllm(setup: Setup) -> Launch:
         "VLLM_HOST_IP": HOST,
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    return Launch(VLLM_VERSION, command, env, home / f"warmed-{VLLM_VERSION}-{setup.model_key}")
+    return Launch(
+        f"{VLLM_VERSION} in {dtype}",
+        command,
+        env,
+        home / f"warmed-{VLLM_VERSION}-{setup.model_key}",
+    )
 
 
 def llama_cpp(setup: Setup) -> Launch:

@@ -193,6 +193,7 @@ class Fleet:
             "draining": worker.status.draining,
             **worker.load._asdict(),
             **worker.capacity._asdict(),
+            "state_blocks": worker.state_blocks,
             "kv_cache_usage": worker.load.held_blocks / worker.capacity.num_blocks,
             "booked": self._placer.num_booked(worker.id),
             "indexed_blocks": index.num_blocks(worker.id),

@@ -48,6 +48,7 @@ class WorkerStats(ProcessStats):
     num_host_blocks: int
     max_model_len: int
     max_running: int
+    state_blocks: int  # Its largest saved state, or 0 if the model needs none
     kv_cache_usage: float
     # As the answering router sees it
     booked: int  # This router's open requests there.

@@ -14,6 +14,7 @@ def worker_stats(id="scripted", **changes):
         **Load(held_blocks=25, cached_blocks=60)._asdict(),
         **Capacity(16, 100, 0, 1600, 8)._asdict(),
         **{"kv_cache_usage": 0.25, "booked": 0, "indexed_blocks": 60, "index_agrees": True},
+        "state_blocks": 0,
         **changes,
     }
 

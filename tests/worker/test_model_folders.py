@@ -218,3 +218,9 @@ def test_loading_never_holds_the_model_twice(tmp_path):
     command = [sys.executable, "-c", PEAK_OF_LOADING, tmp_path]
     peak = int(subprocess.check_output(command, cwd=ROOT))
     assert 0.9 < peak / (tmp_path / "model.safetensors").stat().st_size < 1.25
+
+
+def test_gemma_is_refused_in_float16(tmp_path):
+    save_tiny_model(tmp_path, "gemma3_text", sliding_window=8)
+    with pytest.raises(ValueError, match="overflows float16: choose --dtype bfloat16"):
+        start(tmp_path, "float16")

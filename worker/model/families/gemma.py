@@ -70,6 +70,7 @@ class Gemma3(Llama):
     model_type = "gemma3_text"
     architecture = "Gemma3ForCausalLM"
     activations = ("gelu_pytorch_tanh", "gelu_new")
+    fits_float16 = False
     norm_offset = 1.0
 
     @staticmethod

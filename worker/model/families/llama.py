@@ -30,6 +30,7 @@ class Llama:
     layer_types: tuple[str, ...] = (FULL, SLIDING)  # Those that the config's list may have
     activations: tuple[str, ...] = ("silu", "swish")  # The config's names for what it computes
     quantizations: tuple[str, ...] = ()  # Formats that are decoded as they are loaded
+    fits_float16 = True  # Whether a trained model's activations do
     embedding_scale = residual_scale = logit_scale = 1.0
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
     norm_offset = 0.0  # Norms multiply by this plus their weight.
