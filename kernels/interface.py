@@ -133,7 +133,7 @@ class Attention(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """One layer's gated DeltaNet. `reference.delta_rule` has its equations."""
+    """One layer's gated DeltaNet. `reference_delta` has its equations."""
 
     layer: int  # Its place in a recurrent state
     heads: DeltaHeads

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-
 from benchmarks.servers import HOST, PEERS, WARMFLEET, Command, cores, note, run
 from warmfleet.worker.model.config import RECURRENT, ModelConfig
 
@@ -76,11 +74,9 @@ def vllm(setup: Setup) -> Launch:
         for path in home.glob("lib/*/site-packages/torchvision/_meta_registrations.py"):
             path.write_text("")
         installed.touch()
-    # Where oneDNN has no bfloat16, vLLM prefills in that type at a tenth of its speed in float32.
-    dtype = "bfloat16" if torch.ops.mkldnn._is_mkldnn_bf16_supported() else "float32"
     command = [
         *(python, "-P", "-m", "vllm.entrypoints.openai.api_server", "--model", setup.folder),
-        *("--dtype", dtype, "--max-model-len", MAX_MODEL_LEN),
+        *("--dtype", "bfloat16", "--max-model-len", MAX_MODEL_LEN),
         *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
         "--disable-uvicorn-access-log",
     ]
@@ -93,7 +89,7 @@ def vllm(setup: Setup) -> Launch:
         "GLOO_SOCKET_IFNAME": "lo",
     }
     return Launch(
-        f"{VLLM_VERSION} in {dtype}",
+        VLLM_VERSION,
         command,
         env,
         home / f"warmed-{VLLM_VERSION}-{setup.model_key}",

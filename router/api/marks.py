@@ -60,7 +60,9 @@ class RenderedChat:
         reply = text.find(opening, self._word_ends[index]) if opening else -1
         is_last = index == len(self._messages) - 1
         stop = reply if reply >= 0 else len(text) if is_last else self._word_ends[index]
-        return max(text.rfind(words, floor, stop) if words else -1, floor)
+        landmark = words[:LANDMARK_CHARS]
+        stop = max(stop - len(words), floor) + len(landmark)
+        return max(text.rfind(landmark, floor, stop) if words else -1, floor)
 
     def _end_of(self, index: int, block: str) -> int:
         """Where a block of a message ends, or else the message."""
