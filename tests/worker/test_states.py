@@ -129,6 +129,19 @@ def test_kv_that_no_state_follows_leaves_before_older_blocks():
     assert client.serve(old).cached == 32
 
 
+@pytest.mark.parametrize("eviction", ["lru", "conversation"])
+def test_a_state_outlasts_a_long_answer_while_others_turn_the_cache_over(shape, eviction):
+    client, prompt = client_of(shape, 150, eviction=eviction), text(0, 100)
+    answer = client.submit(prompt, 200, marks=[96])
+    for seed in range(1, 30):
+        other = client.submit(text(seed, 100), 1)
+        while not other.done:
+            client.step()
+        client.now_s += 60
+    assert not answer.done
+    assert 96 in saved(client, prompt)
+
+
 def test_a_state_returns_from_the_host_and_its_tokens_count_as_from_there(shape):
     client, prompt = client_of(shape, 80, num_host_blocks=500, eviction="lru"), text(0, 100)
     client.serve(prompt)

@@ -225,9 +225,10 @@ class BlockPool:
         self.tree.remove(node)
         self.retention.drop(node)
         self.pulled_for.pop(node, None)
-        self.states.pop(node, None)
         self.unheld_host.lost_child(parent)
-        self.spend_if_useless(parent)
+        if self.has_states:
+            self.states.pop(node, None)
+            self.spend_if_useless(parent)
 
     def _blocks(self, node: int) -> Sequence[int]:
         return self.states[node].block_ids if node in self.states else (self.block_of[node],)
@@ -236,6 +237,9 @@ class BlockPool:
         """Move the node that is worth least to the host, or else forget it."""
         assert self.unheld.size, "the caller checks for room"
         node = self.unheld.victim(self.now_s)
+        while node in self.states and self._ages_too_soon(node):
+            self.touch(node)
+            node = self.unheld.victim(self.now_s)
         if not self.num_host_blocks or not self._make_host_room(node):
             return self.remove(node)
         sources = self.places(node)
@@ -245,6 +249,12 @@ class BlockPool:
         self.on_host[node] = True
         self._list_copies(node, sources)
         self._enqueue(node, self.unheld.used_s(node))
+
+    def _ages_too_soon(self, state: int) -> bool:
+        """KV does not age while it is held, however long an answer takes. Nor should its state."""
+        parent, order = self.tree.parents[state], self.unheld
+        is_in_use = parent != NONE and self.is_held(parent) and not order.is_spent(state)
+        return is_in_use and order.used_s(state) < self.now_s
 
     def _make_host_room(self, node: int) -> bool:
         """Return whether a node is worth a place on the host, and now has one."""
@@ -309,26 +319,31 @@ class BlockPool:
 
     def _bind(self, node: int, blocks: Sequence[int]) -> None:
         """Give a node device blocks."""
-        self._settle(node, blocks)
         self.on_host[node] = False
         if node in self.states:
+            self._settle(node, blocks)
             for block in blocks:
                 self.num_cached += not self.state_counts[block]
                 self.state_counts[block] += 1
         else:
-            self.node_at[blocks[0]] = node
+            self.block_of[node], self.node_at[blocks[0]] = blocks[0], node
             self.num_cached += 1
         if (parent := self.tree.parents[node]) != NONE:
             self._device_children[parent] += 1
 
     def _unbind(self, node: int) -> None:
         """Take its device blocks from a node, and free those that have no other owner."""
-        is_state = node in self.states
-        for block in reversed(self._blocks(node)):
+        if node in self.states:
+            for block in reversed(self.states[node].block_ids):
+                self.state_counts[block] -= 1
+                self.num_cached -= not self.state_counts[block]
+                if not (self.ref_counts[block] or self.state_counts[block]):
+                    self.free.append(block)
+        else:
+            block = self.block_of[node]
             self.node_at[block] = NONE
-            self.state_counts[block] -= is_state
-            self.num_cached -= not self.state_counts[block]
-            if not (self.ref_counts[block] or self.state_counts[block]):
+            self.num_cached -= 1
+            if not self.ref_counts[block]:
                 self.free.append(block)
         if (parent := self.tree.parents[node]) != NONE:
             self._device_children[parent] -= 1
