@@ -7,7 +7,7 @@ router knows the template. A mark that is wrong costs a hit, and never an answer
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from warmfleet.router.api.query import Breakpoint
+from warmfleet.router.api.query import MarkedText
 from warmfleet.router.text.encoder import Encoded
 
 LANDMARK_CHARS = 256
@@ -29,7 +29,7 @@ class RenderedChat:
         self._messages, self._text, self._word_ends = messages, text, word_ends
         self._encoded, self._token_bytes = encoded, token_bytes
 
-    def marks(self, reply_opening: str, breakpoints: Sequence[Breakpoint]) -> list[int]:
+    def marks(self, reply_opening: str, breakpoints: Sequence[MarkedText]) -> list[int]:
         """In tokens, and in order. The last is where the conversation's next turn resumes."""
         # A state at the very end could not serve the same prompt again, which needs a last token.
         last = len(self._encoded.tokens) - 1

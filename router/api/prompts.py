@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from warmfleet.router.api.marks import LANDMARK_CHARS, RenderedChat
-from warmfleet.router.api.query import Breakpoint, Chat
+from warmfleet.router.api.query import Chat, MarkedText
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.encoder import Encoded, TooLong
 from warmfleet.router.text.model import RESERVED_KWARGS, ServedModel
@@ -67,7 +67,7 @@ def encode_chat(
     chat: Chat,
     limit: int,
     scope: Hashable | None,
-    breakpoints: Sequence[Breakpoint] = (),
+    breakpoints: Sequence[MarkedText] = (),
 ) -> Prompt:
     if reserved := RESERVED_KWARGS & chat.template_kwargs.keys():
         message = f"`chat_template_kwargs` may not set `{min(reserved)}`."

@@ -161,7 +161,7 @@ class Chat:
         object.__setattr__(self, "messages", cleaned)
 
 
-class Breakpoint(NamedTuple):
+class MarkedText(NamedTuple):
     """The end of a block that a client asked to have cached."""
 
     message: int
@@ -179,4 +179,4 @@ class Query:
     retain_s: float = 0.0  # Beside `options.retain_s`; the longer one counts.
     retain_messages: int | None = None  # Retain only this many leading messages.
     fits_max_tokens: bool = False  # Lower `max_tokens` to the room left, in place of refusing.
-    breakpoints: Sequence[Breakpoint] = ()
+    breakpoints: Sequence[MarkedText] = ()

@@ -9,7 +9,7 @@ from tests.router.tool_models import SPECS
 from tests.worker.invariants import common_length
 from tests.worker.toy import Client
 from warmfleet.router.api.prompts import encode_chat
-from warmfleet.router.api.query import Breakpoint, Chat
+from warmfleet.router.api.query import Chat, MarkedText
 from warmfleet.router.text.tools import Tools
 from warmfleet.worker.step import STATELESS, Drawn, StateShape
 
@@ -127,6 +127,6 @@ def test_every_template_is_marked_where_other_chats_and_the_next_turn_part_from_
 def test_a_breakpoint_within_a_message_is_marked(name):
     model, document = load_sample(name), "The river is long. " * 30
     chats = [Chat([said("user", f"{document}\n{it}")], None, {}) for it in ("How long?", "Why?")]
-    one, other = (encode_chat(model, it, 10**6, None, [Breakpoint(0, document)]) for it in chats)
+    one, other = (encode_chat(model, it, 10**6, None, [MarkedText(0, document)]) for it in chats)
     assert 0 <= common_length(one.tokens, other.tokens) - one.marks[-2] <= 2
     assert one.marks[-2] == other.marks[-2]

@@ -21,7 +21,7 @@ BlockIds: TypeAlias = "array[int]"
 
 
 @dataclass(slots=True, eq=False)
-class Turn:
+class TurnStates:
     """The states that one request saved or used. Its conversation's next turn replaces them."""
 
     end: int  # A prompt that resumes here or later, and goes further, is that next turn.
@@ -35,5 +35,5 @@ class SavedState:
     # In its node's tier: the KV of a last partial block, if there is one, and then the state's own
     # blocks in the order of `StateShape`. On the device, window rows may have other owners too.
     block_ids: BlockIds
-    turn: Turn | None  # None at a fork, which belongs to no one conversation.
+    turn: TurnStates | None  # None at a fork, which belongs to no one conversation.
     node: int = -1

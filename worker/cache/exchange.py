@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from warmfleet.worker.cache.attachments import Turn
+from warmfleet.worker.cache.attachments import TurnStates
 from warmfleet.worker.cache.order import AWAITED
 from warmfleet.worker.cache.prefix import Match, PrefixCache
 from warmfleet.worker.cache.states import StateCache
@@ -77,7 +77,7 @@ class Exchange:
         try:
             lease.state_ids += pool.allocate_many(size)
             fill(lease.state_ids, 0)
-            turn = Turn(position)
+            turn = TurnStates(position)
             state = states.insert(lease, tokens, position, lease.state_ids[:], turn)
             assert state is not None
             turn.states.append(state)

@@ -15,7 +15,7 @@ from warmfleet.worker.cache.attachments import (
     Attachments,
     BlockIds,
     SavedState,
-    Turn,
+    TurnStates,
 )
 from warmfleet.worker.cache.order import AWAITED
 from warmfleet.worker.cache.prefix import Lease, Match, PrefixCache
@@ -107,7 +107,7 @@ class StateCache:
         return PendingSave(Save(position, recurrent), fresh + rows)
 
     def finish_save(
-        self, lease: Lease, tokens: Sequence[int], pending: PendingSave, turn: Turn
+        self, lease: Lease, tokens: Sequence[int], pending: PendingSave, turn: TurnStates
     ) -> SavedState | None:
         """Offer a state that has landed. The KV before it has been published."""
         position, block_ids = pending.save.position, pending.block_ids
@@ -118,7 +118,7 @@ class StateCache:
         return state
 
     def leave(
-        self, lease: Lease, tokens: Sequence[int], position: int, turn: Turn
+        self, lease: Lease, tokens: Sequence[int], position: int, turn: TurnStates
     ) -> SavedState | None:
         """Offer the lease's own state, which is about to be released. Nothing is copied."""
         tail = lease.block_ids[position // self._size : -(-position // self._size)]
@@ -126,7 +126,12 @@ class StateCache:
         return self.insert(lease, tokens, position, array("i", tail) + own, turn)
 
     def insert(
-        self, lease: Lease, tokens: Sequence[int], position: int, block_ids: BlockIds, turn: Turn
+        self,
+        lease: Lease,
+        tokens: Sequence[int],
+        position: int,
+        block_ids: BlockIds,
+        turn: TurnStates,
     ) -> SavedState | None:
         """Make a spent node of held blocks. Return its state, or that of a node that came first."""
         if lease.epoch != self._cache.epoch:

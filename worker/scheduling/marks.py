@@ -15,7 +15,7 @@ else wants, and is the first to leave unless somebody resumes there.
 
 from typing import Literal
 
-from warmfleet.worker.cache.attachments import SavedState, Turn
+from warmfleet.worker.cache.attachments import SavedState, TurnStates
 from warmfleet.worker.cache.order import AWAITED, SPENT
 from warmfleet.worker.cache.pool import BlockPool
 from warmfleet.worker.protocol import Request
@@ -32,10 +32,10 @@ class Marks:
 
     def __init__(self, request: Request, pool: BlockPool, num_cached: int) -> None:
         self._pool, self.num_cached = pool, num_cached
-        self._replaced: Turn | None = None
+        self._replaced: TurnStates | None = None
         last = len(request.tokens) - 1
         sent = sorted({mark for mark in request.marks if 0 < mark <= last + 1})
-        self.turn = Turn(sent[-1] if sent else last)
+        self.turn = TurnStates(sent[-1] if sent else last)
         self.retained = self.turn.end  # The state that retention keeps, if there is any.
         if (asked := request.retain_tokens) is not None and asked < self.retained:
             self.retained = next((at for at in sent if asked <= at <= asked + NEAR_TOKENS), asked)
@@ -107,6 +107,6 @@ class Marks:
         for state in self._still_owned(self.turn):
             self._pool.touch(state.node, kind)
 
-    def _still_owned(self, turn: Turn) -> list[SavedState]:
+    def _still_owned(self, turn: TurnStates) -> list[SavedState]:
         held = self._pool.states
         return [it for it in turn.states if it.turn is turn and held.get(it.node) is it]

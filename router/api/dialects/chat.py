@@ -22,7 +22,7 @@ from warmfleet.router.api.dialects.toolbox import (
 from warmfleet.router.api.events import Answer, Event, ScoredToken, ToolCall, join_events
 from warmfleet.router.api.http import Call, Route
 from warmfleet.router.api.omissions import Omissions
-from warmfleet.router.api.query import Breakpoint, Chat, Fields, Query, TemplateFields
+from warmfleet.router.api.query import Chat, Fields, MarkedText, Query, TemplateFields
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.pieces import CallArguments, CallStart
 from warmfleet.router.text.tools import Tools
@@ -257,7 +257,7 @@ async def complete_chat(call: Call, body: ChatBody) -> None:
     """Answer a conversation, through the model's chat template."""
     if body.top_logprobs and not body.logprobs:
         raise Refusal(400, "`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
-    marked = [Breakpoint(i, text) for i, it in enumerate(body.messages) for text in it.marked_texts]
+    marked = [MarkedText(i, text) for i, it in enumerate(body.messages) for text in it.marked_texts]
     query = Query(
         await call.translate(body.chat),
         body,

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 from warmfleet.router.api import limits
 from warmfleet.router.api.dialects.toolbox import Toolbox
 from warmfleet.router.api.omissions import Omissions
-from warmfleet.router.api.query import Breakpoint, Chat, Options, Query
+from warmfleet.router.api.query import Chat, MarkedText, Options, Query
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.grammar import Structure
 
@@ -19,7 +19,7 @@ class Transcript:
         self.omissions = Omissions()
         self._retain_s = 0.0
         self._retain_messages: int | None = None
-        self._breakpoints: list[Breakpoint] = []
+        self._breakpoints: list[MarkedText] = []
         self._turns: list[tuple[dict[str, Any], dict[str, list[str]]]] = []  # Fields, and texts.
 
     @property
@@ -52,7 +52,7 @@ class Transcript:
         self._retain_messages = max(len(self._turns), 1)
         if self._turns:
             blocks = self._turns[-1][1].get("content") or [""]
-            self._breakpoints.append(Breakpoint(len(self._turns) - 1, blocks[-1]))
+            self._breakpoints.append(MarkedText(len(self._turns) - 1, blocks[-1]))
 
     def messages(self) -> list[dict[str, Any]]:
         return [
