@@ -35,7 +35,8 @@ from warmfleet.worker.protocol import (
 )
 
 SAMPLING = Sampling(4, logit_bias=[(1, -2.0)], stop_token_ids=[2])
-SUBMIT = Submit(Request(1, b"r", [5, 6], [2**64 - 1], SAMPLING, [Choice(0, [7])]), ("host", 1), 3)
+REQUEST = Request(1, b"r", [5, 6], [2**64 - 1], SAMPLING, [Choice(0, [7])], marks=[1])
+SUBMIT = Submit(REQUEST, ("host", 1), 3)
 OUTPUT = Output(1, 0, 9, "stop", Score(float("-inf"), [(9, -0.5)]))
 NEWS = StepNews(Load(), [1], Progress([Admitted(1, 16, 0, 0)], [], [], [OUTPUT], []))
 SAMPLES = [
