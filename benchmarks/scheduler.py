@@ -14,7 +14,7 @@ from benchmarks.standin import EmptyRunner
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Request, Sampling, hash_blocks
-from warmfleet.worker.step import STATELESS, Drawn, Step, StepResult
+from warmfleet.worker.step import Drawn, Step, StepResult
 
 ROOT = b"benchmark"
 BLOCK_SIZE = 16
@@ -25,7 +25,6 @@ _request_ids = count()
 
 class IdleRunner(EmptyRunner):
     overlaps = True
-    state_shape = STATELESS
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks

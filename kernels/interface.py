@@ -59,6 +59,10 @@ class DeltaHeads(NamedTuple):
         return 2 * self.num_key_heads + self.num_value_heads
 
     @property
+    def unit_dims(self) -> list[int]:
+        return [self.key_dim] * 2 * self.num_key_heads + [self.value_dim] * self.num_value_heads
+
+    @property
     def width(self) -> int:
         """What a unit is padded to in a state."""
         return max(32, 1 << (max(self.key_dim, self.value_dim) - 1).bit_length())

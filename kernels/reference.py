@@ -129,9 +129,7 @@ class ReferenceKernels(EagerKernels):
         output = torch.zeros_like(queries)
         for request in plan.requests:
             planes, blocks, places, offsets = _locate(kv, layer, plan, request)
-            stored = planes[
-                blocks, places, :, offsets
-            ].float()  # [positions, kv_heads, 2, head_dim]
+            stored = planes[blocks, places, :, offsets].float()  # [positions, kv_heads, 2, dim]
             keys, values = stored.repeat_interleave(num_heads // num_kv_heads, dim=1).unbind(2)
             scores = torch.einsum("qhd,khd->hqk", queries[request.rows].float(), keys) * scale
             positions = request.positions.to(kv.device)

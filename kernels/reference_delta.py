@@ -61,8 +61,7 @@ class StoredState:
         self._num_square_lines = heads.num_value_heads * width
         index = first + torch.arange(self._num_square_lines + heads.num_units * (heads.taps - 1))
         self._places = torch.tensor(block_ids).long()[index // per_block], index % per_block
-        dims = [heads.key_dim] * 2 * heads.num_key_heads + [heads.value_dim] * heads.num_value_heads
-        self._is_channel = torch.arange(width) < torch.tensor(dims)[:, None]
+        self._is_channel = torch.arange(width) < torch.tensor(heads.unit_dims)[:, None]
 
     def read(self, is_empty: bool) -> DeltaState:
         lines, heads = self._lines[self._places], self._heads

@@ -13,6 +13,8 @@ PROTOCOL_VERSION = 2
 
 FinishReason = Literal["stop", "length"]
 
+NEAR_TOKENS = 8  # Marks, breakpoints and states that lie this close stand for each other.
+
 
 def root_hash(*fields: str) -> bytes:
     """Name a cache namespace: the model's identity, the tenant's namespace and the salt."""

@@ -88,12 +88,7 @@ def vllm(setup: Setup) -> Launch:
         "VLLM_HOST_IP": HOST,
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    return Launch(
-        VLLM_VERSION,
-        command,
-        env,
-        home / f"warmed-{VLLM_VERSION}-{setup.model_key}",
-    )
+    return Launch(VLLM_VERSION, command, env, home / f"warmed-{VLLM_VERSION}-{setup.model_key}")
 
 
 def llama_cpp(setup: Setup) -> Launch:

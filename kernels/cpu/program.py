@@ -144,8 +144,7 @@ class Program:
         assert not inputs.picked and inputs.dtype == torch.float32
         assert inputs.width == heads.channels + heads.values + 2 * heads.num_value_heads
         self.recurrences.append(recurrence)
-        dims = [heads.key_dim] * 2 * heads.num_key_heads + [heads.value_dim] * heads.num_value_heads
-        units = [pad(unit.T, heads.width) for unit in recurrence.convolution.split(dims)]
+        units = [pad(unit.T, heads.width) for unit in recurrence.convolution.split(heads.unit_dims)]
         stage = Stage(
             Op.RECUR,
             **heads._asdict(),

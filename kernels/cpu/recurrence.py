@@ -69,9 +69,8 @@ def _take_run(stage: Record, step: Record, key_head: int, run: Run, precision: P
     width, group = stage.line_width, stage.num_value_heads // stage.num_key_heads
     _convolve(stage, step, run, key_head, run.queries)
     _convolve(stage, step, run, stage.num_key_heads + key_head, run.keys)
-    numbers = local(
-        3 * RUN, FLOAT32
-    )  # For each token: query · key, the fade, and how strongly it writes
+    # For each token: query · key, the fade, and how strongly it writes
+    numbers = local(3 * RUN, FLOAT32)
     for token in range(run.length):
         query, key = run.queries + token * width, run.keys + token * width
         _normalize(query, stage.key_dim, 1 / math.sqrt(stage.key_dim))
@@ -102,9 +101,8 @@ def _line(stage: Record, step: Record, state: int, line: int) -> Pointer:
 
 
 @compiled
-def _history(stage: Record, step: Record, state: int, unit: int, tap: int) -> Pointer:
-    first = stage.num_value_heads * stage.line_width
-    return _line(stage, step, state, first + unit * (stage.taps - 1) + tap)
+def _history_line(stage: Record, unit: int, tap: int) -> int:
+    return stage.num_value_heads * stage.line_width + unit * (stage.taps - 1) + tap
 
 
 @compiled
@@ -114,13 +112,20 @@ def _copy_state(stage: Record, step: Record, key_head: int, target: int, source:
     for index in range(-2, group):  # The query, the key, and then the values
         head = key_head * group + index
         unit = (2 + min(index, 0)) * stage.num_key_heads + (key_head if index < 0 else head)
-        for tap in range(-1 if index >= 0 else 0, stage.taps - 1):  # -1 is the head's matrix.
-            line = stage.num_value_heads * width + unit * (stage.taps - 1) + tap
-            line, size = (head * width, width * width) if tap < 0 else (line, width)
-            if source < 0:
-                clear(_line(stage, step, target, line), size)
-            else:
-                copy(_line(stage, step, target, line), _line(stage, step, source, line), size)
+        for tap in range(stage.taps - 1):
+            _copy_floats(stage, step, target, source, _history_line(stage, unit, tap), width)
+        if index >= 0:
+            _copy_floats(stage, step, target, source, head * width, width * width)
+
+
+@compiled
+def _copy_floats(
+    stage: Record, step: Record, target: int, source: int, line: int, size: int
+) -> None:
+    if source < 0:
+        clear(_line(stage, step, target, line), size)
+    else:
+        copy(_line(stage, step, target, line), _line(stage, step, source, line), size)
 
 
 @compiled
@@ -131,7 +136,8 @@ def _convolve(stage: Record, step: Record, run: Run, unit: int, target: Pointer)
     offset = min(unit, num_keys) * stage.key_dim + max(unit - num_keys, 0) * stage.value_dim
     seen = local((depth + run.length) * width, FLOAT32)
     for tap in range(depth):
-        copy(seen + tap * width, _history(stage, step, run.request, unit, tap), width)
+        stored = _line(stage, step, run.request, _history_line(stage, unit, tap))
+        copy(seen + tap * width, stored, width)
     weights = at(stage.convolution, FLOAT32) + unit * stage.taps * width
     for token in range(run.length):
         source = at(stage.source, FLOAT32) + (run.row + token) * stage.source_pitch + offset
@@ -144,9 +150,8 @@ def _convolve(stage: Record, step: Record, run: Run, unit: int, target: Pointer)
                 sums = sums + earlier * load(weights + tap * width + column)
             store(target + token * width + column, sums * sigmoid(sums, FLOAT32))
     for tap in range(depth):
-        copy(
-            _history(stage, step, run.request, unit, tap), seen + (run.length + tap) * width, width
-        )
+        stored = _line(stage, step, run.request, _history_line(stage, unit, tap))
+        copy(stored, seen + (run.length + tap) * width, width)
 
 
 @compiled

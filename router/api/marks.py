@@ -9,10 +9,10 @@ from typing import Any
 
 from warmfleet.router.api.query import MarkedText
 from warmfleet.router.text.encoder import Encoded
+from warmfleet.worker.protocol import NEAR_TOKENS
 
 LANDMARK_CHARS = 256
 MAX_BREAKPOINTS = 4  # As many as Anthropic's API takes. Of more, the last ones count.
-NEAR_TOKENS = 8  # A mark this close after a breakpoint serves for both.
 
 
 class RenderedChat:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from warmfleet.worker.cache.attachments import TurnStates
+from warmfleet.worker.cache.attachments import STATE, TurnStates
 from warmfleet.worker.cache.order import AWAITED
 from warmfleet.worker.cache.prefix import Match, PrefixCache
 from warmfleet.worker.cache.states import StateCache
@@ -24,8 +24,8 @@ class Exchange:
 
     def state_places(self, root: bytes, tokens: Sequence[int]) -> list[Place]:
         """The blocks of the state that follows exactly these tokens, if there is one."""
-        state = self._states and self._states.find(root, tokens, len(tokens))
-        return self._pool.places(state.node) if state and state.position == len(tokens) else []
+        _, node, position, _ = self._cache.match(root, tokens, len(tokens), STATE)
+        return self._pool.places(node) if node is not None and position == len(tokens) else []
 
     def take_blocks(
         self,
@@ -66,7 +66,7 @@ class Exchange:
         cache, pool, states, position = self._cache, self._pool, self._states, len(tokens)
         if states is None or not position:
             raise ValueError("there is no state to take: the model has none, or there is no token")
-        if (here := states.find(root, tokens, position)) and here.position == position:
+        if self.state_places(root, tokens):
             return True
         path, size = self.path(root, tokens, position), states.num_blocks(position)
         match = Match(path, None, len(path) * self._size)

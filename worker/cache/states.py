@@ -98,10 +98,8 @@ class StateCache:
 
     def begin_save(self, lease: Lease, position: int) -> PendingSave:
         """Hold blocks for the state at a position of the span that is being planned."""
-        fresh, rows = (
-            self._pool.allocate_many(self.save_cost(position)),
-            self._rows(lease, position),
-        )
+        fresh = self._pool.allocate_many(self.save_cost(position))
+        rows = self._rows(lease, position)
         self._pool.share(rows)
         recurrent = fresh[len(fresh) - self.shape.recurrent_blocks :]
         return PendingSave(Save(position, recurrent), fresh + rows)
@@ -151,11 +149,6 @@ class StateCache:
         state = SavedState(position, block_ids, turn)
         pool.insert_state(state, parent, key, announced, attached)
         return state
-
-    def find(self, root: bytes, tokens: Sequence[int], limit: int) -> SavedState | None:
-        """Return the deepest state within `limit` tokens. Changes nothing."""
-        node = self._cache.match(root, tokens, limit, STATE).source
-        return None if node is None else self._pool.states[node]
 
     def retain(self, root: bytes, tokens: Sequence[int], stop: int, duration_s: float) -> None:
         """Keep the deepest state within `stop` tokens and its KV, if the cap has room for both."""

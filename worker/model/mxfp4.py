@@ -13,9 +13,7 @@ def decode_mxfp4(
 ) -> Tensor:  # [experts, inputs, outputs], as an unquantised checkpoint has it
     values = torch.tensor([*_MAGNITUDES, *(-it for it in _MAGNITUDES)])
     pairs = torch.cartesian_prod(values, values).flip(1)  # By byte
-    weights = torch.empty(
-        *scales.shape, GROUP, dtype=torch.bfloat16
-    )  # This type holds all exactly.
+    weights = torch.empty(*scales.shape, GROUP, dtype=torch.bfloat16)  # It holds all exactly.
     for weight, codes, exponents in zip(weights, blocks, scales, strict=True):
         weight.copy_(pairs[codes.int()].flatten(-2) * torch.exp2(exponents[..., None] - 127.0))
     return weights.flatten(2).transpose(1, 2)

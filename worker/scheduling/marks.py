@@ -18,9 +18,8 @@ from typing import Literal
 from warmfleet.worker.cache.attachments import SavedState, TurnStates
 from warmfleet.worker.cache.order import AWAITED, SPENT
 from warmfleet.worker.cache.pool import BlockPool
-from warmfleet.worker.protocol import Request
+from warmfleet.worker.protocol import NEAR_TOKENS, Request
 
-NEAR_TOKENS = 8  # A state this close before a mark serves as that mark.
 MIN_FORK_TOKENS = 64  # A fork that gains fewer is spare.
 MAX_MARKS = 16  # A request that has so many takes no further fork.
 

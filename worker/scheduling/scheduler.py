@@ -256,9 +256,9 @@ class Scheduler:
             self.states.extend(seq, stop)
             self.states.foresee(seq, self.waiting)
             saves, schedule.promised = self.states.plan_saves(seq, stop), None
-        span = Span(seq.id, seq.tokens, start, stop, seq.block_ids, draws, seq.keeps_hidden)
+        fields = seq.id, seq.tokens, start, stop, seq.block_ids, draws, seq.keeps_hidden
         schedule.prefills.append(seq)
-        schedule.spans.append(span._replace(state_ids=seq.state_ids, saves=saves))
+        schedule.spans.append(Span(*fields, seq.state_ids, saves))
         if start < seq.num_seen:
             schedule.recomputed.append(Recomputed(seq.group.id, min(stop, seq.num_seen) - start))
         schedule.budget -= stop - start

@@ -60,9 +60,7 @@ class Llama:
         x = ops.embed(self.embedding, self.embedding_scale)
         for layer in self.layers:
             attended = layer.mixer.mix(ops, ops.norm(x, layer.attention_norm))
-            if (
-                layer is self.layers[-1]
-            ):  # The cache is written, so only the wanted rows need go on.
+            if layer is self.layers[-1]:  # The cache is written, so only wanted rows need go on.
                 x, attended = ops.pick(x), ops.pick(attended)
             x = ops.project_add(x, attended, layer.output, self.residual_scale)
             x = layer.mlp.add(ops, x, ops.norm(x, layer.mlp_norm), self.residual_scale)
