@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 # Triton reads this when it is first imported, which transformers may cause.
 if shutil.which("nvidia-smi") is None:
@@ -16,6 +17,15 @@ def download_model():
     from tests.hub import download
 
     return download(MODEL)
+
+
+@pytest.fixture(autouse=True)
+def seeded_tensors():
+    """Give a test the same random tensors in every run, whichever tests ran before it.
+
+    Rounding errors have a long tail, so on new input each time any tight tolerance fails sometimes.
+    """
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -3,13 +3,14 @@
 import gc
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from time import monotonic
 from typing import Any, NamedTuple
+
+import torch
 
 
 class Outcome(NamedTuple):
@@ -52,8 +53,9 @@ class Isolated:
 
 
 def _run(check: Callable[[], Any]) -> Any:
+    torch.manual_seed(0)  # So that a failure comes back when its check is run alone.
     value = check()
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()  # A fault belongs to the check that launched it.
         gc.collect()
         torch.cuda.empty_cache()

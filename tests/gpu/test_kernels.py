@@ -13,11 +13,6 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 CLAMPED = Activation(1.702, limit=2.0, shift=1.0)
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 @each_dtype
 @pytest.mark.parametrize("scene", SCENES)
 def test_attention_matches_the_reference(scene, dtype):
