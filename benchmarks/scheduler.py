@@ -14,11 +14,12 @@ from benchmarks.standin import EmptyRunner
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Request, Sampling, hash_blocks
-from warmfleet.worker.step import Drawn, Step, StepResult
+from warmfleet.worker.step import STATELESS, Drawn, StateShape, Step, StepResult
 
 ROOT = b"benchmark"
 BLOCK_SIZE = 16
 SYSTEM_PROMPT = list(range(4 * BLOCK_SIZE))
+QWEN35_27B = StateShape(recurrent_blocks=147)  # A state is as large as 2,350 tokens' KV.
 
 _request_ids = count()
 
@@ -26,8 +27,8 @@ _request_ids = count()
 class IdleRunner(EmptyRunner):
     overlaps = True
 
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
+    def __init__(self, num_blocks: int, state_shape: StateShape = STATELESS) -> None:
+        self.num_blocks, self.state_shape = num_blocks, state_shape
         self._steps: list[Step] = []
 
     def launch(self, step: Step) -> None:
@@ -44,9 +45,11 @@ def new_request(random: Random, num_tokens: int, max_tokens: int) -> Request:
     return Request(next(_request_ids), ROOT, tokens, hashes, Sampling(max_tokens))
 
 
-def full_engine(random: Random, num_blocks: int) -> tuple[Engine, list[Request]]:
+def full_engine(
+    random: Random, num_blocks: int, shape: StateShape = STATELESS
+) -> tuple[Engine, list[Request]]:
     """Return an engine whose every block is cached, and a sample of its latest prompts."""
-    engine = Engine(SchedulerConfig(max_batch_tokens=8192), IdleRunner(num_blocks))
+    engine = Engine(SchedulerConfig(max_batch_tokens=8192), IdleRunner(num_blocks, shape))
     sample = []
     while engine.pool.free:
         request = new_request(random, 1024, 0)
@@ -58,9 +61,12 @@ def full_engine(random: Random, num_blocks: int) -> tuple[Engine, list[Request]]
     return engine, sample[2:]
 
 
-def time_steps(random: Random, num_outputs: int, num_steps: int = 1000) -> None:
+def time_steps(
+    random: Random, num_outputs: int, num_steps: int = 1000, shape: StateShape = STATELESS
+) -> None:
     """Time steps with a full cache, prompts of about 560 tokens and a queue that never shrinks."""
-    engine, _ = full_engine(random, 256 * (700 + num_outputs) // BLOCK_SIZE)
+    num_blocks = 256 * (700 + num_outputs) // BLOCK_SIZE + 256 * shape.recurrent_blocks
+    engine, _ = full_engine(random, num_blocks, shape)
     times_ms, running, admitted = [], [], []
     for _ in range(num_outputs + num_steps):
         for _ in range(1000 - engine.load().num_waiting):
@@ -74,7 +80,8 @@ def time_steps(random: Random, num_outputs: int, num_steps: int = 1000) -> None:
     del times_ms[:-num_steps], running[:-num_steps], admitted[:-num_steps]
     decoding_ms = [ms for ms, number in zip(times_ms, admitted, strict=True) if not number]
     print(
-        f"answers of {num_outputs:,} tokens, {mean(running):.0f} running, 1,000 waiting, "
+        f"answers of {num_outputs:,} tokens, states of {shape.recurrent_blocks} blocks, "
+        f"{mean(running):.0f} running, 1,000 waiting, "
         f"{mean(admitted):.2f} admissions a step: median {median(times_ms):.2f} ms, "
         f"mean {mean(times_ms):.2f} ms, p99 {quantiles(times_ms, n=100)[-1]:.2f} ms, "
         f"median without an admission {median(decoding_ms):.2f} ms"
@@ -108,5 +115,6 @@ def time_cache(random: Random, num_blocks: int) -> None:
 if __name__ == "__main__":
     time_steps(Random(0), 250)
     time_steps(Random(0), 1000)
+    time_steps(Random(0), 250, shape=QWEN35_27B)
     time_cache(Random(0), 10_000)
     time_cache(Random(0), 1_000_000)

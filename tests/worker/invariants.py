@@ -73,6 +73,8 @@ def check_blocks(engine):
     assert load.held_blocks == len(held)
     assert (load.cached_blocks, load.host_blocks) == (len(kv) + len(in_states), len(host_blocks))
     assert load.num_waiting == sum(seq.state == "waiting" for seq in seqs)
+    if planner := engine.scheduler.states:
+        assert Counter(planner.waiting) == Counter(engine.scheduler.waiting)
     assert load.num_running == sum(seq.state == "running" for seq in seqs)
     assert load.num_running <= engine.scheduler.config.max_running
     assert load.queued_tokens >= load.num_waiting

@@ -93,6 +93,8 @@ class Scheduler:
         seq.state = "waiting"
         num_tokens = max(len(seq.tokens) - (seq.num_seen or self._lookup(seq).num_tokens), 1)
         self.waiting.add(seq, num_tokens)
+        if self.states:
+            self.states.waiting.add(seq)
         sampling = seq.group.request.sampling
         if sampling.grammar is not None and not self._runner.ready(sampling):
             # It follows itself, which sets it aside until `_wake_ready` finds its grammar compiled.
@@ -103,6 +105,8 @@ class Scheduler:
         """Plan nothing more for a sequence. It keeps its blocks until `release`."""
         if seq.state == "waiting":
             self.waiting.remove(seq)
+            if self.states:
+                self.states.waiting.remove(seq)
         elif seq.state == "running":
             del self.running[seq]
             self.prefilling.pop(seq, None)
@@ -254,7 +258,7 @@ class Scheduler:
         saves: list[Save] = []
         if self.states:
             self.states.extend(seq, stop)
-            self.states.foresee(seq, self.waiting)
+            self.states.foresee(seq)
             saves, schedule.promised = self.states.plan_saves(seq, stop), None
         fields = seq.id, seq.tokens, start, stop, seq.block_ids, draws, seq.keeps_hidden
         schedule.prefills.append(seq)
@@ -362,6 +366,7 @@ class Scheduler:
             group.kind = self.policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
         num_blocks = -(-len(seq.tokens) // self.config.block_size)
         if self.states:
+            self.states.waiting.remove(seq)
             lease = self.states.claim(seq, match, num_blocks, hashes)
         else:
             lease = self.cache.claim(match, num_blocks, group.root, hashes, group.needs)

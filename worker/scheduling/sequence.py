@@ -64,6 +64,7 @@ class SeqGroup:
         # The eviction policy's class for this prompt, set at its first admission.
         self.kind: int | None = None
         self.marks: Marks | None = None  # Likewise, for a model with states.
+        self.packed_prompt: bytes | None = None  # Its key in a `PromptOrder`, once it has waited.
         self.next_score = 1  # The first prompt position whose score no step has been asked for.
         self.paused = False
 

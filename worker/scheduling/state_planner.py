@@ -6,12 +6,13 @@ only until its step has landed. So a save can delay others by a step, and never 
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from warmfleet.worker.cache.prefix import Lease, Match, PrefixCache
 from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.scheduling.marks import Marks
+from warmfleet.worker.scheduling.prompt_order import PromptOrder
 from warmfleet.worker.scheduling.sequence import Seq
 from warmfleet.worker.step import Save
 
@@ -19,6 +20,7 @@ from warmfleet.worker.step import Save
 class StatePlanner:
     def __init__(self, config: SchedulerConfig, cache: PrefixCache, states: StateCache) -> None:
         self._config, self._cache, self._pool, self._states = config, cache, cache.pool, states
+        self.waiting = PromptOrder(cache.codec, config.block_size)
 
     # Memory.
 
@@ -118,17 +120,13 @@ class StatePlanner:
         request = seq.group.request
         self._states.retain(request.root, request.tokens, _marks(seq).retained, request.retain_s)
 
-    def foresee(self, seq: Seq, waiting: Iterable[Seq]) -> None:
+    def foresee(self, seq: Seq) -> None:
         """Mark where waiting prompts part from this one, before its next span passes there."""
-        hashes, marks = seq.group.request.hashes, _marks(seq)
-        index = max(seq.num_launched // self._config.block_size - 1, 0)
-        for other in waiting if index < len(hashes) else ():
-            theirs = other.group.request.hashes
-            is_akin = index < len(theirs) and theirs[index] == hashes[index]
-            if is_akin and other.group.root == seq.group.root and other.group is not seq.group:
-                shared = self._num_shared(seq, other)
-                if shared > seq.num_launched:
-                    marks.add_fork(shared, marks.num_cached)
+        marks, others = _marks(seq), self.waiting.parting_from(seq, seq.num_launched)
+        forks = {self._num_shared(seq, other) for other in others if other.group is not seq.group}
+        for position in sorted(forks):
+            if position > seq.num_launched:
+                marks.add_fork(position, marks.num_cached)
 
     def promise(self, leader: Seq, seq: Seq, match: Match) -> int:
         """Have a leader save a state for a sequence that shares its prompt's start.
@@ -145,11 +143,7 @@ class StatePlanner:
 
     def _num_shared(self, leader: Seq, seq: Seq) -> int:
         """Count the tokens of a leader's prompt that another sequence could hit."""
-        ours, theirs, size = seq.tokens.prompt, leader.tokens.prompt, self._config.block_size
-        codec, start = self._cache.codec, seq.group.blocks_in_common(leader.group) * size
-        stop = min(start + size, len(ours), len(theirs))
-        tail = codec.common(codec.pack(ours, start, stop), codec.pack(theirs, start, stop))
-        return min(start + tail, len(seq.tokens) - 1)
+        return min(self.waiting.num_shared(seq.group, leader.group), len(seq.tokens) - 1)
 
     def _mark(self, seq: Seq, match: Match) -> Marks:
         """Work out a request's marks at its first admission."""
