@@ -122,9 +122,9 @@ class Simulation(Client):
         limit = self.engine.capacity.max_model_len
         return (head + tail)[: random.choice([limit // 2, limit - 1, limit - 1, limit + 1])] or [0]
 
-    def _arrive(self):
+    def _arrive(self, tokens=None, root=None):
         random = self.random
-        tokens, root = self._prompt(), random.choice(ROOTS)
+        tokens, root = tokens or self._prompt(), root or random.choice(ROOTS)
         max_tokens = random.choice([0, 1, 2, 5, 12, 30])
         sampling = {
             "temperature": random.choice([0, 1]),
@@ -196,7 +196,7 @@ class Simulation(Client):
         self._num_resets += 1
 
     def _pull(self):
-        """Take blocks from an imaginary peer, for the request that arrives next."""
+        """Take blocks from an imaginary peer, for the next request, which may not want them."""
         tokens, root, size = self._prompt(), self.random.choice(ROOTS), self.config.block_size
         hashes = self.hashes(root, tokens)
         if self.has_states:
@@ -209,7 +209,10 @@ class Simulation(Client):
                 root, tokens, hashes, first, len(hashes) - first, data, request_id
             )
             self._pulled[request_id] += taken * size
-            self._texts.append(tokens)
+        self._texts.append(tokens)
+        if self.random.random() < 0.7:
+            self._arrive([*tokens, self.random.randrange(VOCAB_SIZE)], root)
+        else:
             self._arrive()
 
     def _pull_with_state(self, root, tokens, hashes):
@@ -228,8 +231,6 @@ class Simulation(Client):
             self._pulled[request_id] = max(self._pulled[request_id], len(tokens))
         else:
             engine.drop_stateless(root, tokens, first)
-        self._texts.append(tokens)
-        self._arrive()
 
     def _ask(self):
         """A question has the answer that a search of every node gives, and changes nothing."""

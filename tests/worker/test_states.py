@@ -1,6 +1,7 @@
 """What the cache does with states, on the toy model. `test_simulation` crosses it with the rest."""
 
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 
@@ -140,6 +141,44 @@ def test_a_state_outlasts_a_long_answer_while_others_turn_the_cache_over(shape, 
         client.now_s += 60
     assert not answer.done
     assert 96 in saved(client, prompt)
+
+
+@pytest.mark.parametrize("eviction", ["lru", "conversation"])
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_system_prompt_keeps_its_state_while_running_requests_fill_the_cache(shape, eviction, n):
+    client, system = client_of(shape, 400, eviction=eviction), text(0, 100)
+    client.serve(system + text(1, 60), marks=[100, 150])
+    answers = [
+        client.submit(system + text(seed, 60), 20 + seed % 17, n=n, marks=[100, 150])
+        for seed in range(2, 80)
+    ]
+    client.drain()
+    assert {answer.cached for answer in answers} == {100}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_prompt_is_marked_wherever_a_waiting_one_parts_from_it(seed):
+    random, client = Random(seed), client_of(RECURRENT, max_running=1, max_batch_tokens=1024)
+    prompt, forks = text(seed, 600), random.sample(range(1, 590), 6)
+    client.submit(prompt, 1)
+    for number in range(60):
+        client.submit(prompt[: forks[number % 5]] + [1000 + random.randrange(9)] * number + [2000])
+    client.submit(prompt[: forks[5] + 1])  # Its last token is never a hit.
+    client.submit(prompt[:595] + text(99, 9), root=b"another tenant")
+    client.step()
+    [span] = client.runner.steps[0].spans
+    assert [save.position for save in span.saves] == [*sorted(forks), 599]
+
+
+def test_finding_the_forks_looks_at_few_of_a_long_queue(monkeypatch):
+    client, system = client_of(RECURRENT, max_running=1, max_waiting=1000), text(0, 40)
+    for seed in range(1, 1001):
+        client.submit([*system, 1000 + seed])
+    compare = Mock(wraps=client.engine.scheduler.states.waiting.num_shared)
+    monkeypatch.setattr(client.engine.scheduler.states.waiting, "num_shared", compare)
+    client.step()
+    assert 40 in saved(client, system)
+    assert compare.call_count < 30
 
 
 def test_a_state_returns_from_the_host_and_its_tokens_count_as_from_there(shape):

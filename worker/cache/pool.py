@@ -237,9 +237,8 @@ class BlockPool:
         """Move the node that is worth least to the host, or else forget it."""
         assert self.unheld.size, "the caller checks for room"
         node = self.unheld.victim(self.now_s)
-        while node in self.states and self._ages_too_soon(node):
-            self.touch(node)
-            node = self.unheld.victim(self.now_s)
+        if node in self.states:
+            node = self._pass_over_states(node)
         if not self.num_host_blocks or not self._make_host_room(node):
             return self.remove(node)
         sources = self.places(node)
@@ -250,11 +249,30 @@ class BlockPool:
         self._list_copies(node, sources)
         self._enqueue(node, self.unheld.used_s(node))
 
-    def _ages_too_soon(self, state: int) -> bool:
-        """KV does not age while it is held, however long an answer takes. Nor should its state."""
-        parent, order = self.tree.parents[state], self.unheld
-        is_in_use = parent != NONE and self.is_held(parent) and not order.is_spent(state)
-        return is_in_use and order.used_s(state) < self.now_s
+    def _pass_over_states(self, node: int) -> int:
+        """Go on from a victim to the next, for as long as it is a state that is in use.
+
+        KV does not age while it is held, however long an answer takes, and nor should its state.
+        If nothing else is left, a state that many sequences share, like a system prompt's, stays
+        the longest.
+        """
+        passed: dict[int, int] = {}
+        while node not in passed:
+            num_users = self._num_users(node)
+            is_fresh = self.unheld.used_s(node) == self.now_s
+            if num_users == 0 or (num_users == 1 and is_fresh):
+                return node
+            passed[node] = num_users
+            self.touch(node)
+            node = self.unheld.victim(self.now_s)
+        return min(passed, key=passed.__getitem__)
+
+    def _num_users(self, node: int) -> int:
+        """Count the sequences that hold the KV before a state that is still wanted."""
+        parent = self.tree.parents[node]
+        if node not in self.states or parent == NONE or self.unheld.is_spent(node):
+            return 0
+        return self.ref_counts[self.block_of[parent]]
 
     def _make_host_room(self, node: int) -> bool:
         """Return whether a node is worth a place on the host, and now has one."""
