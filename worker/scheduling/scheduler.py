@@ -59,7 +59,7 @@ class Scheduler:
         self.config = config
         self.cache = cache
         self.max_running = min(config.max_running, config.max_batch_tokens)
-        self.waiting = WaitingQueue()
+        self.waiting = WaitingQueue(self.states.waiting if self.states else None)
         self.running: dict[Seq, None] = {}
         self.prefilling: dict[Seq, None] = {}  # The running ones whose prompt is not yet computed.
         self.num_preemptions = 0
@@ -93,8 +93,6 @@ class Scheduler:
         seq.state = "waiting"
         num_tokens = max(len(seq.tokens) - (seq.num_seen or self._lookup(seq).num_tokens), 1)
         self.waiting.add(seq, num_tokens)
-        if self.states:
-            self.states.waiting.add(seq)
         sampling = seq.group.request.sampling
         if sampling.grammar is not None and not self._runner.ready(sampling):
             # It follows itself, which sets it aside until `_wake_ready` finds its grammar compiled.
@@ -105,8 +103,6 @@ class Scheduler:
         """Plan nothing more for a sequence. It keeps its blocks until `release`."""
         if seq.state == "waiting":
             self.waiting.remove(seq)
-            if self.states:
-                self.states.waiting.remove(seq)
         elif seq.state == "running":
             del self.running[seq]
             self.prefilling.pop(seq, None)
@@ -366,7 +362,6 @@ class Scheduler:
             group.kind = self.policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
         num_blocks = -(-len(seq.tokens) // self.config.block_size)
         if self.states:
-            self.states.waiting.remove(seq)
             lease = self.states.claim(seq, match, num_blocks, hashes)
         else:
             lease = self.cache.claim(match, num_blocks, group.root, hashes, group.needs)

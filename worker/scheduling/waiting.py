@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from math import inf
 from operator import attrgetter
 
+from warmfleet.worker.scheduling.prompt_order import PromptOrder
 from warmfleet.worker.scheduling.sequence import Seq
 
 MAX_OVERTAKEN = 32  # After this many have passed it, a sequence outranks every priority.
@@ -26,7 +27,8 @@ class WaitingQueue:
     since one that has been overtaken too often outranks all.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, by_prompt: PromptOrder | None = None) -> None:
+        self._by_prompt = by_prompt  # For a model with states: the same sequences, to find forks.
         self.num_tokens = 0  # What all of them are expected to compute.
         self._expected: dict[Seq, int] = {}
         self._ranked: list[Seq] = []
@@ -47,9 +49,13 @@ class WaitingQueue:
     def add(self, seq: Seq, num_tokens: int) -> None:
         self._expect(seq, num_tokens)
         self._line_up(seq)
+        if self._by_prompt is not None:
+            self._by_prompt.add(seq)
 
     def remove(self, seq: Seq) -> None:
         self.num_tokens -= self._expected.pop(seq)
+        if self._by_prompt is not None:
+            self._by_prompt.remove(seq)
         if leader := self._leaders.pop(seq, None):
             del self._followers[leader][seq]
         else:
