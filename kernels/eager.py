@@ -4,7 +4,8 @@ Nothing here reads a tensor's values on the host, so a pass can be captured in a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +17,18 @@ from warmfleet.kernels.interface import (
     Activation,
     Attention,
     Definition,
+    Matrix,
     MatrixRole,
     Norm,
     Projection,
     Recurrence,
     Routing,
 )
+from warmfleet.kernels.quantized import FP8, Quantized, Weight
+
+
+class Joined(NamedTuple):
+    parts: Sequence[Matrix]
 
 
 class EagerKernels(ABC):
@@ -29,20 +36,57 @@ class EagerKernels(ABC):
 
     layout = "token-major"
 
-    def matrix(self, projection: Projection, role: MatrixRole) -> Projection:
+    def matrix(self, projection: Projection, role: MatrixRole) -> Matrix:
         weight, bias = projection
+        if isinstance(weight, Quantized):
+            return self.quantized([weight], 1, role, None if bias is None else bias[None])
         if role == "router":  # Logits rounded to 16 bits would often tie.
             weight = weight.float()
         return Projection(weight, None if bias is None else bias.to(weight.dtype))
 
     def experts(
-        self, weights: Iterable[Tensor], count: int, role: MatrixRole, biases: Tensor | None = None
-    ) -> Projection:
-        for index, weight in enumerate(weights):
-            if index == 0:
-                stacked = weight.new_empty(count, *weight.shape)
-            stacked[index] = weight
+        self, weights: Iterable[Weight], count: int, role: MatrixRole, biases: Tensor | None = None
+    ) -> Matrix:
+        first = next(rest := iter(weights))
+        each: Iterable[Any] = chain([first], rest)
+        if isinstance(first, Quantized):
+            return self.quantized(each, count, role, biases)
+        stacked = first.new_empty(count, *first.shape)
+        for place, weight in zip(stacked, each, strict=True):
+            place.copy_(weight)
         return Projection(stacked, biases)
+
+    def joined(self, parts: Sequence[Matrix]) -> Joined:
+        return Joined(parts)
+
+    def project(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if isinstance(matrix, Joined):
+            return torch.cat([self.project(x, part) for part in matrix.parts], dim=1)
+        if isinstance(matrix, Projection):
+            return F.linear(x, dense(matrix), matrix.bias)
+        return self.quantized_product(x, matrix)
+
+    def project_gate(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        return self.gate(self.project(x, matrix), activation)
+
+    def project_add(self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float) -> Tensor:
+        if not isinstance(matrix, Projection):
+            return self.quantized_product(x, matrix, residual, scale)
+        if matrix.bias is not None:
+            residual.add_(matrix.bias, alpha=scale)
+        return residual.addmm_(x, dense(matrix).T, alpha=scale)
+
+    @abstractmethod
+    def quantized(
+        self, weights: Iterable[Quantized], count: int, role: MatrixRole, biases: Tensor | None
+    ) -> Matrix:
+        """Take a layer's experts, or one dense matrix."""
+
+    @abstractmethod
+    def quantized_product(
+        self, x: Tensor, matrix: Matrix, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        """`project`, or with a residual `project_add`."""
 
     def build(self, definition: Definition) -> "EagerModel":
         return EagerModel(definition, self)
@@ -94,6 +138,7 @@ class EagerKernels(ABC):
         plan: Any,
         scale: float | None = None,  # None is head_dim ** -0.5
         sinks: Tensor | None = None,
+        kv_scales: tuple[float, float] = (1.0, 1.0),
     ) -> Tensor:  # [tokens, heads * head_dim]
         ...
 
@@ -110,7 +155,7 @@ class EagerKernels(ABC):
         self,
         x: Tensor,  # [tokens, hidden]
         routes: Any,
-        experts: Projection,  # [experts, 2 * width, hidden]
+        experts: Matrix,  # [experts, 2 * width, hidden]
         activation: Activation = SILU,
     ) -> Tensor:  # [tokens, top_k, width]
         ...
@@ -121,7 +166,7 @@ class EagerKernels(ABC):
         residual: Tensor,  # [tokens, hidden]; it is added to in place, and returned
         x: Tensor,  # [tokens, top_k, width]
         routes: Any,
-        experts: Projection,  # [experts, hidden, width]
+        experts: Matrix,  # [experts, hidden, width]
         scale: float,
     ) -> Tensor: ...
 
@@ -131,13 +176,14 @@ class EagerModel(NamedTuple):
     kernels: EagerKernels
 
     def new_kv(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(shape, dtype=self.definition.dtype, device=self.definition.device)
+        dtype = FP8 if self.definition.fp8_kv else self.definition.dtype
+        return torch.empty(shape, dtype=dtype, device=self.definition.device)
 
     def forward(self, tokens: Tensor, kv: Tensor, plan: Any, rows: Tensor | None) -> Tensor:
         return self.definition.forward(EagerOperations(self.kernels, tokens, kv, plan, rows))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = F.linear(hidden, *self.definition.unembedding).float()
+        logits = self.kernels.project(hidden, self.definition.unembedding).float()
         return _scaled(logits, self.definition.logit_scale)
 
 
@@ -151,7 +197,7 @@ class EagerOperations(NamedTuple):
     rows: Tensor | None
 
     def embed(self, table: Projection, scale: float = 1.0) -> Tensor:
-        return _scaled(F.embedding(self.tokens, table.weight), scale)
+        return _scaled(F.embedding(self.tokens, dense(table)), scale)
 
     def norm(self, residual: Tensor, norm: Norm) -> Tensor:
         return self.kernels.norm(residual, norm)
@@ -168,24 +214,28 @@ class EagerOperations(NamedTuple):
     def activate(self, gate: Tensor, x: Tensor, activation: Activation) -> Tensor:
         return self.kernels.activate(gate, x, activation)
 
-    def project(self, x: Tensor, matrix: Projection) -> Tensor:
-        return F.linear(x, *matrix)
+    def project(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self.kernels.project(x, matrix)
 
-    def project_gate(self, x: Tensor, matrix: Projection, activation: Activation = SILU) -> Tensor:
-        return self.kernels.gate(F.linear(x, *matrix), activation)
+    def project_gate(self, x: Tensor, matrix: Matrix, activation: Activation = SILU) -> Tensor:
+        return self.kernels.project_gate(x, matrix, activation)
 
     def project_add(
-        self, residual: Tensor, x: Tensor, matrix: Projection, scale: float = 1.0
+        self, residual: Tensor, x: Tensor, matrix: Matrix, scale: float = 1.0
     ) -> Tensor:
-        if matrix.bias is not None:
-            residual.add_(matrix.bias, alpha=scale)
-        return residual.addmm_(x, matrix.weight.T, alpha=scale)
+        return self.kernels.project_add(residual, x, matrix, scale)
 
     def attention(self, qkv: Tensor, attention: Attention) -> Tensor:
         kv, plan = self.kv, self.plan.window if attention.window else self.plan
         queries = self.kernels.rotate_and_store(qkv, attention, kv, plan)
         return self.kernels.attend(
-            queries, kv, attention.layer, plan, attention.scale, attention.sinks
+            queries,
+            kv,
+            attention.layer,
+            plan,
+            attention.scale,
+            attention.sinks,
+            attention.kv_scales,
         )
 
     def recur(self, inputs: Tensor, recurrence: Recurrence) -> Tensor:
@@ -195,17 +245,22 @@ class EagerOperations(NamedTuple):
         return x if self.rows is None else x[self.rows]
 
     def route(self, x: Tensor, router: Projection, routing: Routing) -> Any:
-        return self.kernels.route(F.linear(x.float(), *router), routing, self.plan)
+        return self.kernels.route(self.project(x.float(), router), routing, self.plan)
 
     def experts_gate(
-        self, x: Tensor, routes: Any, experts: Projection, activation: Activation = SILU
+        self, x: Tensor, routes: Any, experts: Matrix, activation: Activation = SILU
     ) -> Tensor:
         return self.kernels.experts_gate(x, routes, experts, activation)
 
     def experts_add(
-        self, residual: Tensor, x: Tensor, routes: Any, experts: Projection, scale: float = 1.0
+        self, residual: Tensor, x: Tensor, routes: Any, experts: Matrix, scale: float = 1.0
     ) -> Tensor:
         return self.kernels.experts_add(residual, x, routes, experts, scale)
+
+
+def dense(matrix: Projection) -> Tensor:
+    assert isinstance(matrix.weight, Tensor)
+    return matrix.weight
 
 
 def _scaled(x: Tensor, scale: float) -> Tensor:

@@ -10,7 +10,7 @@ Windows and recurrent states lie in blocks of the same pool, as the module `layo
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import warmfleet.compat  # noqa: F401  (old names keep importing)
+from warmfleet.kernels.quantized import Weight
 
 # Each back end has its own types for these three.
 Value = Any  # Activations, with one row for each token
@@ -108,7 +109,7 @@ GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # 
 
 
 class Projection(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
+    weight: Weight  # [outputs, inputs]
     bias: Tensor | None
 
 
@@ -134,6 +135,8 @@ class Attention(NamedTuple):
     sinks: Tensor | None = None  # [heads], float32: a score that joins each softmax, with no value
     norms_values: bool = False  # As the keys are normed, but with no weight
     stores: bool = True  # If not, it is given only queries, and reads what another layer stored.
+    # An FP8 pool holds the keys and the values divided by these, and clamped to the type's range.
+    kv_scales: tuple[float, float] = (1.0, 1.0)
 
 
 class Recurrence(NamedTuple):
@@ -229,6 +232,7 @@ class Definition(NamedTuple):
     logit_scale: float
     dtype: torch.dtype
     device: torch.device
+    fp8_kv: bool = False  # Whether the pool's type is `quantized.FP8`, and not `dtype`
 
 
 class Model(Protocol):
@@ -242,14 +246,20 @@ class Model(Protocol):
 
 
 class MatrixMaker(Protocol):
-    """Puts weights in a back end's own form. The caller then drops the tensors that it gave."""
+    """Puts weights in a back end's own form. The caller then drops the tensors that it gave.
+
+    A router and a table for `embed` are never quantised.
+    """
 
     def matrix(self, projection: Projection, role: MatrixRole) -> Matrix: ...
 
     def experts(
-        self, weights: Iterable[Tensor], count: int, role: MatrixRole, biases: Tensor | None = None
+        self, weights: Iterable[Weight], count: int, role: MatrixRole, biases: Tensor | None = None
     ) -> Matrix:
-        """Take `count` matrices of one shape. Each is read from disk when it is reached."""
+        """Take `count` matrices of one shape and kind. Each is read when it is reached."""
+
+    def joined(self, parts: Sequence[Matrix]) -> Matrix:
+        """Plain matrices of different kinds, whose outputs `project` puts end to end."""
 
 
 class Kernels(MatrixMaker, Protocol):

@@ -13,13 +13,14 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmfleet.kernels.eager import EagerKernels
+from warmfleet.kernels.eager import EagerKernels, dense
 from warmfleet.kernels.interface import (
     SILU,
     Activation,
     Attention,
     Batch,
     Heads,
+    MatrixRole,
     Norm,
     Projection,
     Recurrence,
@@ -27,6 +28,7 @@ from warmfleet.kernels.interface import (
     Routing,
 )
 from warmfleet.kernels.layout import planes_per_block, window_origins
+from warmfleet.kernels.quantized import FP8, FP8_MAX, Quantized, Weight
 from warmfleet.kernels.reference_delta import StoredState, delta_rule
 
 
@@ -53,7 +55,26 @@ class ExpertChoices(NamedTuple):
     weights: Tensor  # [tokens, top_k], float32
 
 
+class QuantizedStack(NamedTuple):
+    weight: list[Quantized]  # One for each expert, or just one
+    bias: Tensor | None
+
+
+Experts = Projection | QuantizedStack
+
+
 class ReferenceKernels(EagerKernels):
+    def quantized(
+        self, weights: Iterable[Quantized], count: int, role: MatrixRole, biases: Tensor | None
+    ) -> QuantizedStack:
+        return QuantizedStack(list(weights), biases)
+
+    def quantized_product(
+        self, x: Tensor, matrix: QuantizedStack, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        output = _by_expert(x, matrix, 0)
+        return output.to(x.dtype) if residual is None else residual.copy_(residual + scale * output)
+
     def plan(self, batch: Batch, heads: Heads, block_size: int) -> ReferencePlan:
         def slots(tables: Iterable[NDArray[np.int32]], origins: list[int]) -> list[RequestSlots]:
             requests, row = [], 0
@@ -112,6 +133,9 @@ class ReferenceKernels(EagerKernels):
                 both = torch.stack(
                     [rotate(keys[rows], attention.rotary[positions]), values[rows]], 2
                 )
+                if kv.dtype == FP8:
+                    both /= both.new_tensor(attention.kv_scales)[:, None]
+                    both.clamp_(-FP8_MAX, FP8_MAX)
                 planes[blocks[new], places, :, offsets[new]] = both.to(kv.dtype)
         return rotated.to(qkv.dtype)
 
@@ -123,6 +147,7 @@ class ReferenceKernels(EagerKernels):
         plan: ReferencePlan,
         scale: float | None = None,
         sinks: Tensor | None = None,
+        kv_scales: tuple[float, float] = (1.0, 1.0),
     ) -> Tensor:
         num_heads, num_kv_heads, head_dim = plan.heads
         scale = head_dim**-0.5 if scale is None else scale
@@ -130,6 +155,8 @@ class ReferenceKernels(EagerKernels):
         for request in plan.requests:
             planes, blocks, places, offsets = _locate(kv, layer, plan, request)
             stored = planes[blocks, places, :, offsets].float()  # [positions, kv_heads, 2, dim]
+            if kv.dtype == FP8:
+                stored *= stored.new_tensor(kv_scales)[:, None]
             keys, values = stored.repeat_interleave(num_heads // num_kv_heads, dim=1).unbind(2)
             scores = torch.einsum("qhd,khd->hqk", queries[request.rows].float(), keys) * scale
             positions = request.positions.to(kv.device)
@@ -139,7 +166,7 @@ class ReferenceKernels(EagerKernels):
             if sinks is not None:
                 total = torch.logaddexp(total, sinks[:, None, None])
             weights = (scores - total).exp()
-            output[request.rows] = torch.einsum("hqk,khd->qhd", weights, values).to(kv.dtype)
+            output[request.rows] = torch.einsum("hqk,khd->qhd", weights, values)
         return output.flatten(1)
 
     def recur(
@@ -178,20 +205,20 @@ class ReferenceKernels(EagerKernels):
         return ExpertChoices(ids, weights * routing.scale)
 
     def experts_gate(
-        self, x: Tensor, routes: ExpertChoices, experts: Projection, activation: Activation = SILU
+        self, x: Tensor, routes: ExpertChoices, experts: Experts, activation: Activation = SILU
     ) -> Tensor:
-        gated = x.new_zeros(*routes.ids.shape, experts.weight.shape[1] // 2)
-        for expert in routes.ids.unique():
+        gated = x.new_zeros(*routes.ids.shape, _weight_of(experts, 0).shape[0] // 2)
+        for expert in routes.ids.unique().tolist():
             tokens, slots = torch.where(routes.ids == expert)
             gate_up = _by_expert(x[tokens], experts, expert)
             gated[tokens, slots] = self.gate(gate_up, activation).to(x.dtype)
         return gated
 
     def experts_add(
-        self, residual: Tensor, x: Tensor, routes: ExpertChoices, experts: Projection, scale: float
+        self, residual: Tensor, x: Tensor, routes: ExpertChoices, experts: Experts, scale: float
     ) -> Tensor:
         update = torch.zeros_like(residual, dtype=torch.float32)
-        for expert in routes.ids.unique():
+        for expert in routes.ids.unique().tolist():
             tokens, slots = torch.where(routes.ids == expert)
             output = _by_expert(x[tokens, slots], experts, expert)
             update[tokens] += routes.weights[tokens, slots, None] * output
@@ -214,9 +241,14 @@ def _locate(
     return planes, request.block_ids[:, index // shape[0]], index % shape[0], offsets
 
 
-def _by_expert(x: Tensor, experts: Projection, expert: Tensor) -> Tensor:
-    bias = None if experts.bias is None else experts.bias[expert].float()
-    return F.linear(x.float(), experts.weight[expert].float(), bias)
+def _by_expert(x: Tensor, experts: Experts, expert: int) -> Tensor:
+    weight, bias = _weight_of(experts, expert), experts.bias
+    decoded = weight.decode() if isinstance(weight, Quantized) else weight.float()
+    return F.linear(x.float(), decoded, None if bias is None else bias[expert].float())
+
+
+def _weight_of(experts: Experts, expert: int) -> Weight:
+    return (dense(experts) if isinstance(experts, Projection) else experts.weight)[expert]
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.config import KvCacheDtype, ModelConfig, Quantization
 
 Admission = Literal["reserve", "optimistic"]
 Eviction = Literal["conversation", "lru"]
@@ -37,3 +37,6 @@ class EngineConfig:
     workers_on_host: int = 1  # How many workers divide this machine's memory.
     scheduler: SchedulerConfig = SchedulerConfig()
     model: ModelConfig | None = None  # None reads the folder's, which imports transformers.
+    quantization: Quantization | None = None  # Of a 16-bit checkpoint, as it is loaded
+    kv_cache_dtype: KvCacheDtype = "auto"  # auto is `dtype`.
+    tensor_parallel_size: int = 1

@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 
+Quantization = Literal["fp8", "int8", "int4"]
+KvCacheDtype = Literal["auto", "fp8"]
+
 
 @dataclass(frozen=True)
 class RotaryConfig:
