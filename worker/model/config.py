@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from warmfleet.worker.model.formats.scheme import Scheme
+
 FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 
 Quantization = Literal["fp8", "int8", "int4"]
@@ -56,6 +58,7 @@ class ModelConfig:
     # Where the window layers differ from the full ones: their rotation, and (KV heads, head_dim)
     window_rotary: RotaryConfig | None = None
     window_heads: tuple[int, int] | None = None
+    scheme: Scheme | None = None  # How the checkpoint is quantised, if it is
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:

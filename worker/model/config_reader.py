@@ -21,6 +21,7 @@ from warmfleet.worker.model.config import (
 )
 from warmfleet.worker.model.families import all_families, find_family
 from warmfleet.worker.model.families.llama import Llama
+from warmfleet.worker.model.formats.scheme import Scheme
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +84,7 @@ def parse_config(given: dict[str, Any]) -> ModelConfig:
         "options": options,
         "layer_types": _layer_types(options, family),
         "window_rotary": window_rotary,
+        "scheme": Scheme("mxfp4") if given.get("quantization_config") else None,
     }
     return ModelConfig(**shape | family.read_options(options))
 
@@ -107,8 +109,7 @@ def _resolve(given: dict[str, Any]) -> dict[str, Any]:
     for part in (given, given.get("text_config") or {}):
         if quantization := part.get("quantization_config") or part.get("quantization"):
             method = quantization.get("quant_method", "quantization_config")
-            family = all_families().get(given["model_type"], Llama)
-            if method not in family.quantizations:
+            if (method, given["model_type"]) != ("mxfp4", "gpt_oss"):
                 raise ValueError(f"quantised weights ({method}) are not supported")
         if positive_int(part, "num_hidden_layers", 1) > MAX_LAYERS:
             raise ValueError(f"num_hidden_layers is over the limit of {MAX_LAYERS}")

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from warmfleet.kernels.quantized import Quantized, Weight
 from warmfleet.worker.model.config import ModelConfig, read_json
 from warmfleet.worker.model.mxfp4 import GROUP, decode_mxfp4
 
@@ -52,6 +53,27 @@ class Checkpoint:
                 raise ValueError(f"{stored.name} overflows {self.dtype}: choose another --dtype")
             raise ValueError(f"{stored.name} holds NaN or infinity: the weights are damaged")
         return converted
+
+    def matrices(self, name: str, shape: Shape, transposed: bool = False) -> Iterator[Weight]:
+        """Yield [outputs, inputs] matrices: one, or one for each expert if `shape` has 3 axes."""
+        self.check(name, shape)
+        stored = self.tensors[name]
+        if stored.scales:
+            blocks, scales = stored.file.get_tensor(stored.name), stored.scales.read()
+            for codes, exponents in zip(blocks, scales, strict=True):
+                powers = torch.exp2(exponents - 127.0).bfloat16()
+                matrix = Quantized("e2m1", shape[1], GROUP, codes.flatten(1), powers)
+                yield matrix.map_rows(lambda it: it.to(self.device))
+            return
+        for weight in self(name, shape).view(-1, *shape[-2:]):
+            yield weight.T if transposed else weight
+
+    def quantized_bytes(self, name: str) -> int | None:
+        scales = self.tensors[name].scales
+        return scales and 18 * math.prod(scales.file.get_slice(scales.name).get_shape())
+
+    def kv_scales(self, prefix: str) -> tuple[float, float]:
+        return 1.0, 1.0
 
     def check(self, name: str, shape: Shape) -> None:
         """Raise unless the tensor could be read. This reads only the file's header."""
