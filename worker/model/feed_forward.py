@@ -27,9 +27,10 @@ class Mlp(NamedTuple):
 
     @classmethod
     def load(cls, load: Loader, hidden: int, width: int, bias: bool = False) -> "Mlp":
+        own = load.rank.width(width)
         return cls(
-            load.matrix({"gate_proj": width, "up_proj": width}, hidden, bias, "gated"),
-            load.matrix({"down_proj": hidden}, width, bias),
+            load.matrix({"gate_proj": own, "up_proj": own}, hidden, bias, "gated"),
+            load.matrix({"down_proj": hidden}, own, bias),
         )
 
     def expand(self, ops: Operations, x: Value) -> Value:
@@ -63,14 +64,15 @@ class Mixture(NamedTuple):
         router_name: str = "gate",
     ) -> "Mixture":
         check_routing(routing)
-        count, gate_up = routing.num_experts, {"gate_proj": width, "up_proj": width}
+        count, own = routing.num_experts, load.rank.width(width)
+        gate_up = {"gate_proj": own, "up_proj": own}
         router = load.matrix({router_name: count}, hidden, role="router")
         with load.scope("experts"):
             return cls(
                 router,
                 routing,
                 load.experts(count, "gate_up_proj", gate_up, hidden, "gated"),
-                load.experts(count, "down_proj", {"down_proj": hidden}, width, "plain"),
+                load.experts(count, "down_proj", {"down_proj": hidden}, own, "plain"),
                 shared,
             )
 

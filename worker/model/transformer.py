@@ -4,36 +4,44 @@ from typing import Any
 
 from torch import Tensor
 
-from warmfleet.kernels.interface import Definition, Heads, Kernels
+from warmfleet.kernels.interface import Definition, Kernels, Value
 from warmfleet.kernels.layout import PoolLayout, lay_out
 from warmfleet.worker.model.census import take_census
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.families import find_family
+from warmfleet.worker.model.families.llama import heads_of
 from warmfleet.worker.model.loader import Census, Loader
+from warmfleet.worker.model.split import SplitOperations
 from warmfleet.worker.model.weights import Weights
 
 
 class Transformer:
-    """Owns the weights. The KV pool is the caller's, and a pass changes nothing else."""
+    """Owns one rank's weights. The KV pool is the caller's, and a pass changes nothing else."""
 
     def __init__(self, config: ModelConfig, weights: Weights | Census, kernels: Kernels) -> None:
         self.config = config = config.limited_to(None)
         self.kernels = kernels
-        self.heads = Heads(config.num_heads, config.num_kv_heads, config.head_dim)
         census = weights if isinstance(weights, Census) else take_census(config, weights)
+        rank, fp8_kv = census.form.rank, census.form.kv_cache_dtype == "fp8"
+        self.heads = rank.heads(heads_of(config))
         load = Loader(census, kernels)
         family = find_family(config.model_type)(config, load)
         self.dtype, self.device = load.dtype, load.device
         self._mixers = [layer.mixer.spec for layer in family.layers]
         self._logit_cap = family.logit_cap
+        self._kv_itemsize = 1 if fp8_kv else self.dtype.itemsize
+
+        def forward(ops: Any) -> Value:
+            return family.forward(SplitOperations(ops, rank) if rank.count > 1 else ops)
+
         self._model = kernels.build(
             Definition(
-                family.forward, family.unembedding, family.logit_scale, self.dtype, self.device
+                forward, family.unembedding, family.logit_scale, self.dtype, self.device, fp8_kv
             )
         )
 
     def layout(self, block_size: int) -> PoolLayout:
-        return lay_out(self._mixers, self.heads, block_size, self.dtype.itemsize)
+        return lay_out(self._mixers, self.heads, block_size, self._kv_itemsize)
 
     def new_kv(self, num_blocks: int, block_size: int) -> Tensor:
         """Allocate a pool, which holds anything until it is written."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warmfleet.kernels.interface import GELU, Attention, Matrix, Norm, Operations, Routing, Value
 from warmfleet.worker.model.config import FULL, SLIDING, ModelConfig, positive_int
-from warmfleet.worker.model.families.llama import Llama, sliding_window
+from warmfleet.worker.model.families.llama import Llama, cut_heads, sliding_window
 from warmfleet.worker.model.feed_forward import Mixture, Mlp
 from warmfleet.worker.model.loader import Loader
 from warmfleet.worker.model.mixers import Mixer, SelfAttention
@@ -180,7 +180,7 @@ class Gemma4(Gemma3):
 
     def load_self_attention(self, load: Loader, index: int) -> SelfAttention:
         config, first_sharing = self.config.for_layer(index), _first_sharing_layer(self.config)
-        kind, queries = config.layer_type(index), config.num_heads * config.head_dim
+        kind, (queries, keys) = config.layer_type(index), cut_heads(load, config)
         if index >= first_sharing:
             owners = [at for at in range(first_sharing) if config.layer_type(at) == kind]
             if not owners:
@@ -191,13 +191,12 @@ class Gemma4(Gemma3):
             return SelfAttention(
                 load.matrix({"q_proj": queries}, config.hidden_size, config.qkv_bias), attention
             )
-        keys = config.num_kv_heads * config.head_dim
         outputs, arrange = {"q_proj": queries, "k_proj": keys, "v_proj": keys}, None
         if self.options["attention_k_eq_v"] and kind == FULL:
             del outputs["v_proj"]
 
             def arrange(rows: Tensor) -> Tensor:
-                return torch.cat([rows, rows[queries:]])
+                return torch.cat([rows, rows[queries.size :]])
 
         qkv = load.matrix(outputs, config.hidden_size, config.qkv_bias, arrange=arrange)
         return SelfAttention(qkv, self.load_attention(load, index)._replace(norms_values=True))

@@ -15,7 +15,6 @@ from warmfleet.worker.model.loader import Loader
 class GptOss(Llama):
     model_type = "gpt_oss"
     architecture = "GptOssForCausalLM"
-    quantizations = ("mxfp4",)
 
     @staticmethod
     def read_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -23,22 +22,19 @@ class GptOss(Llama):
         return {"qkv_bias": bias, "output_bias": bias, "window": sliding_window(options)}
 
     def load_attention(self, load: Loader, index: int) -> Attention:
-        sinks = load.tensor("sinks", (self.config.num_heads,), Tensor.float)
+        sinks = load.tensor("sinks", (load.rank.queries(self.config.num_heads),), Tensor.float)
         return super().load_attention(load, index)._replace(sinks=sinks)
 
     def load_mlp(self, load: Loader, index: int) -> Mixture:
-        options, hidden, width = (
-            self.options,
-            self.config.hidden_size,
-            self.config.intermediate_size,
-        )
+        options, hidden = self.options, self.config.hidden_size
+        width = load.rank.width(self.config.intermediate_size)
         # Its softmax over the chosen logits equals a softmax over all of them, normalized.
         routing = Routing(count := options["num_local_experts"], options["num_experts_per_tok"])
         check_routing(routing)
         router = load.matrix({"router": count}, hidden, bias=True, role="router")
         with load.scope("experts"):
             gate_up = load.biased_experts(
-                "gate_up_proj", count, 2 * width, hidden, "gated", _gate_first
+                "gate_up_proj", count, width * 2, hidden, "gated", _gate_first
             )
             down = load.biased_experts(
                 "down_proj", count, hidden, width, "plain", Tensor.contiguous

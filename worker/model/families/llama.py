@@ -11,6 +11,7 @@ from warmfleet.worker.model.feed_forward import Mixture, Mlp
 from warmfleet.worker.model.loader import Loader
 from warmfleet.worker.model.mixers import Mixer, SelfAttention
 from warmfleet.worker.model.rotary import rotary_table
+from warmfleet.worker.model.split import Cut
 
 
 class Layer(NamedTuple):
@@ -29,7 +30,6 @@ class Llama:
     rotary_keys: tuple[str, ...] = ()  # Keys of `rope_parameters` that the family itself reads
     layer_types: tuple[str, ...] = (FULL, SLIDING)  # Those that the config's list may have
     activations: tuple[str, ...] = ("silu", "swish")  # The config's names for what it computes
-    quantizations: tuple[str, ...] = ()  # Formats that are decoded as they are loaded
     fits_float16 = True  # Whether a trained model's activations do
     embedding_scale = residual_scale = logit_scale = 1.0
     logit_cap: float | None = None  # Logits become cap * tanh(logits / cap).
@@ -80,21 +80,21 @@ class Llama:
     def load_mixer(self, load: Loader, index: int) -> tuple[Mixer, Matrix]:
         """A layer's mixer, and the projection of its output."""
         config = self.config.for_layer(index)
-        queries = config.num_heads * config.head_dim
+        queries, _ = cut_heads(load, config)
         with load.scope("self_attn"):
             mixer = self.load_self_attention(load, index)
             return mixer, load.matrix({"o_proj": config.hidden_size}, queries, config.output_bias)
 
     def load_self_attention(self, load: Loader, index: int) -> SelfAttention:
         config = self.config.for_layer(index)
-        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        queries, keys = cut_heads(load, config)
         outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         qkv = load.matrix(outputs, config.hidden_size, config.qkv_bias)
         return SelfAttention(qkv, self.load_attention(load, index))
 
     def load_attention(self, load: Loader, index: int) -> Attention:
         config, norms = self.config.for_layer(index), None
-        heads = Heads(config.num_heads, config.num_kv_heads, head_dim := config.head_dim)
+        heads, head_dim = load.rank.heads(heads_of(config)), config.head_dim
         if config.head_norms:
             norms = (
                 self.load_norm(load, "q_norm", head_dim),
@@ -103,11 +103,22 @@ class Llama:
         if (key := (config.rotary, head_dim)) not in self._rotaries:
             self._rotaries[key] = load.computed(lambda: rotary_table(config))
         layer, rotary = self.config.cache_index(index), self._rotaries[key]
-        return Attention(layer, heads, head_dim**-0.5, rotary, norms, window=config.window or 0)
+        attention = Attention(layer, heads, head_dim**-0.5, rotary, norms)
+        return attention._replace(window=config.window or 0, kv_scales=load.kv_scales())
 
     def load_mlp(self, load: Loader, index: int) -> Mlp | Mixture:
         config = self.config
         return Mlp.load(load, config.hidden_size, config.intermediate_size, config.mlp_bias)
+
+
+def heads_of(config: ModelConfig) -> Heads:
+    return Heads(config.num_heads, config.num_kv_heads, config.head_dim)
+
+
+def cut_heads(load: Loader, config: ModelConfig) -> tuple[Cut, Cut]:
+    """This rank's part of the elements of all queries, and of all keys."""
+    queries, keys = load.rank.queries(config.num_heads), load.rank.keys(config.num_kv_heads)
+    return queries * config.head_dim, keys * config.head_dim
 
 
 def sliding_window(options: Mapping[str, Any]) -> int | None:

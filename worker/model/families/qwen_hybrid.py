@@ -8,11 +8,12 @@ from torch import Tensor
 
 from warmfleet.kernels.interface import DeltaHeads, Matrix, Recurrence, Routing
 from warmfleet.worker.model.config import FULL, RECURRENT, ModelConfig, positive_int
-from warmfleet.worker.model.families.llama import Llama
+from warmfleet.worker.model.families.llama import Llama, cut_heads
 from warmfleet.worker.model.families.qwen import has_experts
 from warmfleet.worker.model.feed_forward import Mixture, Mlp
 from warmfleet.worker.model.loader import Loader
 from warmfleet.worker.model.mixers import DeltaNet, Mixer, SelfAttention
+from warmfleet.worker.model.split import Cut
 
 MAX_DELTA_DIM = 256
 MAX_TAPS = 16
@@ -39,47 +40,46 @@ class Qwen35(Llama):
         if self.config.layer_type(index) == FULL:
             return super().load_mixer(load, index)
         heads, hidden = self._delta_heads(), self.config.hidden_size
+        own, (channels, values) = load.rank.delta_heads(heads), _cut_delta(load, heads)
         with load.scope("linear_attn"):
             recurrence = Recurrence(
                 self.config.cache_index(index),
-                heads,
+                own,
                 convolution=load.tensor(
-                    "conv1d.weight", (heads.channels, 1, heads.taps), lambda it: it[:, 0].float()
+                    "conv1d.weight", (channels, 1, heads.taps), lambda it: it[:, 0].float()
                 ),
-                decay_rates=load.tensor(
-                    "A_log", (heads.num_value_heads,), lambda it: it.float().exp()
-                ),
-                decay_biases=load.tensor("dt_bias", (heads.num_value_heads,), Tensor.float),
+                decay_rates=load.tensor("A_log", (values,), lambda it: it.float().exp()),
+                decay_biases=load.tensor("dt_bias", (values,), Tensor.float),
                 norm=load.norm("norm", heads.value_dim, self.config.norm_eps),
             )
             mixer = DeltaNet(self.load_delta_inputs(load, heads), recurrence)
-            return mixer, load.matrix({"out_proj": hidden}, heads.values)
+            return mixer, load.matrix({"out_proj": hidden}, values * heads.value_dim)
 
     def load_self_attention(self, load: Loader, index: int) -> SelfAttention:
         """`q_proj` gives each head's query, and then the gate of that head's output."""
         config = self.config
-        queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        queries, keys = cut_heads(load, config)
+        both = queries * 2
 
         def half(rows: Tensor, which: int) -> Tensor:
-            return (
-                rows[: 2 * queries].unflatten(0, (-1, 2, config.head_dim))[:, which].flatten(0, 1)
-            )
+            return rows[: both.size].unflatten(0, (-1, 2, config.head_dim))[:, which].flatten(0, 1)
 
         qkv = load.matrix(
-            {"q_proj": 2 * queries, "k_proj": keys, "v_proj": keys},
+            {"q_proj": both, "k_proj": keys, "v_proj": keys},
             *(config.hidden_size, config.qkv_bias),
-            arrange=lambda rows: torch.cat([half(rows, 0), rows[2 * queries :]]),
+            arrange=lambda rows: torch.cat([half(rows, 0), rows[both.size :]]),
         )
         gate = load.matrix(
-            {"q_proj": 2 * queries},
+            {"q_proj": both},
             *(config.hidden_size, config.qkv_bias),
             arrange=lambda rows: half(rows, 1),
         )
         return SelfAttention(qkv, self.load_attention(load, index), gate)
 
     def load_delta_inputs(self, load: Loader, heads: DeltaHeads) -> Matrix:
-        outputs = {"in_proj_qkv": heads.channels, "in_proj_z": heads.values}
-        outputs |= dict.fromkeys(["in_proj_b", "in_proj_a"], heads.num_value_heads)
+        channels, values = _cut_delta(load, heads)
+        outputs = {"in_proj_qkv": channels, "in_proj_z": values * heads.value_dim}
+        outputs |= {"in_proj_b": values, "in_proj_a": values}
         return load.matrix(outputs, self.config.hidden_size)
 
     def _delta_heads(self) -> DeltaHeads:
@@ -138,15 +138,22 @@ class Qwen3Next(Qwen35Moe):
         """Its two projections list their outputs key head by key head."""
         group = heads.num_value_heads // heads.num_key_heads
         sizes = [heads.key_dim] * 2 + [group * heads.value_dim] * 2, [group] * 2
-        outputs = {"in_proj_qkvz": heads.channels + heads.values}
-        outputs["in_proj_ba"] = 2 * heads.num_value_heads
+        keys = load.rank.queries(heads.num_key_heads)
+        outputs = {"in_proj_qkvz": keys * sum(sizes[0]), "in_proj_ba": keys * sum(sizes[1])}
 
         def by_kind(rows: Tensor) -> Tensor:
-            projections = zip(rows.split(list(outputs.values())), sizes, strict=True)
+            projections = zip(rows.split([it.size for it in outputs.values()]), sizes, strict=True)
             return torch.cat([
                 part.flatten(0, 1)
                 for projection, parts in projections
-                for part in projection.unflatten(0, (heads.num_key_heads, -1)).split(parts, 1)
+                for part in projection.unflatten(0, (keys.size, -1)).split(parts, 1)
             ])  # fmt: skip
 
         return load.matrix(outputs, self.config.hidden_size, arrange=by_kind)
+
+
+def _cut_delta(load: Loader, heads: DeltaHeads) -> tuple[Cut, Cut]:
+    """This rank's channels of the convolution, and its value heads."""
+    keys = load.rank.queries(heads.num_key_heads) * heads.key_dim
+    values = load.rank.queries(heads.num_value_heads)
+    return keys + keys + values * heads.value_dim, values
