@@ -67,6 +67,7 @@ def resolve(settings: Settings, nodes: Nodes) -> Settings:
         "dtype": model_files.choose_dtype(folder, device)
         if settings.dtype == "auto"
         else settings.dtype,
+        "quantization": model_files.choose_quantization(folder, settings.quantization),
         "workers": workers,
         "threads": settings.threads or max(min(cores) // workers_a_node, 1),
     }

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import ip_address
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray import serve
@@ -29,6 +29,7 @@ from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.store.response_store import ResponseStore
 from warmfleet.cluster.worker_side.worker_server import WorkerServer
 from warmfleet.worker.config import EngineConfig
+from warmfleet.worker.model.config import Quantization
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,9 @@ class Worker:
             workers_on_host=_workers_on_host(settings),
             scheduler=settings.scheduler,
             model=model_files.load_config(folder.path, known),
+            quantization=cast(Quantization | None, settings.quantization),
+            kv_cache_dtype=settings.kv_cache_dtype,
+            tensor_parallel_size=settings.tensor_parallel_size,
         )
         gpus = ",".join(map(str, ray.get_gpu_ids()))
         server = WorkerServer(process, f"cuda:{gpus}" if gpus else "cpu", credentials, store)

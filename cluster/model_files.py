@@ -3,7 +3,7 @@
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
@@ -14,11 +14,13 @@ from huggingface_hub.errors import (
 )
 
 from warmfleet.cluster.settings import Settings, SetupError
+from warmfleet.cluster.vllm_settings import SAVED_FORMATS
 from warmfleet.worker.config import Dtype
-from warmfleet.worker.model.config import ModelConfig, read_json
+from warmfleet.worker.model.config import ModelConfig, Quantization, read_json
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
+_MODELOPT_CONFIG = "hf_quant_config.json"  # ModelOpt declares its format here.
 _NUM_SAMPLES = 4096
 _SAMPLE_BYTES = 256
 
@@ -50,13 +52,13 @@ def fetch(settings: Settings, *, weights: bool) -> Path:
 class KnownConfig(NamedTuple):
     """A config as the driver read it, which spares every replica the import of transformers."""
 
-    source: bytes  # config.json
+    source: bytes  # The files that it was read from
     config: ModelConfig
 
 
 def know_config(folder: Path) -> KnownConfig:
     try:
-        source = (folder / "config.json").read_bytes()
+        source = _read_source(folder)
     except OSError:  # The reader names the cause.
         source = b""
     return _read_config(folder, source)
@@ -64,9 +66,17 @@ def know_config(folder: Path) -> KnownConfig:
 
 def load_config(folder: Path, known: KnownConfig | None = None) -> ModelConfig:
     """Read the folder's config, unless it is still the known one."""
-    if known and known.source == (folder / "config.json").read_bytes():
+    if known and known.source == _read_source(folder):
         return known.config
     return know_config(folder).config
+
+
+def _config_files(folder: Path) -> list[Path]:
+    return [folder / "config.json", *folder.glob(_MODELOPT_CONFIG)]
+
+
+def _read_source(folder: Path) -> bytes:
+    return b"".join(path.read_bytes() for path in _config_files(folder))
 
 
 @lru_cache(maxsize=1)
@@ -77,19 +87,44 @@ def _read_config(folder: Path, source: bytes) -> KnownConfig:
         raise SetupError(f"{str(error)[0].upper()}{str(error)[1:]}") from None
 
 
-def choose_dtype(folder: Path, device: str) -> Dtype:
+def _read_keys(folder: Path) -> dict[str, Any]:
+    """The keys of config.json, with those of the language model that it may wrap."""
     config = read_json(folder / "config.json")
-    config = (config.get("text_config") or {}) | {k: v for k, v in config.items() if v}
+    return (config.get("text_config") or {}) | {k: v for k, v in config.items() if v}
+
+
+def choose_dtype(folder: Path, device: str) -> Dtype:
+    config = _read_keys(folder)
     saved = config.get("dtype") or config.get("torch_dtype")
     if device == "cuda":
         return "float16" if saved == "float16" else "bfloat16"
     return "bfloat16" if saved == "bfloat16" else "float32"
 
 
+def choose_quantization(folder: Path, wanted: str | None) -> str | None:
+    """What to do to the weights as they load: nothing, if `wanted` names the format they are in."""
+    saved = _read_keys(folder).get("quantization_config", {}).get("quant_method")
+    saved = saved or ("modelopt" if (folder / _MODELOPT_CONFIG).exists() else None)
+    if wanted is None or saved in SAVED_FORMATS.get(wanted, ()):
+        return None
+    if saved:
+        raise SetupError(f"The checkpoint is in {saved}, not {wanted}: leave out --quantization.")
+    if wanted not in get_args(Quantization):
+        raise SetupError(
+            f"The checkpoint is not quantised, so it cannot be read as {wanted}. Serve one that "
+            "is, or quantise this one as it loads, with --quantization fp8, int8 or int4."
+        )
+    return wanted
+
+
 def identify(settings: Settings, folder: Path) -> str:
     """Hash all that KV and block hashes depend on. The model's name is no part of it."""
     digest = sha256(f"{settings.dtype} {settings.block_size} ".encode())
-    digest.update(sha256((folder / "config.json").read_bytes()).digest())
+    # These count only when they are set, so that earlier versions agree on the plain model.
+    form = {"quantization", "kv_cache_dtype", "tensor_parallel_size"}
+    for name, value in sorted(settings.model_dump(include=form, exclude_defaults=True).items()):
+        digest.update(f"{name}={value} ".encode())
+    digest.update(sha256(_read_source(folder)).digest())
     if settings.model and not is_folder(settings.model):
         digest.update(folder.name.encode())  # The hub's commit, which covers the weights' hashes.
         return digest.hexdigest()
@@ -117,5 +152,5 @@ class ModelFolder:
         return self._latest != self.identity
 
     def _stamp(self) -> list[tuple[str, int, int]]:
-        paths = [self.path / "config.json", *sorted(self.path.glob("*.safetensors"))]
+        paths = [*_config_files(self.path), *sorted(self.path.glob("*.safetensors"))]
         return [(path.name, path.stat().st_size, path.stat().st_ctime_ns) for path in paths]

@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from warmfleet.cluster import vllm_settings
 from warmfleet.router.text.formats import FORMAT_NAMES
 from warmfleet.worker.config import Admission, EngineConfig, Eviction, SchedulerConfig
+from warmfleet.worker.model.config import KvCacheDtype, Quantization
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
@@ -56,7 +57,12 @@ class Settings(BaseModel):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = Field(
         "auto", description="Of the weights and the cache; auto follows the model."
     )
-    workers: int | None = _count(None, "By default one for each GPU, or one on a CPU.", most=1024)
+    quantization: str | None = Field(
+        None, description="fp8, int8 or int4: quantise a 16-bit checkpoint as it loads."
+    )
+    kv_cache_dtype: KvCacheDtype = Field("auto", description="fp8 doubles a 16-bit cache.")
+    tensor_parallel_size: int = _count(1, "GPUs over which each worker splits the model.", most=64)
+    workers: int | None = _count(None, "By default all that the GPUs hold; 1 on a CPU.", most=1024)
     max_workers: int | None = _count(None, "Scale from `workers` up to this many.", most=1024)
     scale_down_delay_s: float = Field(300, description="How long spare workers stay.", ge=0)
     routers: int = _count(1, "How many routers take requests.", most=256)
@@ -124,6 +130,13 @@ class Settings(BaseModel):
         if name and name not in FORMAT_NAMES:
             known = ", ".join(FORMAT_NAMES)
             raise ValueError(f"it is one of {known}. Leave it out to go by the chat template")
+        return name
+
+    @field_validator("quantization")
+    @classmethod
+    def _check_quantization(cls, name: str | None) -> str | None:
+        if name and name not in (*get_args(Quantization), *vllm_settings.SAVED_FORMATS):
+            raise ValueError("it is fp8, int8 or int4. Leave it out for a quantised checkpoint")
         return name
 
     @field_validator("redis")

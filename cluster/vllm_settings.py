@@ -29,6 +29,8 @@ SHORT_FLAGS = {
 # vLLM's values of settings that we share. None leaves the choice to warmfleet.
 VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
+    "quantization": {"none": None, "None": None},
     "max_model_len": {"auto": None, "-1": None},
     "tool_format": {
         **dict.fromkeys(("qwen3_coder", "qwen3_xml"), "qwen-xml"),
@@ -38,6 +40,15 @@ VALUES: dict[str, dict[str, str | None]] = {
         "openai": "harmony",
         "hf": None,
     },
+}
+# vLLM's --quantization may also name a checkpoint's own format. These are the values of
+# `quant_method` that each name stands for.
+SAVED_FORMATS: dict[str, tuple[str, ...]] = {
+    **{name: (name,) for name in ("fp8", "compressed-tensors", "mxfp4")},
+    **dict.fromkeys(("awq", "awq_marlin"), ("awq",)),
+    **dict.fromkeys(("gptq", "gptq_marlin"), ("gptq",)),
+    **dict.fromkeys(("modelopt", "modelopt_fp4"), ("modelopt",)),
+    "moe_wna16": ("awq", "gptq"),
 }
 COUNTS = ("max_model_len", "max_batch_tokens", "cache_tokens", "host_cache_tokens")
 
@@ -68,22 +79,20 @@ IGNORED = IGNORED_SWITCHES | {
     *("mamba_block_size", "mamba_cache_dtype", "mamba_ssm_cache_dtype", "uvicorn_log_level"),
 }
 
-_ONE_DEVICE = "a worker uses one GPU. Leave it out, and each GPU runs a whole copy of the model"
+_ONE_SPLIT = "a model is split only by --tensor-parallel-size. Use that, or leave it out"
 _PROXY = "put a reverse proxy in front of warmfleet for that"
 _DEFAULTS = "sampling defaults come from generation_config.json. Edit that, or send them"
 # What to do, and then the values that ask for nothing.
 REFUSED: dict[str, tuple[str, ...]] = {
-    "tensor_parallel_size": (_ONE_DEVICE, "1"),
-    "pipeline_parallel_size": (_ONE_DEVICE, "1"),
-    "decode_context_parallel_size": (_ONE_DEVICE, "1"),
+    "pipeline_parallel_size": (_ONE_SPLIT, "1"),
+    "decode_context_parallel_size": (_ONE_SPLIT, "1"),
     "nnodes": ("to use several machines, follow docs/deployment.md", "1"),
-    "quantization": ("serve a checkpoint in 16 bits, and leave it out", "none"),
-    "kv_cache_dtype": ("the cache has the type that --dtype sets. Leave it out", "auto"),
+    "calculate_kv_scales": ("an FP8 cache takes the checkpoint's scales. Leave it out", "false"),
     "kv_cache_memory_bytes": ("give the cache's size in tokens, with --cache-tokens",),
     "num_gpu_blocks_override": ("give the cache's size in tokens, with --cache-tokens",),
     "kv_offloading_size": ("give the host tier's size in tokens, with --host-cache-tokens",),
     "kv_transfer_config": ("workers pull KV from each other with no set-up. Leave it out",),
-    "cpu_offload_gb": ("weights must fit the GPU. Choose a smaller model, or --device cpu", "0"),
+    "cpu_offload_gb": ("weights must fit the GPUs. Try --quantization, or --device cpu", "0"),
     "load_format": ("weights are read from safetensors", "auto", "hf", "mistral", "safetensors"),
     "download_dir": ("set HF_HUB_CACHE in the environment",),
     "hf_token": ("set HF_TOKEN in the environment",),
@@ -101,7 +110,7 @@ REFUSED: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "root_path"), (_PROXY,)),
     **dict.fromkeys(("allowed_origins", "middleware", "uds"), (_PROXY,)),
 }
-SWITCHES = IGNORED_SWITCHES | {"enable_lora"}
+SWITCHES = IGNORED_SWITCHES | {"enable_lora", "calculate_kv_scales"}
 
 
 def is_ignored(name: str, value: Any) -> bool:

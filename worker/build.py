@@ -9,7 +9,7 @@ from warmfleet.kernels.interface import Kernels
 from warmfleet.kernels.sampling import SamplingKernels
 from warmfleet.worker.config import EngineConfig
 from warmfleet.worker.engine import Engine
-from warmfleet.worker.model.census import take_census
+from warmfleet.worker.model.census import Form, take_census
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.families import find_family
 from warmfleet.worker.model.transformer import Transformer
@@ -84,7 +84,8 @@ def assemble_engine(
         overlaps=on_gpu if overlaps is None else overlaps,
     )
     shape = "x".join(map(str, [*kv.shape[1:], *filter(None, runner.state_shape)]))
-    return Engine(scheduler, runner, f"{config.dtype} {shape} {model.kernels.layout}")
+    kv_dtype = config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
+    return Engine(scheduler, runner, f"{kv_dtype} {shape} {model.kernels.layout}")
 
 
 def _kernels(config: EngineConfig) -> Kernels:
@@ -114,8 +115,8 @@ def _load_model(
     shape = shape.limited_to(config.scheduler.max_model_len)
     if config.dtype == "float16" and not find_family(shape.model_type).fits_float16:
         raise ValueError(f"{shape.model_type} overflows float16: choose --dtype bfloat16")
-    census = take_census(shape, weights)
-    needed = census.num_weights * getattr(torch, config.dtype).itemsize
+    census = take_census(shape, weights, Form(config.quantization, config.kv_cache_dtype))
+    needed = census.num_bytes(getattr(torch, config.dtype))
     if config.device == "cpu":
         free, memory = free_host_bytes(), "memory"
     else:

@@ -82,7 +82,7 @@ class Link:
         if version != credentials.version:
             raise LinkRefused(f"the other end has protocol {version}, not {credentials.version}")
         if identity != credentials.identity:
-            raise LinkRefused("the other end serves another model, dtype or block size")
+            raise LinkRefused("the other end serves another model, or the same in another form")
 
 
 async def connect(address: Address, credentials: Credentials) -> Link:

@@ -54,6 +54,8 @@ def test_a_typical_command_line_carries_over(read):
         ("org/m --max-model-len -1", {}),
         ("--served-model-name a org/m", {"served_model_name": "a"}),
         ("--api-key k org/m --no_kv_pull", {"api_key": ["k"], "kv_pull": False}),
+        ("org/m -tp 2 -q int4", {"tensor_parallel_size": 2, "quantization": "int4"}),
+        ("org/m --kv-cache-dtype fp8_e4m3 --quantization None", {"kv_cache_dtype": "fp8"}),
         ("--no-store-responses org/m", {"store_responses": False}),
         ("org/m --default-chat-template-kwargs.a 1", {"default_chat_template_kwargs": {"a": 1}}),
     ],
@@ -65,8 +67,10 @@ def test_each_way_to_write_it_finds_the_model(read, line, values):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("-tp 2", "--tensor-parallel-size is not supported: a worker uses one GPU"),
-        ("--quantization awq", "checkpoint in 16 bits"),
+        ("-pp 2", "--pipeline-parallel-size is not supported: .* --tensor-parallel-size"),
+        ("--quantization bitsandbytes", "it is fp8, int8 or int4"),
+        ("--kv-cache-dtype fp8_e5m2", "kv_cache_dtype: .* 'auto' or 'fp8'"),
+        ("-tp 0", "tensor_parallel_size: .* greater than or equal to 1"),
         ("--enable-lora", "merge the adapter"),
         ("--no-enable-prefix-caching", "cache_prompt: false"),
         ("--tool-call-parser pythonic", "Leave it out to go by the chat template"),
