@@ -15,7 +15,7 @@ from tests.worker.real import GREEDY, Subject, request, run
 from warmfleet.kernels.cpu.backend import CpuKernels
 from warmfleet.worker.build import build_engine
 from warmfleet.worker.config import EngineConfig, SchedulerConfig
-from warmfleet.worker.model import loader, weights
+from warmfleet.worker.model import files, loader, weights
 from warmfleet.worker.model.census import take_census
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.transformer import Transformer
@@ -181,9 +181,9 @@ def test_a_missing_tensor_is_found_before_any_is_read(tmp_path, monkeypatch):
 
 def test_loading_opens_each_file_once_and_shows_progress(tmp_path, monkeypatch, caplog):
     save_tiny_model(tmp_path, "qwen3_moe", max_shard_size="100KB", **QWEN3_MOE)
-    opened, safe_open = [], weights.safe_open
+    opened, safe_open = [], files.safe_open
     monkeypatch.setattr(
-        weights, "safe_open", lambda path, *a, **k: opened.append(path) or safe_open(path, *a, **k)
+        files, "safe_open", lambda path, *a, **k: opened.append(path) or safe_open(path, *a, **k)
     )
     monkeypatch.setattr(loader, "PROGRESS_PERIOD_S", 0)
     caplog.set_level(logging.INFO, "warmfleet")

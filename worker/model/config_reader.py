@@ -21,6 +21,7 @@ from warmfleet.worker.model.config import (
 )
 from warmfleet.worker.model.families import all_families, find_family
 from warmfleet.worker.model.families.llama import Llama
+from warmfleet.worker.model.formats.declarations import find_declaration, read_scheme
 from warmfleet.worker.model.formats.scheme import Scheme
 
 log = logging.getLogger(__name__)
@@ -43,12 +44,17 @@ def read_config(path: Path) -> ModelConfig:
     try:
         if not path.exists() and path.with_name("adapter_config.json").exists():
             raise ValueError("the folder holds only an adapter: merge it into its base model")
-        return parse_config(read_json(path))
+        if not path.exists() and any(path.parent.glob("*.gguf")):
+            raise ValueError("quantised weights (GGUF) are not supported")
+        return parse_config(read_json(path), path.parent)
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(f"cannot serve {path}: {error}") from error
 
 
-def parse_config(given: dict[str, Any]) -> ModelConfig:
+def parse_config(given: dict[str, Any], folder: Path | None = None) -> ModelConfig:
+    """`folder` may hold ModelOpt's file, which says how the weights are quantised."""
+    _check_architecture(given)
+    scheme = _scheme(given, folder)
     options = _resolve(given)
     family = find_family(options["model_type"])
     activation = options.get("hidden_activation") or options["hidden_act"]
@@ -84,9 +90,20 @@ def parse_config(given: dict[str, Any]) -> ModelConfig:
         "options": options,
         "layer_types": _layer_types(options, family),
         "window_rotary": window_rotary,
-        "scheme": Scheme("mxfp4") if given.get("quantization_config") else None,
+        "scheme": scheme,
     }
     return ModelConfig(**shape | family.read_options(options))
+
+
+def _scheme(given: dict[str, Any], folder: Path | None) -> Scheme | None:
+    scheme = read_scheme(find_declaration(given, folder))
+    # gpt-oss's experts are transposed and interleaved, which other formats store in many ways.
+    if scheme and (scheme.name == "mxfp4") != (given["model_type"] == "gpt_oss"):
+        raise ValueError(
+            f"quantised weights ({scheme.name}) are not supported for {given['model_type']}: "
+            "mxfp4 is gpt-oss's only format, and no other family's"
+        )
+    return scheme
 
 
 def _layer_types(options: dict[str, Any], family: type[Llama]) -> tuple[str, ...]:
@@ -103,14 +120,9 @@ def _layer_types(options: dict[str, Any], family: type[Llama]) -> tuple[str, ...
 
 def _resolve(given: dict[str, Any]) -> dict[str, Any]:
     """Return the language model's keys, as transformers understands them."""
-    _check_architecture(given)
     if given["model_type"] == "mistral" and "layer_types" in given:  # As AutoConfig has it
         given = given | {"model_type": "ministral"}
     for part in (given, given.get("text_config") or {}):
-        if quantization := part.get("quantization_config") or part.get("quantization"):
-            method = quantization.get("quant_method", "quantization_config")
-            if (method, given["model_type"]) != ("mxfp4", "gpt_oss"):
-                raise ValueError(f"quantised weights ({method}) are not supported")
         if positive_int(part, "num_hidden_layers", 1) > MAX_LAYERS:
             raise ValueError(f"num_hidden_layers is over the limit of {MAX_LAYERS}")
         _merge_rope_scaling(part)

@@ -3,95 +3,134 @@
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from warmfleet.kernels.quantized import Quantized, Weight
 from warmfleet.worker.model.config import ModelConfig, read_json
-from warmfleet.worker.model.mxfp4 import GROUP, decode_mxfp4
+from warmfleet.worker.model.files import StoredTensor, open_files
+from warmfleet.worker.model.formats.declarations import (
+    find_declaration,
+    has_8_bit_kv_scales,
+    read_scheme,
+)
+from warmfleet.worker.model.formats.kv_scales import OF_ATTENTION, read_kv_scale
+from warmfleet.worker.model.formats.names import gather_matrices
+from warmfleet.worker.model.formats.scheme import Scheme
+from warmfleet.worker.model.formats.unpacking import StoredMatrices
 
 Shape = tuple[int, ...]
 # Gives the tensor that a checkpoint has under this name, which must have this shape.
 Weights = Callable[[str, Shape], Tensor]
 
-STORED_TYPES = ("F64", "F32", "F16", "BF16")
-
-
-class StoredTensor(NamedTuple):
-    name: str
-    file: Any  # An open safetensors file
-    scales: "StoredTensor | None" = None  # If it is in MXFP4
-
-    def read(self) -> Tensor:
-        tensor = self.file.get_tensor(self.name)
-        return decode_mxfp4(tensor, self.scales.read()) if self.scales else tensor
+STORED_TYPES = ("F64", "F32", "F16", "BF16")  # Of a tensor that is not quantised
+ROWS_DECODED_AT_ONCE = 1024  # They pass through float32.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The `Weights` in a folder. Unlike other weights, it can say what it holds."""
+    """The `Weights` in a folder. Unlike other weights, it can say what it holds.
+
+    A quantised matrix has the name that it would have in 16 bits, and its scales have none.
+    """
 
     folder: Path
     dtype: torch.dtype
     device: torch.device | str
     tensors: Mapping[str, StoredTensor]
+    scheme: Scheme | None = None
+    kv_tensors: Mapping[str, StoredTensor] = field(default_factory=dict)
 
     def __call__(self, name: str, shape: Shape) -> Tensor:
-        self.check(name, shape)
+        """The whole tensor, decoded if it is quantised."""
+        quantized = self._match(name, shape)
         stored = self.tensors[name]
-        tensor = stored.read()
+        if quantized is None:
+            return self._convert(stored, stored.read())
+        dense = torch.empty(quantized.shape, dtype=self.dtype, device=self.device)
+        targets = dense.view(-1, *dense.shape[-2:])
+        for target, matrix in zip(targets, quantized.read(self.device), strict=True):
+            self._decode(stored, matrix, target)
+        return dense.mT if quantized.encoding.packing == "mxfp4" else dense
+
+    def matrices(self, name: str, shape: Shape, transposed: bool = False) -> Iterator[Weight]:
+        """Yield [outputs, inputs] matrices: one, or one for each expert if `shape` has 3 axes.
+
+        `transposed` says that `shape` is (experts, inputs, outputs), as in gpt-oss.
+        """
+        if quantized := self._match(name, shape):
+            if transposed != (quantized.encoding.packing == "mxfp4"):
+                raise ValueError(f"{quantized.codes.name} is in another family's format")
+            yield from quantized.read(self.device)
+            return
+        stored = self.tensors[name]
+        for tensor in stored.read_each(math.prod(shape[:-2])):
+            weight = self._convert(stored, tensor.view(shape[-2:]))
+            yield weight.T if transposed else weight
+
+    def check(self, name: str, shape: Shape) -> None:
+        """Raise unless the tensor could be read. This reads only the file's header."""
+        self._match(name, shape)
+
+    def quantized_bytes(self, name: str) -> int | None:
+        """What `matrices` yields in all, by the headers. None if the tensor is not quantised."""
+        stored = self.tensors[name]
+        return StoredMatrices.match(stored, self.scheme, name).num_bytes if stored.parts else None
+
+    def kv_scales(self, prefix: str) -> tuple[float, float]:
+        """What one layer's keys and values are divided by, for FP8. 1 where it has no scales."""
+        keys, values = (read_kv_scale(self.kv_tensors, prefix, letter) for letter in "kv")
+        return keys, values
+
+    def renamed(self, rename: Callable[[str], str]) -> "Checkpoint":
+        return replace(
+            self,
+            tensors={rename(name): it for name, it in self.tensors.items()},
+            kv_tensors={rename(name): it for name, it in self.kv_tensors.items()},
+        )
+
+    def _match(self, name: str, shape: Shape) -> StoredMatrices | None:
+        """Check a tensor's headers, and say how it is quantised, if it is."""
+        if name not in self.tensors:
+            raise ValueError(f"the weights in {self.folder} lack {name}")
+        stored = self.tensors[name]
+        if stored.parts:
+            return StoredMatrices.match(stored, self.scheme, name, shape)
+        if stored.dtype not in STORED_TYPES:
+            raise ValueError(f"{stored.name} is {stored.dtype}: quantised weights need scales")
+        if stored.shape != shape:
+            raise ValueError(stored.misfit(shape))
+        return None
+
+    def _convert(self, stored: StoredTensor, tensor: Tensor) -> Tensor:
         # A vector that was saved in float32, such as a router's bias, needs that precision.
         keeps_type = tensor.ndim == 1 and tensor.dtype == torch.float32
         converted = tensor.to(self.device, tensor.dtype if keeps_type else self.dtype)
         if not _is_finite(converted):
             if _is_finite(tensor):
                 raise ValueError(f"{stored.name} overflows {self.dtype}: choose another --dtype")
-            raise ValueError(f"{stored.name} holds NaN or infinity: the weights are damaged")
+            raise stored.damaged()
         return converted
 
-    def matrices(self, name: str, shape: Shape, transposed: bool = False) -> Iterator[Weight]:
-        """Yield [outputs, inputs] matrices: one, or one for each expert if `shape` has 3 axes."""
-        self.check(name, shape)
-        stored = self.tensors[name]
-        if stored.scales:
-            blocks, scales = stored.file.get_tensor(stored.name), stored.scales.read()
-            for codes, exponents in zip(blocks, scales, strict=True):
-                powers = torch.exp2(exponents - 127.0).bfloat16()
-                matrix = Quantized("e2m1", shape[1], GROUP, codes.flatten(1), powers)
-                yield matrix.map_rows(lambda it: it.to(self.device))
-            return
-        for weight in self(name, shape).view(-1, *shape[-2:]):
-            yield weight.T if transposed else weight
-
-    def quantized_bytes(self, name: str) -> int | None:
-        scales = self.tensors[name].scales
-        return scales and 18 * math.prod(scales.file.get_slice(scales.name).get_shape())
-
-    def kv_scales(self, prefix: str) -> tuple[float, float]:
-        return 1.0, 1.0
-
-    def check(self, name: str, shape: Shape) -> None:
-        """Raise unless the tensor could be read. This reads only the file's header."""
-        if name not in self.tensors:
-            raise ValueError(f"the weights in {self.folder} lack {name}")
-        stored = self.tensors[name]
-        if not stored.scales:
-            return _check_header(stored, STORED_TYPES, shape)
-        groups = (*shape[:-2], shape[-1], shape[-2] / GROUP)
-        _check_header(stored, ("U8",), (*groups, GROUP // 2))
-        _check_header(stored.scales, ("U8",), groups)
-
-    def renamed(self, rename: Callable[[str], str]) -> "Checkpoint":
-        return replace(self, tensors={rename(name): it for name, it in self.tensors.items()})
+    def _decode(self, stored: StoredTensor, matrix: Quantized, target: Tensor) -> None:
+        for start in range(0, len(target), ROWS_DECODED_AT_ONCE):
+            rows = slice(start, start + ROWS_DECODED_AT_ONCE)
+            target[rows] = self._convert(stored, matrix.map_rows(itemgetter(rows)).decode())
 
 
 def load_weights(folder: Path | str, dtype: torch.dtype, device: torch.device | str) -> Checkpoint:
-    return Checkpoint(Path(folder), dtype, device, _open_files(Path(folder)))
+    folder = Path(folder)
+    tensors = open_files(folder)
+    declared = find_declaration(read_json(folder / "config.json"), folder)
+    kv_tensors = {name: tensors.pop(name) for name in list(tensors) if OF_ATTENTION.search(name)}
+    usable = kv_tensors if has_8_bit_kv_scales(declared) else {}
+    return Checkpoint(
+        folder, dtype, device, gather_matrices(tensors), read_scheme(declared), usable
+    )
 
 
 def random_weights(config: ModelConfig, dtype: torch.dtype, device: torch.device | str) -> Weights:
@@ -107,39 +146,5 @@ def random_weights(config: ModelConfig, dtype: torch.dtype, device: torch.device
     return draw
 
 
-def _check_header(stored: StoredTensor, types: tuple[str, ...], shape: tuple[float, ...]) -> None:
-    name, header = stored.name, stored.file.get_slice(stored.name)
-    if header.get_dtype() not in types:
-        raise ValueError(f"{name} is {header.get_dtype()}: quantised weights are not supported")
-    if tuple(header.get_shape()) != shape:
-        implied = ", ".join(f"{size:.10g}" for size in shape)
-        raise ValueError(
-            f"{name} has the shape {header.get_shape()}; config.json implies [{implied}]"
-        )
-
-
 def _is_finite(tensor: Tensor) -> bool:
     return all(map(math.isfinite, tensor.aminmax()))  # Unlike `isfinite`, this allocates nothing.
-
-
-def _open_files(folder: Path) -> dict[str, StoredTensor]:
-    """Open each file once, since opening parses a header that may list thousands of tensors."""
-    # As in transformers, one whole file wins over an index, which an earlier save may have left.
-    shards, index = {"model.safetensors"}, folder / "model.safetensors.index.json"
-    if index.exists() and not (folder / "model.safetensors").exists():
-        shards = set(read_json(index).get("weight_map", {}).values()) or shards
-    tensors: dict[str, StoredTensor] = {}
-    for shard in sorted(shards):
-        path = folder / shard
-        if not path.is_file():
-            raise ValueError(f"{folder} has no {shard}; weights must be in safetensors files")
-        try:
-            # Pages of a mapped file would count as our memory, beside the copy that we keep.
-            file = safe_open(path, "pt", backend="pread")
-        except SafetensorError as error:
-            raise ValueError(f"{path} is not a whole safetensors file: {error}") from error
-        tensors |= {name: StoredTensor(name, file) for name in file.keys()}  # noqa: SIM118
-    for name in [it.removesuffix("_blocks") for it in tensors if it.endswith("proj_blocks")]:
-        if scales := tensors.pop(f"{name}_scales", None):
-            tensors[name] = tensors.pop(f"{name}_blocks")._replace(scales=scales)
-    return tensors
