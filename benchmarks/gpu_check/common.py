@@ -1,6 +1,7 @@
 """The device, the models' shapes and the made-up batches that the checks share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -150,3 +151,14 @@ def require_within(error: float, tolerance: float) -> float:
     if not error <= tolerance:  # NaN fails too.
         raise AssertionError(f"the error is {error:.3g}, and {tolerance:g} is allowed")
     return error
+
+
+@contextmanager
+def poisoned_outputs() -> Iterator[None]:
+    """In this mode PyTorch fills every `empty` tensor with NaN, so an unwritten element shows."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(True)  # The public call also imports the compiler.
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before)

@@ -1,7 +1,6 @@
 """Each kernel against the reference, on awkward shapes. A check returns its error, or raises."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from benchmarks.gpu_check.common import (
     eager_tuning,
     make_batch,
     noise,
+    poisoned_outputs,
     require_close,
     require_within,
 )
@@ -33,10 +33,12 @@ from warmfleet.kernels.interface import (
     Projection,
     Routing,
 )
+from warmfleet.kernels.quantized import FP8
 from warmfleet.kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels()
 NUM_LAYERS, LAYER = 3, 1
+KV_SCALES = 0.7, 0.004  # Some values are clamped to FP8's range, and some keys are subnormal.
 
 
 class Scene(NamedTuple):
@@ -61,18 +63,33 @@ SCENES = {
 }
 
 
-def check_attend(scene: Scene, heads: Heads, dtype: torch.dtype) -> float:
-    batch, kv = _stage(scene, heads, dtype)
+def check_attend(scene: Scene, heads: Heads, dtype: torch.dtype, fp8: bool = False) -> float:
+    batch, kv = _stage(scene, heads, FP8 if fp8 else dtype)
     for request in REFERENCE.plan(batch, heads, scene.block_size).requests:
         stored = noise(len(request.offsets), 2, heads.num_kv_heads, heads.head_dim, dtype=dtype)
-        kv[request.block_ids, LAYER, :, :, request.offsets] = stored
+        kv[request.block_ids, LAYER, :, :, request.offsets] = stored.to(kv.dtype)
     # Sharp scores make a single missed key show.
     queries = 2 * noise(_num_tokens(batch), heads.num_heads, heads.head_dim, dtype=dtype)
-    kernels = TritonKernels(eager_tuning(132))
-    with _poisoned_outputs():
-        found = kernels.attend(queries, kv, LAYER, kernels.plan(batch, heads, scene.block_size))
-    expected = REFERENCE.attend(queries, kv, LAYER, REFERENCE.plan(batch, heads, scene.block_size))
-    return require_close(found.view_as(queries), expected.view_as(queries))
+    results = []
+    for kernels in TritonKernels(eager_tuning(132)), REFERENCE:
+        plan: Any = kernels.plan(batch, heads, scene.block_size)
+        with poisoned_outputs():
+            output = kernels.attend(queries, kv, LAYER, plan, kv_scales=(0.7, 3.0))
+        results.append(output.view_as(queries))
+    return require_close(*results)
+
+
+def check_fp8_store(heads: Heads, dtype: torch.dtype) -> float:
+    """The share of stored bytes that differ. Rounding may flip a rare near tie."""
+    batch, kv = _stage(scene := SCENES["mixed"], heads, FP8)
+    qkv = noise(_num_tokens(batch), (sum(heads[:2]) + heads[1]) * heads.head_dim, dtype=dtype)
+    angles = 3 * noise(int(batch.spans.max()), heads.head_dim // 2, dtype=torch.float32)
+    rotary = torch.stack([angles.cos(), angles.sin()], dim=1)
+    attention, pools = Attention(LAYER, heads, 1.0, rotary, kv_scales=KV_SCALES), (kv, kv.clone())
+    for kernels, pool in zip(_back_ends(), pools, strict=True):
+        kernels.rotate_and_store(qkv, attention, pool, kernels.plan(batch, heads, scene.block_size))
+    num_wrong = (pools[0].view(torch.uint8) != pools[1].view(torch.uint8)).sum().item()
+    return require_within(num_wrong / (2 * len(qkv) * heads.num_kv_heads * heads.head_dim), 1e-3)
 
 
 def check_rotate_and_store(
@@ -94,7 +111,7 @@ def check_rotate_and_store(
     for kernels in _back_ends():
         kv[watched] = 1
         plan = kernels.plan(batch, heads, scene.block_size)
-        with _poisoned_outputs():
+        with poisoned_outputs():
             queries = kernels.rotate_and_store(qkv, attention, kv, plan)
         results.append(torch.cat([queries.view(-1, head_dim), kv[watched].view(-1, head_dim)]))
     return require_close(*results)
@@ -103,7 +120,7 @@ def check_rotate_and_store(
 def check_norm(width: int, dtype: torch.dtype) -> float:
     x, norm = noise(3, width, dtype=dtype), Norm(noise(width, dtype=dtype), 0.1)
     x[0] *= 300  # Its squares overflow float16.
-    with _poisoned_outputs():
+    with poisoned_outputs():
         found = TritonKernels().norm(x, norm)
     added = [it.norm_add(found.clone(), x, norm, 0.7) for it in _back_ends()]
     return max(require_close(found, REFERENCE.norm(x, norm)), require_close(*added))
@@ -136,7 +153,7 @@ def check_experts(
     results = []
     for kernels in _back_ends():
         plan = kernels.plan(make_batch([(0, num_tokens)], 16), heads, 16)
-        with _poisoned_outputs():
+        with poisoned_outputs():
             routes = kernels.route(logits, routing, plan)
             gated = kernels.experts_gate(x, routes, first, activation)
             results.append(kernels.experts_add(x / 16, gated, routes, second, 0.7))
@@ -145,7 +162,7 @@ def check_experts(
 
 def check_gate(width: int, dtype: torch.dtype, activation: Activation = SILU) -> float:
     gate_up = 3 * noise(3, 2 * width, dtype=dtype)
-    with _poisoned_outputs():
+    with poisoned_outputs():
         found = TritonKernels().gate(gate_up, activation)
     return require_close(found, REFERENCE.gate(gate_up, activation))
 
@@ -190,14 +207,3 @@ def _stage(scene: Scene, heads: Heads, dtype: torch.dtype) -> tuple[Batch, Tenso
 
 def _num_tokens(batch: Batch) -> int:
     return int(np.diff(batch.spans).sum())
-
-
-@contextmanager
-def _poisoned_outputs() -> Iterator[None]:
-    """In this mode PyTorch fills every `empty` tensor with NaN, so an unwritten element shows."""
-    before = torch.are_deterministic_algorithms_enabled()
-    torch._C._set_deterministic_algorithms(True)  # The public call also imports the compiler.
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(before)

@@ -11,10 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from warmfleet.kernels.gpu.codes import as_bytes, from_fp8
 from warmfleet.kernels.gpu.plan import GpuPlan
 from warmfleet.kernels.gpu.tuning import tile_for
 from warmfleet.kernels.gpu.work import COLUMNS
 from warmfleet.kernels.layout import planes_per_block
+from warmfleet.kernels.quantized import FP8
 
 
 def attend(
@@ -24,6 +26,7 @@ def attend(
     plan: GpuPlan,
     scale: float | None = None,  # None is head_dim ** -0.5
     sinks: Tensor | None = None,  # [heads], float32
+    kv_scales: tuple[float, float] = (1.0, 1.0),
 ) -> Tensor:  # [tokens, heads * head_dim]; the rows of padding are not written
     num_heads, num_kv_heads, head_dim = plan.heads
     assert queries.is_contiguous() and kv.is_contiguous()
@@ -43,8 +46,8 @@ def attend(
         tile = tile_for(tile, dims, queries.itemsize, plan.tuning)
         grid = (items.numel() // COLUMNS.wide * num_kv_heads, -(-item_tokens * group // tile.rows))
         _attend[grid](
-            *(queries, kv, output, partials, log_sums, items, tables.rows, tables.block_ids, layer),
-            sinks,
+            *(queries, as_bytes(kv), output, partials, log_sums, items, tables.rows),
+            *(tables.block_ids, layer, sinks, *(kv_scales if kv.dtype == FP8 else (None, None))),
             WINDOW=plan.window_size,
             ROW_BLOCKS=plan.row_blocks or 1,
             PLANES=planes_per_block(kv, plan.heads) if plan.row_blocks else 0,
@@ -86,6 +89,8 @@ def _attend(
     block_ids: tl.tensor,
     layer: tl.int32,
     sinks: tl.tensor,  # Or None
+    key_scale: tl.tensor,  # These two are None unless the pool is FP8.
+    value_scale: tl.tensor,
     WINDOW: tl.constexpr,  # 0 in a full layer, whose rows are single blocks
     ROW_BLOCKS: tl.constexpr,
     PLANES: tl.constexpr,
@@ -123,6 +128,12 @@ def _attend(
     place = (tl.load(row).to(tl.int64) * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + dim
     query = tl.load(queries + place, mask=in_head, other=0.0)
     positions = tl.load(row + 1)
+    if key_scale is None:
+        scale = tl.full([], SCALE, tl.float32)
+    else:
+        scale = SCALE * key_scale
+        if query.dtype == tl.bfloat16:  # FP8 becomes float16 far sooner than it does bfloat16.
+            query = tl.clamp(query.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
 
     weighted = tl.zeros([ROWS, DIMS], tl.float32)
     total = tl.zeros([ROWS], tl.float32)
@@ -147,20 +158,22 @@ def _attend(
         clear = start + (tl.minimum(stop, tl.load(rows + 1) + 1) - start) // KEYS * KEYS
         weighted, total, peak = _absorb(
             weighted, total, peak, query, positions, keys, values, block_ids, start, clear,
-            SCALE, 0, 1, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, DIMS, MASKED=False,
+            scale, 0, 1, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, KEYS, DIMS, MASKED=False,
         )  # fmt: skip
         start = clear
     weighted, total, peak = _absorb(
         weighted, total, peak, query, positions, keys, values, block_ids, start, stop,
-        SCALE, WINDOW, ROW_BLOCKS, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, min(KEYS, 64), DIMS,
+        scale, WINDOW, ROW_BLOCKS, HEAD_DIM, BLOCK_SIZE, BLOCK_STRIDE, min(KEYS, 64), DIMS,
         MASKED=True,
     )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)
     result = weighted * (1.0 / total)[:, None]
+    if value_scale is not None:
+        result *= value_scale
     real = pair < num_pairs
     if part < 0:
-        tl.store(output + place, result.to(query.dtype), mask=real[:, None] & in_head)
+        tl.store(output + place, result.to(output.dtype.element_ty), mask=real[:, None] & in_head)
     else:
         slot = (tl.load(row + 2) + part).to(tl.int64) * (KV_HEADS * GROUP) + head
         tl.store(partials + slot[:, None] * DIMS + dim, result, mask=real[:, None])
@@ -179,7 +192,7 @@ def _absorb(
     block_ids: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
-    SCALE: tl.constexpr,
+    scale: tl.tensor,
     WINDOW: tl.constexpr,
     ROW_BLOCKS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -204,6 +217,8 @@ def _absorb(
         written = (first + lane < stop)[:, None] & in_head if MASKED else in_head
         key = tl.load(keys + place, mask=written, other=0.0)
         value = tl.load(values + place, mask=written, other=0.0)
+        if key.dtype == tl.uint8:
+            key, value = from_fp8(key).to(query.dtype), from_fp8(value).to(query.dtype)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
         if MASKED:
@@ -211,8 +226,8 @@ def _absorb(
             if WINDOW > 0:
                 seen &= (first + lane)[None, :] > positions[:, None] - WINDOW
             scores = tl.where(seen, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(scores * SCALE - new_peak[:, None])
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)
         total = total * fade + tl.sum(weights, 1)
         weighted = weighted * fade[:, None]

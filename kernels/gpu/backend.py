@@ -1,13 +1,19 @@
 """The GPU back end: Triton kernels between PyTorch's matrix products."""
 
+from collections.abc import Iterable
+
 import torch
+from torch import Tensor
 
 from warmfleet.kernels.eager import EagerKernels
 from warmfleet.kernels.gpu import attention, pointwise, recurrence, routing
 from warmfleet.kernels.gpu import experts as grouped
+from warmfleet.kernels.gpu.codes import GpuQuantized
 from warmfleet.kernels.gpu.plan import GpuPlan, make_plan
+from warmfleet.kernels.gpu.products import multiply
 from warmfleet.kernels.gpu.tuning import Tuning, tuning_for
-from warmfleet.kernels.interface import Batch, Heads
+from warmfleet.kernels.interface import Activation, Batch, Heads, Matrix, MatrixRole
+from warmfleet.kernels.quantized import Quantized
 
 
 class TritonKernels(EagerKernels):
@@ -27,6 +33,21 @@ class TritonKernels(EagerKernels):
     def __init__(self, tuning: Tuning | None = None) -> None:
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.tuning = tuning or _tuning_of(self.device)
+
+    def quantized(
+        self, weights: Iterable[Quantized], count: int, role: MatrixRole, biases: Tensor | None
+    ) -> GpuQuantized:
+        return GpuQuantized.stack(weights, count, biases)
+
+    def quantized_product(
+        self, x: Tensor, matrix: GpuQuantized, residual: Tensor | None = None, scale: float = 1.0
+    ) -> Tensor:
+        return multiply(x, matrix, residual=residual, scale=scale)
+
+    def project_gate(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        if isinstance(matrix, GpuQuantized):
+            return multiply(x, matrix, gate=activation)
+        return super().project_gate(x, matrix, activation)
 
     def plan(self, batch: Batch, heads: Heads, block_size: int) -> GpuPlan:
         return make_plan(batch, heads, block_size, self.tuning, self.device)

@@ -5,9 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from warmfleet.kernels.gpu.codes import as_bytes, to_fp8
 from warmfleet.kernels.gpu.plan import GpuPlan
 from warmfleet.kernels.interface import SILU, Activation, Attention, Norm
 from warmfleet.kernels.layout import planes_per_block
+from warmfleet.kernels.quantized import FP8
 
 
 def norm(x: Tensor, norm: Norm) -> Tensor:
@@ -68,8 +70,9 @@ def rotate_and_store(qkv: Tensor, attention: Attention, kv: Tensor, plan: GpuPla
     queries = qkv.new_empty(len(qkv), num_heads, head_dim)
     rows = 16 if head_dim <= 256 else 8
     _rotate_and_store[len(qkv), -(-all_heads // rows)](
-        *(qkv, rotary, queries, kv, plan.tables.tokens, plan.tables.block_ids, attention.layer),
-        *(*gains, attention.query_scales),
+        *(qkv, rotary, queries, as_bytes(kv), plan.tables.tokens, plan.tables.block_ids),
+        *(attention.layer, *gains, attention.query_scales),
+        *(attention.kv_scales if kv.dtype == FP8 else (None, None)),
         HEADS=num_heads,
         KV_HEADS=num_kv_heads * attention.stores,
         NORMS_VALUES=attention.norms_values,
@@ -100,6 +103,8 @@ def _rotate_and_store(
     key_gain: tl.tensor,
     eps: tl.float32,
     query_scales: tl.tensor,  # Or None
+    key_scale: tl.tensor,  # These two are None unless the pool is FP8.
+    value_scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     NORMS_VALUES: tl.constexpr,
@@ -136,19 +141,20 @@ def _rotate_and_store(
     sin = tl.load(angles + HALF, mask=in_head & (lane < HALF), other=0.0)
 
     is_query = head < HEADS
-    x, y = low.to(tl.float32), high.to(tl.float32)
+    low, high = low.to(tl.float32), high.to(tl.float32)
+    x, y = low, high
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / HEAD_DIM + eps)[:, None]
         if NORMS_VALUES:
-            low, high = (x * scale).to(low.dtype), (y * scale).to(high.dtype)
+            low, high = x * scale, y * scale
         x *= scale * _pick_gain(query_gain + first, key_gain + first, is_query, in_head)
         y *= scale * _pick_gain(query_gain + second, key_gain + second, is_query, in_head)
     if query_scales is not None:
         boost = tl.where(is_query, tl.load(query_scales + position, mask=block >= 0), 1.0)
         x, y = x * boost, y * boost
     turns = head < HEADS + KV_HEADS
-    low = tl.where(turns, (x * cos - y * sin).to(low.dtype), low)
-    high = tl.where(turns, (y * cos + x * sin).to(high.dtype), high)
+    low = tl.where(turns, x * cos - y * sin, low)
+    high = tl.where(turns, y * cos + x * sin, high)
 
     query = queries + (token * HEADS + head) * HEAD_DIM
     tl.store(query + first, low, mask=real & is_query)
@@ -164,6 +170,9 @@ def _rotate_and_store(
             block = tl.load(ids, mask=is_stored, other=0).to(tl.int64)
         line = slab * BLOCK_SIZE + position % BLOCK_SIZE
         slot = kv + block * BLOCK_STRIDE + line.to(tl.int64) * HEAD_DIM
+        if key_scale is not None:
+            divisor = tl.where(turns, key_scale, value_scale)
+            low, high = to_fp8(low / divisor), to_fp8(high / divisor)
         tl.store(slot + first, low, mask=real & (head >= HEADS))
         tl.store(slot + second, high, mask=real & (head >= HEADS))
 

@@ -54,20 +54,32 @@ def tile_for(tile: Tile, dims: int, itemsize: int, tuning: Tuning) -> Tile:
     return tile._replace(rows=128 * 256 // dims, keys=32 * 256 // dims)
 
 
-class ExpertTile(NamedTuple):
-    """The shape of one program of the experts' grouped product."""
+class ProductTile(NamedTuple):
+    """The shape of one program of a product by experts or by quantised weights."""
 
-    rows: int  # Tokens that chose one expert
+    rows: int  # Tokens. One row takes the kernel that has no use for tensor cores.
     columns: int
     depth: int  # Inputs read in each turn of the loop
     num_warps: int
     num_stages: int
+    swap: bool = False
 
 
 # The first is for steps in which an average expert's tokens fit it, where memory is the limit.
-FEW_TOKENS = ExpertTile(16, 32, 128, num_warps=4, num_stages=4)
-MANY_TOKENS = ExpertTile(64, 64, 64, num_warps=4, num_stages=3)
-FLOAT32_TOKENS = ExpertTile(16, 32, 32, num_warps=4, num_stages=2)
+FEW_TOKENS = ProductTile(16, 32, 128, num_warps=4, num_stages=4)
+MANY_TOKENS = ProductTile(64, 64, 64, num_warps=4, num_stages=3)
+FLOAT32_TOKENS = ProductTile(16, 32, 32, num_warps=4, num_stages=2)
+
+
+def product_tile(
+    num_pairs: int, num_experts: int, width: int, inputs: int, run: int, itemsize: int, gated: bool
+) -> ProductTile:
+    """`run` is 0 for weights that are not quantised."""
+    if run and num_pairs <= num_experts:
+        return ProductTile(1, 4 if gated else 8, 128 * run, 4, 1)
+    if itemsize == 4:
+        return FLOAT32_TOKENS
+    return FEW_TOKENS if num_pairs <= FEW_TOKENS.rows * num_experts else MANY_TOKENS
 
 
 def tuning_for(capability: tuple[int, int], num_processors: int) -> Tuning:

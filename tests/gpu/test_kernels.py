@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from benchmarks.gpu_check import kernels as checks
+from benchmarks.gpu_check import quantized
 from benchmarks.gpu_check.common import DTYPES, HALF, TOLERANCES, make_batch, noise
 from benchmarks.gpu_check.kernels import SCENES
+from benchmarks.gpu_check.quantized import LAYOUTS
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.interface import GELU, SIGMOID, Activation, DeltaHeads, Heads, Norm, Routing
 
@@ -128,3 +130,27 @@ def test_windows_and_sinks_match_the_reference(heads, window, dtype, block_size)
 )
 def test_the_delta_rule_matches_the_reference_in_chunks_steps_and_saved_states(heads, dtype):
     assert checks.check_recurrence(heads, dtype) <= 5 * TOLERANCES[dtype]
+
+
+@each_dtype
+@pytest.mark.parametrize("scene", ["mixed", "blocks of 24"])
+def test_attention_reads_an_fp8_pool_with_its_scales(scene, dtype):
+    assert checks.check_attend(SCENES[scene], Heads(3, 1, 24), dtype, fp8=True) <= TOLERANCES[dtype]
+
+
+@each_dtype
+def test_an_fp8_pool_gets_the_bytes_that_the_reference_stores(dtype):
+    assert checks.check_fp8_store(Heads(3, 2, 64), dtype) <= 1e-3
+
+
+@each_dtype
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_quantised_products_match_the_decoded_weights(layout, dtype):
+    """Every row ends in a short group, and one in half a byte."""
+    error = quantized.check_products(LAYOUTS[layout], 150, 19, (1, 3, 17), dtype)
+    assert error <= TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("layout", ["AWQ", "NVFP4", "FP8 in blocks"])
+def test_quantised_experts_match_the_decoded_weights(layout):
+    assert quantized.check_experts(LAYOUTS[layout], 150, 19, (1, 9), HALF) <= TOLERANCES[HALF]
