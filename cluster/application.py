@@ -12,11 +12,9 @@ import ray
 from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 
-from warmfleet.cluster import environment, fixed_size, model_files
-from warmfleet.cluster.deployments import Router, Worker, WorkerFinder
+from warmfleet.cluster import environment, fixed_size, model_files, preflight
+from warmfleet.cluster.deployments import ENGINE_FACTORY, Router, Worker, WorkerFinder
 from warmfleet.cluster.settings import CPU_MODEL, GPU_MODEL, Settings, SetupError, parse_settings
-
-ENGINE_FACTORY = "warmfleet.worker.build:build_engine"
 
 # Each node's "CPU" and "GPU", as Ray counts them.
 Nodes = Sequence[Mapping[str, float]]
@@ -41,9 +39,15 @@ def build(args: dict[str, Any]) -> serve.Application:
 
 def resolve(settings: Settings, nodes: Nodes) -> Settings:
     """Fill in what depends on the hardware and the model, so that all replicas agree on it."""
-    num_gpus = int(sum(node.get("GPU", 0) for node in nodes))
-    device = settings.device if settings.device != "auto" else "cuda" if num_gpus else "cpu"
-    workers = settings.workers or (num_gpus if device == "cuda" else 0) or 1
+    gpus, split = [int(node.get("GPU", 0)) for node in nodes], settings.tensor_parallel_size
+    device = settings.device if settings.device != "auto" else "cuda" if any(gpus) else "cpu"
+    if device == "cuda" and 0 < (most := max(gpus, default=0)) < split:
+        raise SetupError(
+            f"--tensor-parallel-size {split} needs as many GPUs in one machine, "
+            f"and the most that one has is {most}."
+        )
+    room = sum(count // split for count in gpus) if device == "cuda" else 0
+    workers = settings.workers or room or 1
     workers = min(workers, settings.max_workers or workers)
     cores = [int(node["CPU"]) for node in nodes if node.get("CPU")] or [1]
     workers_a_node = math.ceil((settings.max_workers or workers) / len(cores))
@@ -55,6 +59,7 @@ def resolve(settings: Settings, nodes: Nodes) -> Settings:
         raise SetupError(f"max_model_len is above the model's own limit of {config.max_model_len}.")
     try:
         config.limited_to(settings.max_model_len)
+        preflight.check_split(config, split)
     except ValueError as error:
         raise SetupError(f"Cannot serve {model}: {error}.") from None
     is_folder, template = model_files.is_folder(model), settings.chat_template
@@ -76,7 +81,7 @@ def resolve(settings: Settings, nodes: Nodes) -> Settings:
 
 def bind(settings: Settings, engine_factory: str = ENGINE_FACTORY) -> serve.Application:
     """Describe the deployments. `engine_factory` names a function from EngineConfig to Engine."""
-    on_gpu = settings.device == "cuda"
+    num_gpus = settings.gpus_per_worker
     common: dict[str, Any] = {
         "health_check_period_s": 2,
         "health_check_timeout_s": 10,
@@ -87,7 +92,7 @@ def bind(settings: Settings, engine_factory: str = ENGINE_FACTORY) -> serve.Appl
         Worker,
         **common,
         **_scale(settings),
-        ray_actor_options={"num_cpus": 0 if on_gpu else settings.threads, "num_gpus": int(on_gpu)},
+        ray_actor_options={"num_cpus": 0 if num_gpus else settings.threads, "num_gpus": num_gpus},
         graceful_shutdown_timeout_s=settings.drain_timeout_s + 25,  # The rest is for its cache.
         request_router_config={"request_router_class": WorkerFinder},
     )

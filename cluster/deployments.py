@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from ipaddress import ip_address
-from typing import Any, cast
+from typing import Any
 
 import ray
 from ray import serve
@@ -18,7 +18,7 @@ from ray.experimental import internal_kv
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import RequestRouter
 
-from warmfleet.cluster import environment, model_files
+from warmfleet.cluster import environment, model_files, preflight
 from warmfleet.cluster.autoscaling import pressure
 from warmfleet.cluster.link.connection import Credentials
 from warmfleet.cluster.link.messages import Address, Process
@@ -28,11 +28,10 @@ from warmfleet.cluster.settings import Settings
 from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.store.response_store import ResponseStore
 from warmfleet.cluster.worker_side.worker_server import WorkerServer
-from warmfleet.worker.config import EngineConfig
-from warmfleet.worker.model.config import Quantization
 
 log = logging.getLogger(__name__)
 
+ENGINE_FACTORY = "warmfleet.worker.build:build_engine"
 _START_ERROR = b"start_error"  # A key in Ray's own store
 
 # Serve builds `WorkerFinder` itself, so this is how it reaches the router in the same process.
@@ -66,31 +65,20 @@ class Worker:
             await self._start(settings, engine_factory, known)
         except Exception as error:  # Serve tries again, and meanwhile routers can tell why.
             log.error("A worker could not start: %s", error)
-            _share(_START_ERROR, f"A worker could not start: {error}"[:500].encode())
+            _share(_START_ERROR, f"A worker could not start: {error}"[:1000].encode())
             raise
         _share(_START_ERROR, b"")
 
     async def _start(
         self, settings: Settings, engine_factory: str, known: KnownConfig | None
     ) -> None:
+        if engine_factory == ENGINE_FACTORY:  # Any other may load no weights.
+            num_gpus = int(_node_resources().get("GPU", 0))
+            await asyncio.to_thread(preflight.check_in_worker, settings, known, num_gpus)
         self._folder = folder = await asyncio.to_thread(ModelFolder, settings, weights=True)
         process, credentials, store = _join("w", settings, folder.identity)
-        assert settings.device != "auto" and settings.dtype != "auto"
-        config = EngineConfig(
-            folder=folder.path,
-            device=settings.device,
-            dtype=settings.dtype,
-            num_threads=settings.threads,
-            cache_tokens=settings.cache_tokens,
-            host_cache_tokens=settings.host_cache_tokens,
-            gpu_memory_utilization=settings.gpu_memory_utilization,
-            workers_on_host=_workers_on_host(settings),
-            scheduler=settings.scheduler,
-            model=model_files.load_config(folder.path, known),
-            quantization=cast(Quantization | None, settings.quantization),
-            kv_cache_dtype=settings.kv_cache_dtype,
-            tensor_parallel_size=settings.tensor_parallel_size,
-        )
+        model = model_files.load_config(folder.path, known)
+        config = settings.engine_config(folder.path, model, _workers_on_host(settings))
         gpus = ",".join(map(str, ray.get_gpu_ids()))
         server = WorkerServer(process, f"cuda:{gpus}" if gpus else "cpu", credentials, store)
         await server.start(lambda: pkgutil.resolve_name(engine_factory)(config), process.node)
@@ -213,11 +201,15 @@ def _shared(key: bytes) -> bytes:
     return internal_kv._internal_kv_get(key, namespace=b"warmfleet") or b""
 
 
-def _workers_on_host(settings: Settings) -> int:
+def _node_resources() -> dict[str, float]:
     node_id = ray.get_runtime_context().get_node_id()
-    resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
+    return next(node["Resources"] for node in ray.nodes() if node["NodeID"] == node_id)
+
+
+def _workers_on_host(settings: Settings) -> int:
+    resources = _node_resources()
     room = (
-        resources["GPU"]
+        resources["GPU"] // settings.gpus_per_worker
         if settings.device == "cuda"
         else resources["CPU"] // (settings.threads or 1)
     )

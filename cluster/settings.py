@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from warmfleet.cluster import vllm_settings
 from warmfleet.router.text.formats import FORMAT_NAMES
 from warmfleet.worker.config import Admission, EngineConfig, Eviction, SchedulerConfig
-from warmfleet.worker.model.config import KvCacheDtype, Quantization
+from warmfleet.worker.model.config import KvCacheDtype, ModelConfig, Quantization
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
@@ -109,6 +109,29 @@ class Settings(BaseModel):
         if self.device == "cpu":  # Running streams wait for a whole step, and a CPU's are slow.
             values.setdefault("max_batch_tokens", 512)
         return SchedulerConfig(**values)
+
+    @property
+    def gpus_per_worker(self) -> int:
+        return self.tensor_parallel_size if self.device == "cuda" else 0
+
+    def engine_config(self, folder: Path, model: ModelConfig, workers_on_host: int) -> EngineConfig:
+        """One worker's, once `application.resolve` has filled in these settings."""
+        assert self.device != "auto" and self.dtype != "auto"
+        return EngineConfig(
+            folder=folder,
+            device=self.device,
+            dtype=self.dtype,
+            num_threads=self.threads,
+            cache_tokens=self.cache_tokens,
+            host_cache_tokens=self.host_cache_tokens,
+            gpu_memory_utilization=self.gpu_memory_utilization,
+            workers_on_host=workers_on_host,
+            scheduler=self.scheduler,
+            model=model,
+            quantization=cast(Quantization | None, self.quantization),
+            kv_cache_dtype=self.kv_cache_dtype,
+            tensor_parallel_size=self.tensor_parallel_size,
+        )
 
     @field_validator("*", mode="before")
     @classmethod

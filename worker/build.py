@@ -1,27 +1,31 @@
 """Build an engine: load the model, size its pools from the free memory and warm its kernels."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 
 import torch
 
+from warmfleet.kernels.eager import EagerKernels
 from warmfleet.kernels.interface import Kernels
+from warmfleet.kernels.reference import ReferenceKernels
 from warmfleet.kernels.sampling import SamplingKernels
 from warmfleet.worker.config import EngineConfig
 from warmfleet.worker.engine import Engine
-from warmfleet.worker.model.census import Form, take_census
 from warmfleet.worker.model.config import ModelConfig
-from warmfleet.worker.model.families import find_family
+from warmfleet.worker.model.split import Rank
 from warmfleet.worker.model.transformer import Transformer
-from warmfleet.worker.model.weights import Weights, load_weights, random_weights
-from warmfleet.worker.runner.memory import (
-    free_host_bytes,
-    grown_in_siblings,
-    note_size_without_pools,
-    require,
-    size_pools,
-)
+from warmfleet.worker.model.weights import load_weights, random_weights
+from warmfleet.worker.ranks.follower import Follower
+from warmfleet.worker.ranks.leader import Followers
+from warmfleet.worker.ranks.processes import RankError
+from warmfleet.worker.runner.blueprint import Blueprint
+from warmfleet.worker.runner.fit import check_fit, measure_room
+from warmfleet.worker.runner.memory import free_host_bytes, grown_in_siblings, size_pools
 from warmfleet.worker.runner.runner import ModelRunner
+from warmfleet.worker.runner.sizing import PoolSizes, StepGauge
 from warmfleet.worker.runner.warmup import BLOCKS, warm_up
 from warmfleet.worker.sampling.sampler import Sampler
 
@@ -30,12 +34,13 @@ GPU_WARM_CONTEXT = 4096  # Long enough for attention to split contexts and to sh
 
 def build_engine(config: EngineConfig) -> Engine:
     """Serve the model in `config.folder`. Whatever a user can put right is a ValueError."""
-    model_config = config.model or ModelConfig.load(config.folder)
-    weights = load_weights(config.folder, getattr(torch, config.dtype), config.device)
-    model = _load_model(config, model_config, weights, _kernels(config))
-    # Between operations, torch's threads would spin on the kernels' cores.
-    torch.set_num_threads(1)
-    return assemble_engine(config, model)
+    shape = config.model or ModelConfig.load(config.folder)
+    _check(config, shape)
+    blueprint = Blueprint(config, shape, _kernels(config), partial(load_weights, config.folder))
+    with _loaded(blueprint) as (model, followers):
+        # Between operations, torch's threads would spin on the kernels' cores.
+        torch.set_num_threads(1)
+        return assemble_engine(config, model, followers=followers)
 
 
 def random_engine(
@@ -45,8 +50,10 @@ def random_engine(
     **options: bool | None,
 ) -> Engine:
     """An engine with random weights, which reads no file. `options` are `assemble_engine`'s."""
-    weights = random_weights(model_config, getattr(torch, config.dtype), config.device)
-    return assemble_engine(config, _load_model(config, model_config, weights, kernels), **options)
+    _check(config, model_config)
+    blueprint = Blueprint(config, model_config, kernels, partial(random_weights, model_config))
+    with _loaded(blueprint) as (model, followers):
+        return assemble_engine(config, model, followers=followers, **options)
 
 
 def assemble_engine(
@@ -55,49 +62,67 @@ def assemble_engine(
     *,
     overlaps: bool | None = None,
     graphs: bool | None = None,
+    followers: Followers | None = None,  # They hold the rest of a split model.
 ) -> Engine:
     """Give a loaded model its pools and an engine. Both options default to on for a GPU alone."""
-    scheduler = replace(config.scheduler, max_model_len=_max_model_len(config, model.config))
+    longest = model.config.limited_to(config.scheduler.max_model_len).max_model_len
+    scheduler = replace(config.scheduler, max_model_len=longest)
     config, block_size = replace(config, scheduler=scheduler), scheduler.block_size
-    on_gpu = config.device == "cuda"
+    on_gpu, num_ranks = config.device == "cuda", config.tensor_parallel_size
+    if graphs is None:  # Ranks on one GPU add up on the host, which a graph cannot capture.
+        graphs = on_gpu and not (followers and config.one_device)
     sampler = Sampler(config.folder, model.config.vocab_size, model.device, _sampling(config))
-    trial = model.new_kv(len(BLOCKS), block_size).zero_()
-    free_gpu = _try_steps(config, ModelRunner(model, trial, block_size, sampler), model.config)
-    note_size_without_pools()
-    num_blocks, num_host_blocks = size_pools(
-        config, trial[0].nbytes, free_host_bytes(), free_gpu, grown_in_siblings()
-    )
-    kv = model.new_kv(num_blocks, block_size)
-    decode_graphs = None
-    if on_gpu if graphs is None else graphs:
-        from warmfleet.worker.runner.graphs import DecodeGraphs
+    new_runner = partial(_new_runner, model, sampler, followers)
 
-        longest = min(_max_model_len(config, model.config), num_blocks * block_size)
-        decode_graphs = DecodeGraphs(model, kv, block_size, scheduler.max_running, longest)
-    runner = ModelRunner(
-        model,
-        kv,
-        block_size,
-        sampler,
-        num_host_blocks=num_host_blocks,
-        graphs=decode_graphs,
-        overlaps=on_gpu if overlaps is None else overlaps,
+    trial = new_runner(PoolSizes(block_size, len(BLOCKS), is_zeroed=True))
+    free_gpu = _try_steps(config, trial, longest, followers)
+    num_blocks, num_host_blocks = size_pools(
+        config, trial.block_bytes * num_ranks, free_host_bytes(), free_gpu, grown_in_siblings()
     )
-    shape = "x".join(map(str, [*kv.shape[1:], *filter(None, runner.state_shape)]))
-    kv_dtype = config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-    return Engine(scheduler, runner, f"{kv_dtype} {shape} {model.kernels.layout}")
+    limits = (scheduler.max_running, min(longest, num_blocks * block_size)) if graphs else None
+    sizes = PoolSizes(block_size, num_blocks, num_host_blocks, limits)
+    runner = new_runner(sizes, overlaps=on_gpu if overlaps is None else overlaps)
+    return Engine(scheduler, runner, _layout(config, model, runner), followers=followers)
+
+
+def _check(config: EngineConfig, shape: ModelConfig) -> None:
+    room = measure_room(config.device)
+    check_fit(config, shape.limited_to(config.scheduler.max_model_len), room)
+    if not config.ranks_share_memory and config.tensor_parallel_size > room.num_gpus:
+        raise ValueError(
+            f"--tensor-parallel-size {config.tensor_parallel_size} needs as many GPUs, "
+            f"and this worker sees {room.num_gpus}"
+        )
+
+
+@contextmanager
+def _loaded(blueprint: Blueprint) -> Iterator[tuple[Transformer, Followers | None]]:
+    """Load the model on all its ranks, and end the other ranks if the start fails."""
+    if blueprint.config.tensor_parallel_size == 1:
+        yield blueprint.load(Rank()), None
+        return
+    if not isinstance(blueprint.kernels, EagerKernels):
+        raise ValueError(f"{type(blueprint.kernels).__name__} cannot run a split model")
+    followers = Followers(blueprint)
+    try:
+        yield followers.load(), followers
+    except BaseException as error:
+        followers.close()
+        if isinstance(error, RankError):
+            raise ValueError(str(error)) from error
+        raise
 
 
 def _kernels(config: EngineConfig) -> Kernels:
-    if config.device == "cpu":
-        from warmfleet.kernels.cpu.backend import CpuKernels
+    if config.device == "cuda":
+        from warmfleet.kernels.gpu.backend import TritonKernels
 
-        return CpuKernels(config.num_threads)
-    if not torch.cuda.is_available():
-        raise ValueError(f"the device is cuda, but torch {torch.__version__} finds no GPU")
-    from warmfleet.kernels.gpu.backend import TritonKernels
+        return TritonKernels()
+    if config.tensor_parallel_size > 1:  # The CPU's own back end has no stage for a sum over ranks.
+        return ReferenceKernels()
+    from warmfleet.kernels.cpu.backend import CpuKernels
 
-    return TritonKernels()
+    return CpuKernels(config.num_threads)
 
 
 def _sampling(config: EngineConfig) -> SamplingKernels:
@@ -105,43 +130,52 @@ def _sampling(config: EngineConfig) -> SamplingKernels:
     return import_module(f"warmfleet.kernels.{back_end}.sampling")
 
 
-def _max_model_len(config: EngineConfig, model_config: ModelConfig) -> int:
-    return model_config.limited_to(config.scheduler.max_model_len).max_model_len
+def _new_runner(
+    model: Transformer,
+    sampler: Sampler,
+    followers: Followers | None,
+    sizes: PoolSizes,
+    overlaps: bool = False,
+) -> ModelRunner:
+    with followers.alongside(Follower.allocate, sizes) if followers else nullcontext():
+        kv, graphs = sizes.allocate(model)
+        return ModelRunner(
+            model,
+            kv,
+            sizes.block_size,
+            sampler,
+            num_host_blocks=sizes.num_host_blocks,
+            graphs=graphs,
+            overlaps=overlaps,
+            followers=followers,
+        )
 
 
-def _load_model(
-    config: EngineConfig, shape: ModelConfig, weights: Weights, kernels: Kernels
-) -> Transformer:
-    shape = shape.limited_to(config.scheduler.max_model_len)
-    if config.dtype == "float16" and not find_family(shape.model_type).fits_float16:
-        raise ValueError(f"{shape.model_type} overflows float16: choose --dtype bfloat16")
-    census = take_census(shape, weights, Form(config.quantization, config.kv_cache_dtype))
-    needed = census.num_bytes(getattr(torch, config.dtype))
-    if config.device == "cpu":
-        free, memory = free_host_bytes(), "memory"
-    else:
-        torch.cuda.empty_cache()
-        free, memory = torch.cuda.mem_get_info()[0], "GPU memory"
-    require(f"the model, in {config.dtype},", needed, free, memory, "choose a smaller one")
-    return Transformer(shape, census, kernels)
-
-
-def _try_steps(config: EngineConfig, runner: ModelRunner, shape: ModelConfig) -> int | None:
-    """Warm the kernels. On a GPU, return the bytes that the largest step leaves for the cache."""
-    limits, longest = config.scheduler, _max_model_len(config, shape)
-    if config.device == "cpu":  # Its kernels serve every size, so the smallest steps will do.
-        warm_up(runner, limits.block_size, 2, 2, min(2, longest))
-        return None
-    torch.cuda.empty_cache()
-    idle = torch.cuda.memory_reserved()
+def _try_steps(
+    config: EngineConfig, runner: ModelRunner, longest: int, followers: Followers | None
+) -> int | None:
+    """Warm the kernels. On GPUs, return the bytes that the largest step leaves for the cache."""
+    limits, gauge = config.scheduler, StepGauge(config)
+    if followers:
+        followers.tell(Follower.start_gauge)
     context = min(longest, max(GPU_WARM_CONTEXT, limits.max_batch_tokens))
+    largest = limits.max_batch_tokens, limits.max_running, context
+    if config.device == "cpu":  # Its kernels serve every size, so the smallest steps will do.
+        largest = 2, 2, min(2, longest)
     try:
-        warm_up(runner, limits.block_size, limits.max_batch_tokens, limits.max_running, context)
+        warm_up(runner, limits.block_size, *largest)
     except torch.OutOfMemoryError as error:
         raise ValueError(
             "one step does not fit in GPU memory: lower --max-batch-tokens or --max-running"
         ) from error
-    # The allocator keeps the peak, so `free` is net of it. Graphs need no more than that again.
-    peak = torch.cuda.memory_reserved() - idle
-    free, total = torch.cuda.mem_get_info()
-    return free - peak - int(total * (1 - config.gpu_memory_utilization))
+    others, own = followers.ask(Follower.read_gauge) if followers else [], gauge.read()
+    return None if own is None else min([own, *others]) * config.tensor_parallel_size
+
+
+def _layout(config: EngineConfig, model: Transformer, runner: ModelRunner) -> str:
+    """Names what a block's bytes mean. Only engines that agree on it can trade blocks."""
+    block_shape = model.layout(config.scheduler.block_size).block_shape
+    shape = "x".join(map(str, [*block_shape, *filter(None, runner.state_shape)]))
+    kv_dtype = config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
+    parts = f" in {config.tensor_parallel_size} parts" if config.tensor_parallel_size > 1 else ""
+    return f"{kv_dtype} {shape} {model.kernels.layout}{parts}"

@@ -39,4 +39,9 @@ class EngineConfig:
     model: ModelConfig | None = None  # None reads the folder's, which imports transformers.
     quantization: Quantization | None = None  # Of a 16-bit checkpoint, as it is loaded
     kv_cache_dtype: KvCacheDtype = "auto"  # auto is `dtype`.
-    tensor_parallel_size: int = 1
+    tensor_parallel_size: int = 1  # Rank i takes GPU i of those that the process sees.
+    one_device: bool = False  # All ranks take the first GPU. It is slow, and only for checks.
+
+    @property
+    def ranks_share_memory(self) -> bool:
+        return self.device == "cpu" or self.one_device

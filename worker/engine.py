@@ -6,9 +6,11 @@ sequence may then turn out to have ended with a span still in flight; it keeps i
 step has landed. The engine has no clock and no tensors, and is used from one thread.
 """
 
+import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
+from typing import TYPE_CHECKING
 
 from warmfleet.worker.cache.attachments import STATE
 from warmfleet.worker.cache.codec import Codec
@@ -35,6 +37,9 @@ from warmfleet.worker.scheduling.scheduler import Schedule, Scheduler
 from warmfleet.worker.scheduling.sequence import Seq, SeqGroup
 from warmfleet.worker.step import STATELESS, Drawn, Place, Runner, Span, Step
 
+if TYPE_CHECKING:
+    from warmfleet.worker.ranks.leader import Followers
+
 
 class Engine:
     """Owns a worker's open requests, its cache and scheduler, and the steps in flight.
@@ -44,7 +49,12 @@ class Engine:
     """
 
     def __init__(
-        self, config: SchedulerConfig, runner: Runner, layout: str = "", codec: Codec | None = None
+        self,
+        config: SchedulerConfig,
+        runner: Runner,
+        layout: str = "",
+        codec: Codec | None = None,
+        followers: "Followers | None" = None,  # The other ranks of a split model, which it owns
     ) -> None:
         num_blocks, num_host_blocks = runner.num_blocks, runner.num_host_blocks
         policy = Policy()
@@ -77,6 +87,19 @@ class Engine:
         self._displaced_ids = count(-(1 << 62))  # A lower id is an earlier arrival.
         self._in_flight: deque[Schedule] = deque()
         self._progress = Progress([], [], [], [], [])
+        self._followers = followers
+        if followers:
+            weakref.finalize(self, followers.close)
+
+    def on_failure(self, callback: Callable[[Exception], object]) -> None:
+        """Have another thread report a lost rank at once. This one may be idle, or stuck."""
+        if self._followers:
+            self._followers.on_failure(callback)
+
+    def close(self) -> None:
+        """End the other ranks' processes. Dropping the engine does so too, but not as promptly."""
+        if self._followers:
+            self._followers.close()
 
     @property
     def busy(self) -> bool:

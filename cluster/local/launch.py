@@ -19,7 +19,7 @@ from urllib.parse import unquote, urlsplit
 
 from rich.console import Console
 
-from warmfleet.cluster import environment, model_files
+from warmfleet.cluster import environment, model_files, preflight
 from warmfleet.cluster.local import keeper, private_ray, private_redis
 from warmfleet.cluster.settings import Settings, SetupError
 
@@ -67,11 +67,11 @@ def _start(
     from warmfleet.cluster import application
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    num_gpus = private_ray.count_gpus() if num_gpus is None else num_gpus
     settings = _resolve(settings, num_gpus)
-    _console.print(
-        f"Serving {settings.model_name} in {settings.dtype} on {settings.device}: "
-        f"{settings.workers} worker(s), {settings.routers} router(s)."
-    )
+    if not engine_factory:
+        preflight.check_on_one_machine(settings, num_gpus)
+    _console.print(_describe(settings))
     model_files.fetch(settings, weights=True)
     if not settings.redis:
         settings = settings.model_copy(update={"redis": _start_redis(folder)})
@@ -104,16 +104,28 @@ def _start_redis(folder: Path) -> str | None:
     return url
 
 
-def _resolve(settings: Settings, num_gpus: int | None) -> Settings:
+def _resolve(settings: Settings, num_gpus: int) -> Settings:
     from warmfleet.cluster import application
 
-    num_gpus = private_ray.count_gpus() if num_gpus is None else num_gpus
     cores = private_ray.count_cores()
     settings = application.resolve(settings, [{"CPU": cores, "GPU": num_gpus}])
     wanted = settings.max_workers or settings.workers or 1
-    if settings.device == "cuda" and wanted > num_gpus:
-        raise SetupError(f"{wanted} worker(s) need a GPU each, and this machine has {num_gpus}.")
+    if wanted * settings.gpus_per_worker > num_gpus:
+        each = f"{settings.gpus_per_worker} GPUs" if settings.gpus_per_worker > 1 else "a GPU"
+        raise SetupError(f"{wanted} worker(s) need {each} each, and this machine has {num_gpus}.")
     return settings
+
+
+def _describe(settings: Settings) -> str:
+    form = [f"{settings.quantization} weights"] if settings.quantization else []
+    form += ["an FP8 cache"] if settings.kv_cache_dtype == "fp8" else []
+    extras = f", with {' and '.join(form)}," if form else ""
+    split = settings.tensor_parallel_size
+    ranks = f" of {split} ranks" if split > 1 else ""
+    return (
+        f"Serving {settings.model_name} in {settings.dtype}{extras} on {settings.device}: "
+        f"{settings.workers} worker(s){ranks}, {settings.routers} router(s)."
+    )
 
 
 def _move_secrets_to_environment(settings: Settings) -> Settings:

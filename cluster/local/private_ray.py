@@ -120,7 +120,7 @@ def start(
     ray.init(
         address="local",
         num_cpus=most_workers * (settings.threads or 1),
-        num_gpus=most_workers if settings.device == "cuda" else 0,
+        num_gpus=most_workers * settings.gpus_per_worker,
         object_store_memory=100 << 20,
         include_dashboard=False,
         logging_level=logging.ERROR,

@@ -93,6 +93,7 @@ class EngineThread:
             built.set_exception(error)
             return
         built.set_result(engine)
+        engine.on_failure(lambda error: self._loop.call_soon_threadsafe(self._fail, error))
         try:
             while self._take_work(engine):
                 news = progress, load, _, received = self._step(engine)
@@ -101,6 +102,8 @@ class EngineThread:
                     time.sleep(0.002)  # All that waits is waiting for a grammar to compile.
         except Exception as error:
             self._loop.call_soon_threadsafe(self._fail, error)
+        finally:
+            engine.close()
 
     def _time(self, engine: Engine) -> Engine:
         max_batch_tokens = engine.scheduler.config.max_batch_tokens
@@ -134,6 +137,7 @@ class EngineThread:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        log.error("The engine has stopped", exc_info=error)
-        self._failure = error
-        self._on_failure()
+        if self._failure is None:  # A lost rank is reported twice if a step was running.
+            log.error("The engine has stopped", exc_info=error)
+            self._failure = error
+            self._on_failure()

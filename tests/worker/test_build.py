@@ -68,8 +68,8 @@ def test_warming_up_reaches_the_largest_step_in_a_pool_of_one_block(config, num_
 def test_a_model_or_a_cache_too_large_for_memory_is_refused_with_its_size(config):
     with pytest.raises(ValueError, match=r"KV cache needs 524288\.00 GiB .* --cache-tokens"):
         build_engine(replace(config, cache_tokens=2**40))
-    huge = ModelConfig(10_000, 8192, 8192, 64, 64, 128, 32, 64)
-    with pytest.raises(ValueError, match=r"model, in float32, needs 17500\.00 GiB"):
+    huge = ModelConfig(100, 81920, 81920, 640, 640, 128, 32, 64)
+    with pytest.raises(ValueError, match=r"model, in float32, needs 17500\.02 GiB"):
         random_engine(config, huge, ReferenceKernels())
 
 

@@ -51,10 +51,7 @@ class BlockStore:
 
     def write(self, block_ids: Sequence[int], data: bytes) -> None:
         size = self._pools["device"][0].nbytes
-        if len(data) != size * len(block_ids):
-            raise ValueError(
-                f"{len(block_ids)} blocks take {size * len(block_ids)} bytes, not {len(data)}"
-            )
+        check_size(data, len(block_ids), size)
         self._device.synchronize()
         for index, block_id in enumerate(block_ids):
             block = self._blocks(Place("device", block_id))
@@ -69,6 +66,11 @@ class BlockStore:
         runtime = torch.cuda.cudart()
         torch.cuda.check_error(runtime.cudaHostRegister(pool.data_ptr(), pool.nbytes, 0))
         weakref.finalize(self, lambda: runtime.cudaHostUnregister(pool.data_ptr()))
+
+
+def check_size(data: bytes, num_blocks: int, block_bytes: int) -> None:
+    if len(data) != (size := num_blocks * block_bytes):
+        raise ValueError(f"{num_blocks} blocks take {size} bytes, not {len(data)}")
 
 
 def merge_copies(copies: Sequence[Copy]) -> Iterator[tuple[Place, Place, int]]:

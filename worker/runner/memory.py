@@ -58,12 +58,17 @@ def grown_in_siblings() -> int:
     A pool takes memory only as it fills, so its size says nothing of this. The workers of one host
     are the children of one process, which under Ray is the raylet.
     """
-    total, parent = 0, psutil.Process().parent()
-    for sibling in parent.children() if parent else []:
-        with suppress(OSError, psutil.Error):  # It has ended, or is another user's.
-            if sibling.pid != os.getpid() and (note := _read_note(sibling.pid)):
-                total += max(_private_bytes(sibling) - int.from_bytes(note), 0)
-    return total
+    parent = psutil.Process().parent()
+    return sum(_growth(it) for it in (parent.children() if parent else []) if it.pid != os.getpid())
+
+
+def _growth(process: psutil.Process) -> int:
+    """That of a worker with its other ranks, which are its children. Any other process has none."""
+    with suppress(OSError, psutil.Error):  # It has ended, or is another user's.
+        if note := _read_note(process.pid):
+            own = max(_private_bytes(process) - int.from_bytes(note), 0)
+            return own + sum(map(_growth, process.children()))
+    return 0
 
 
 @cache
@@ -95,6 +100,8 @@ def size_pools(
     grown_in_siblings: int = 0,
 ) -> tuple[int, int]:
     """Return the numbers of device and host blocks. `free_gpu` is what the cache may take.
+
+    Sizes are those of all the worker's ranks together.
 
     What the other workers have grown by came out of their own shares, so it is counted back in
     before dividing. A worker then gets the same share beside full ones as beside empty ones.

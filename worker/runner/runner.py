@@ -15,18 +15,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmfleet.kernels.interface import Batch
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.protocol import Sampling
-from warmfleet.worker.runner.batch import blocks_of, make_batch
-from warmfleet.worker.runner.blocks import BlockStore
+from warmfleet.worker.runner.batch import make_batch
 from warmfleet.worker.runner.hidden import HiddenStore
+from warmfleet.worker.runner.part import RankPart
 from warmfleet.worker.runner.transfer import upload
 from warmfleet.worker.sampling.logprobs import PendingScores, score
 from warmfleet.worker.sampling.sampler import PendingDraws, Row, Sampler
 from warmfleet.worker.step import Draw, Place, Scoring, Span, StateShape, Step, StepResult
 
 if TYPE_CHECKING:
+    from warmfleet.worker.ranks.leader import Followers
     from warmfleet.worker.runner.graphs import DecodeGraphs
 
 MAX_SCORED_LOGITS = 2**23  # A prompt is scored in chunks of this many logits: 32 MiB.
@@ -55,6 +55,7 @@ class ModelRunner:
         num_host_blocks: int = 0,
         graphs: "DecodeGraphs | None" = None,
         overlaps: bool = False,
+        followers: "Followers | None" = None,  # They have pools of the same sizes.
     ) -> None:
         self.num_blocks = len(kv)
         self.num_host_blocks = num_host_blocks
@@ -65,8 +66,9 @@ class ModelRunner:
         self._kv = kv
         self._block_size = block_size
         self._sampler = sampler
-        self._graphs = graphs
-        self._blocks = BlockStore(kv, num_host_blocks)
+        own = RankPart(model, kv, block_size, num_host_blocks, graphs)
+        self._part = followers.lead(own) if followers else own
+        self.block_bytes = own.block_bytes  # On each rank
         self._hidden = HiddenStore(block_size, kv.device)
         self._new_event = torch.get_device_module(kv.device).Event
         self._in_flight: deque[InFlight] = deque()
@@ -80,7 +82,7 @@ class ModelRunner:
     def launch(self, step: Step) -> None:
         assert len(self._in_flight) < 2, "two steps are uncollected"
         if step.copies:
-            self._blocks.copy(step.copies)
+            self._part.copy(step.copies)
             self._hidden.copy(step.copies)
         draws = self._draw(step.spans, self._compute(step.spans)) if step.spans else None
         scores = [self._score(scoring) for scoring in step.scorings]
@@ -91,6 +93,7 @@ class ModelRunner:
     def collect(self) -> StepResult:
         draws, scores, done = self._in_flight.popleft()
         done.synchronize()
+        self._part.check()
         return StepResult(
             draws.read() if draws else [],
             [[found for chunk in chunks for found in chunk.read()] for chunks in scores],
@@ -100,36 +103,26 @@ class ModelRunner:
         self._sampler.release(sequence_id)
 
     def read_blocks(self, places: Sequence[Place]) -> bytes:
-        return self._blocks.read(places)
+        return self._part.read(places)
 
     @torch.inference_mode()
     def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None:
-        self._blocks.write(block_ids, data)
+        self._part.write(block_ids, data)
 
     def _compute(self, spans: Sequence[Span]) -> Tensor:
         """Run the forward pass, and return the last hidden state of each span that draws."""
         tokens, batch = self._input_tokens(spans), make_batch(spans, self._layout, self._block_size)
         ends = list(accumulate(span.stop - span.start for span in spans))
         wanted = [end - 1 for span, end in zip(spans, ends, strict=True) if span.draws]
-        rows = None  # Plain decoding wants every row.
-        if len(wanted) < len(tokens):
-            rows = upload(np.array(wanted, np.int64), tokens.device)
+        rows = np.array(wanted, np.int64) if len(wanted) < len(tokens) else None
         if not any(span.keep_hidden for span in spans):
-            return self._forward(tokens, batch, rows)
-        hidden = self._forward(tokens, batch, None)
+            return self._part.forward(tokens, batch, rows)
+        hidden = self._part.forward(tokens, batch, None)
         for span, end in zip(spans, ends, strict=True):
             if span.keep_hidden:
                 start = end - (span.stop - span.start)
                 self._hidden.write(span.block_ids, span.start, hidden[start:end])
-        return hidden if rows is None else hidden[rows]
-
-    def _forward(self, tokens: Tensor, batch: Batch, rows: Tensor | None) -> Tensor:
-        self._blocks.use(blocks_of(batch))
-        if self._graphs is not None and self._graphs.takes(batch):
-            hidden = self._graphs.forward(tokens, batch)
-            return hidden if rows is None else hidden[rows]
-        plan = self._model.kernels.plan(batch, self._model.heads, self._block_size)
-        return self._model.forward(tokens, self._kv, plan, rows)
+        return hidden if rows is None else hidden[upload(rows, tokens.device)]
 
     def _input_tokens(self, spans: Sequence[Span]) -> Tensor:
         """The spans' tokens, end to end.

@@ -1,0 +1,125 @@
+"""Refuses a model that does not fit, and finds the flags with which it would.
+
+It goes by the config alone, so it can run before any weight is downloaded.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import product
+from typing import Any, NamedTuple, get_args
+
+import torch
+
+from warmfleet.worker.config import Dtype, EngineConfig
+from warmfleet.worker.model.census import Form, take_census, usable_splits
+from warmfleet.worker.model.config import ModelConfig, Quantization
+from warmfleet.worker.model.families import find_family
+from warmfleet.worker.model.split import Rank
+from warmfleet.worker.runner.memory import GIB, free_host_bytes, require
+
+# Flags are advised only if the weights then leave the rest of the memory to steps and the cache.
+ADVISED_SHARE = 0.85
+
+
+class Room(NamedTuple):
+    """The memory of a host, or of one GPU."""
+
+    free: int
+    gpu_total: int = 0
+    num_gpus: int = 0  # In the machine
+    num_workers: int = 1  # That have yet to load the model into it
+
+
+class _Flags(NamedTuple):
+    """Those that bear on whether the weights fit."""
+
+    dtype: Dtype
+    quantization: Quantization | None
+    tensor_parallel_size: int
+    gpu_memory_utilization: float
+    workers: int
+
+
+def measure_room(device: str) -> Room:
+    if device == "cpu":
+        return Room(free_host_bytes())
+    if not torch.cuda.is_available():
+        raise ValueError(f"the device is cuda, but torch {torch.__version__} finds no GPU")
+    torch.cuda.empty_cache()
+    return Room(*torch.cuda.mem_get_info(), torch.cuda.device_count())
+
+
+def check_fit(config: EngineConfig, shape: ModelConfig, room: Room) -> None:
+    """Raise ValueError unless the model can be loaded as `config` has it."""
+    if config.dtype == "float16" and not find_family(shape.model_type).fits_float16:
+        raise ValueError(f"{shape.model_type} overflows float16: choose --dtype bfloat16")
+    fit = _Fit(config, shape, room)
+    given = fit.given
+    needed, free = fit.needed(given), fit.free(given)
+    if needed <= free:
+        return
+    what = f"the model, in {given.quantization or getattr(shape.scheme, 'name', given.dtype)},"
+    if fit.num_shares(given) > 1:
+        what = f"each of {given.tensor_parallel_size} parts of {what}"
+    remedies = ", or with ".join(map(fit.describe, fit.remedies()))
+    advice = f"it would fit with {remedies}" if remedies else "choose a smaller model"
+    require(what, needed, free, "memory" if config.device == "cpu" else "GPU memory", advice)
+
+
+class _Fit:
+    def __init__(self, config: EngineConfig, shape: ModelConfig, room: Room) -> None:
+        self._config, self._shape, self._room = config, shape, room
+        *shared, _ = _Flags._fields
+        self.given = _Flags._make([*(getattr(config, name) for name in shared), room.num_workers])
+
+    def num_shares(self, flags: _Flags) -> int:
+        """How many memories hold the model between them."""
+        return 1 if self._config.ranks_share_memory else flags.tensor_parallel_size
+
+    def needed(self, flags: _Flags) -> int:
+        """The weights that one worker puts in one memory. The last rank's part is the largest."""
+        count = flags.tensor_parallel_size
+        form = Form(flags.quantization, rank=Rank(count - 1, count))
+        part = take_census(self._shape, None, form).num_bytes(getattr(torch, flags.dtype))
+        return part * count // self.num_shares(flags)
+
+    def free(self, flags: _Flags) -> int:
+        spared = int(self._room.gpu_total * (1 - flags.gpu_memory_utilization))
+        return (self._room.free - spared) // flags.workers
+
+    def remedies(self) -> Iterator[_Flags]:
+        """Each set of flags that fits, unless one that is milder in every flag fits too."""
+        found: list[tuple[int, ...]] = []
+        for choice in product(*map(enumerate, self._ladders())):
+            rungs, values = zip(*choice, strict=True)
+            if any(all(map(int.__le__, milder, rungs)) for milder in found):
+                continue
+            flags = _Flags._make(values)
+            with suppress(ValueError):  # The model does not take these flags together.
+                if self.needed(flags) <= ADVISED_SHARE * self.free(flags):
+                    found.append(rungs)
+                    yield flags
+
+    def describe(self, flags: _Flags) -> str:
+        changes = [
+            f"--{name.replace('_', '-')} {value}"
+            for name, value, given in zip(flags._fields, flags, self.given, strict=True)
+            if value != given
+        ]
+        each = " on each GPU" if self.num_shares(flags) > 1 else ""
+        return f"{' '.join(changes)} ({self.needed(flags) / GIB:.2f} GiB{each})"
+
+    def _ladders(self) -> list[list[Any]]:
+        """Each flag's values, from the given one to the most drastic."""
+        given, splits = self.given, [1]
+        if not self._config.ranks_share_memory:
+            larger = range(given.tensor_parallel_size + 1, self._room.num_gpus + 1)
+            splits = [count for count in usable_splits(self._shape) if count in larger]
+        others: tuple[Iterable[Any], ...] = (
+            ["bfloat16"] if given.dtype == "float32" else [],
+            [] if self._shape.scheme else get_args(Quantization),
+            splits,
+            [max(given.gpu_memory_utilization, EngineConfig.gpu_memory_utilization)],
+            range(given.workers - 1, 0, -1),
+        )
+        return [list(dict.fromkeys([it, *rest])) for it, rest in zip(given, others, strict=True)]
