@@ -1,6 +1,6 @@
 """What these cores can do at best, in the units of the engines' figures."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 from time import perf_counter
@@ -10,6 +10,7 @@ import torch
 from benchmarks.peers.workloads import DECODE_BATCHES, PREFILL_LENGTHS, Figures
 from benchmarks.servers import cores
 from warmfleet.kernels.interface import MatrixRole, Projection
+from warmfleet.kernels.quantized import Weight
 from warmfleet.worker.model.census import take_census
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.families import find_family
@@ -57,10 +58,13 @@ class _ShapeLister:
         return outputs, inputs
 
     def experts(
-        self, weights: Iterable[torch.Tensor], count: int, role: MatrixRole, biases: object = None
+        self, weights: Iterable[Weight], count: int, role: MatrixRole, biases: object = None
     ) -> None:
         for weight in islice(weights, self._top_k):
             self.matrix(Projection(weight, None), role)
+
+    def joined(self, parts: Sequence[object]) -> None:
+        """Its parts are listed already."""
 
 
 def _read_bandwidth() -> float:

@@ -10,8 +10,9 @@ import math
 
 import numpy as np
 
-from warmfleet.kernels.cpu.rowwise import find_strip
+from warmfleet.kernels.cpu.rowwise import find_strip, pool_itemsize
 from warmfleet.kernels.cpu.simd.native import (
+    E4M3,
     FLOAT32,
     INT64,
     Pointer,
@@ -38,6 +39,7 @@ from warmfleet.kernels.cpu.simd.vectors import (
     splat,
     store,
     total,
+    widen,
 )
 from warmfleet.kernels.cpu.stage import Precision
 
@@ -66,6 +68,7 @@ def attend(stage: Record, step: Record, task: int, precision: Precision) -> None
     copies = local(2 * CHUNK * step.head_dim + TILE_COLUMNS * 2, precision.stored)
     # Blocks lie at strides that collide in the caches, so a chunk that is read often is copied.
     in_place = num_rows <= 2 * TILE_ROWS and step.strip_size == LANES and step.head_dim == pitch
+    in_place = in_place and not step.fp8_kv  # Its elements are widened as they are copied.
     size = ceil_div(stop - start, ceil_div(stop - start, CHUNK) * TILE_COLUMNS) * TILE_COLUMNS
     _locate(upcoming, stage, step, task, start, precision)
     for position in range(start, stop, size):
@@ -107,7 +110,7 @@ def _locate(
     plane = stage.layer * step.num_kv_heads + task % step.num_kv_heads
     for strip in range(STRIPS):
         start = min(position + strip * LANES, (stop - 1) // LANES * LANES)
-        table[strip] = address_of(find_strip(step, request, start, plane, precision))
+        table[strip] = find_strip(step, request, start, plane, precision)
 
 
 @compiled
@@ -124,8 +127,12 @@ def _copy_strip(
     plane = stage.layer * step.num_kv_heads + task % step.num_kv_heads
     head_dim, size, pair = step.head_dim, step.strip_size, 4 // itemsize(precision.operand)
     (keys, values), count = targets, max(0, min(LANES, stop - position))
+    widened = local(step.fp8_kv * 2 * size * head_dim + LANES, precision.stored)
     for slot in range(0, count, size):
-        source = find_strip(step, request, position + slot, plane, precision)
+        source = at(find_strip(step, request, position + slot, plane, precision), precision.stored)
+        if step.fp8_kv:
+            _widen(widened, address_of(source), 2 * size * head_dim)
+            source = widened
         if size == LANES:
             copy(keys, source, LANES * head_dim)
         else:
@@ -137,6 +144,17 @@ def _copy_strip(
     if whole > count:
         for column in range(head_dim):
             clear(values + (count - 1) * head_dim + column * pair + 1, 1)
+
+
+@compiled
+def _widen(target: Pointer, address: int, count: int) -> None:
+    """Read e4m3, and no byte past the last: the pool may end there."""
+    source, tail, whole = at(address, E4M3), local(LANES, E4M3), count // LANES * LANES
+    for index in range(0, whole, LANES):
+        widen(target + index, source + index)
+    if whole < count:
+        copy(tail, source + whole, count - whole)
+        widen(target + whole, tail)
 
 
 @compiled
@@ -156,7 +174,8 @@ def _attend_chunk(
     scores = local(TILE_ROWS * CHUNK, FLOAT32)
     weights = local(TILE_ROWS * CHUNK, precision.operand)
     # The next chunk is prefetched in order, at the pace at which this one is used.
-    pace, strip_bytes = half_bytes // (1 if in_place else 4), 2 * LANES // pair * value_bytes
+    pace = LANES * pair * pool_itemsize(step, precision) // (1 if num_rows <= 2 * TILE_ROWS else 4)
+    strip_bytes = 2 * LANES * step.head_dim * pool_itemsize(step, precision)
     cursor = (0, 0)
     for top in range(0, num_rows, TILE_ROWS):
         height, num_strips = min(TILE_ROWS, num_rows - top), 0
@@ -255,4 +274,4 @@ def merge(stage: Record, step: Record, row: int, precision: Precision) -> None:
                 value = (
                     value + load(partials + entries[index] * entry_pitch + column) * shares[index]
                 )
-            store(target + head * step.head_dim + column, value * (1 / mass))
+            store(target + head * step.head_dim + column, value * (stage.value_scale / mass))

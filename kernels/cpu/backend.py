@@ -6,7 +6,7 @@ model is recorded once as a list of stages (`program`), and a team of threads ru
 
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -15,7 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from warmfleet.kernels.cpu.packing import Packed, PackedExperts, Packer, allocate, pad, padded
+from warmfleet.kernels.cpu.packing import (
+    Packed,
+    PackedExperts,
+    PackedParts,
+    Packer,
+    allocate,
+    pad,
+    padded,
+)
 from warmfleet.kernels.cpu.plan import CpuPlan, Ints, StatePlan, make_plan
 from warmfleet.kernels.cpu.program import Program, product
 from warmfleet.kernels.cpu.simd.native import BFLOAT16, FLOAT16, FLOAT32, HAS_BFLOAT16_DOT, INT32
@@ -24,6 +32,7 @@ from warmfleet.kernels.cpu.stage import STAGE, Pass, Precision
 from warmfleet.kernels.cpu.team import Team
 from warmfleet.kernels.interface import Attention, Batch, Definition, Heads, MatrixRole, Projection
 from warmfleet.kernels.layout import lines_per_block, planes_per_block
+from warmfleet.kernels.quantized import FP8, Weight
 
 ELEMENTS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16, torch.float16: FLOAT16}
 
@@ -47,14 +56,19 @@ class CpuKernels:
         self._packers = {pair: Packer(pair) for pair in (1, 2)}
 
     def matrix(self, projection: Projection, role: MatrixRole) -> Packed:
-        packer = self._packers[2 if projection.weight.dtype == torch.bfloat16 else 1]
+        weight = projection.weight
+        is_paired = isinstance(weight, Tensor) and weight.dtype == torch.bfloat16
+        packer = self._packers[2 if is_paired else 1]
         return packer.pack_gated(projection) if role == "gated" else packer.pack(projection)
 
     def experts(
-        self, weights: Iterable[Tensor], count: int, role: MatrixRole, biases: Tensor | None = None
+        self, weights: Iterable[Weight], count: int, role: MatrixRole, biases: Tensor | None = None
     ) -> PackedExperts:
         each = map(Projection, weights, repeat(None) if biases is None else biases)
         return PackedExperts.of([self.matrix(projection, role) for projection in each])
+
+    def joined(self, parts: Sequence[Packed]) -> PackedParts:
+        return PackedParts(parts)
 
     def build(self, definition: Definition) -> "CpuModel":
         return CpuModel(definition, self._team, self._operand(definition.dtype))
@@ -73,9 +87,10 @@ class CpuModel:
     def __init__(self, definition: Definition, team: Team, operand: torch.dtype) -> None:
         self._definition = definition  # Keeps alive the weights, whose addresses stages hold.
         self._team, self._dtype, self._operand = team, definition.dtype, operand
+        self._kv_dtype = FP8 if definition.fp8_kv else definition.dtype
         packed = INT32 if self._dtype == torch.bfloat16 else ELEMENTS[self._dtype]
         self._precision = Precision(ELEMENTS[self._dtype], ELEMENTS[operand], packed)
-        self._program = program = Program(operand)
+        self._program = program = Program(operand, definition.fp8_kv)
         self._result = definition.forward(program)
         assert self._result.picked
         # The last layer of each kind, which reaches furthest into a block or a state
@@ -90,12 +105,14 @@ class CpuModel:
         self._num_positions = min(
             (len(each.rotary) for each in program.attentions), default=math.inf
         )
-        self._unembed = product(definition.unembedding)._replace(scale=definition.logit_scale)
+        self._unembed = product(definition.unembedding, operand)._replace(
+            scale=definition.logit_scale
+        )
         self._partials = allocate((1,), torch.float32)
         self._max_rows = 0
 
     def new_kv(self, shape: tuple[int, ...]) -> Tensor:
-        return allocate(shape, self._dtype)
+        return allocate(shape, self._kv_dtype)
 
     def forward(self, tokens: Tensor, kv: Tensor, plan: CpuPlan, rows: Tensor | None) -> Tensor:
         token_ids = array("q", tokens.tolist())
@@ -113,6 +130,7 @@ class CpuModel:
             kv=kv.data_ptr(),
             block_size=kv.shape[4],
             block_pitch=kv.stride(0),
+            fp8_kv=self._definition.fp8_kv,
             strip_size=math.gcd(kv.shape[4], LANES),
             partials=self._partials.data_ptr(),
         )
@@ -180,7 +198,7 @@ class CpuModel:
             _, num_kv_heads, head_dim = self._full.heads
             assert kv.shape == (num_blocks, num_layers, 2, num_kv_heads, block_size, head_dim)
             assert num_layers > self._full.layer
-        assert kv.dtype == self._dtype and (kv.is_contiguous() or kv[0].is_contiguous())
+        assert kv.dtype == self._kv_dtype and (kv.is_contiguous() or kv[0].is_contiguous())
         assert len(picks) <= len(tokens) == len(plan.positions)
         assert min(tokens) >= 0 and max(tokens) < self._program.vocab_size, "token out of range"
         assert all(0 <= row < len(tokens) for row in picks), "row out of range"

@@ -6,6 +6,7 @@ the next one is prefetched, so the same code serves one row and thousands.
 
 from typing import NamedTuple
 
+from warmfleet.kernels.cpu.coded import multiply_coded
 from warmfleet.kernels.cpu.rowwise import activated
 from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
@@ -75,6 +76,9 @@ def multiply_band(
     stage: Record, band: Band, panel: Panel, upcoming: int, precision: Precision
 ) -> None:
     """`upcoming` is the address of the panel that this thread is likely to need next."""
+    if stage.group_size:
+        _multiply_coded_band(stage, band, panel, upcoming, precision)
+        return
     num_tiles = ceil_div(band.bottom - band.top, TILE_ROWS)
     num_steps, half_bytes = stage.width // _pair(precision), LANES * itemsize(precision.packed)
     sums, offsets = local(TILE_ROWS * TILE_COLUMNS, FLOAT32), local(TILE_ROWS, INT64)
@@ -103,6 +107,19 @@ def multiply_band(
             multiply(output, False, left, count, weights, ahead, num_steps)
         for row in range(count):
             _finish_row(stage, band, top + row, panel, sums + row * TILE_COLUMNS, precision)
+
+
+@compiled
+def _multiply_coded_band(
+    stage: Record, band: Band, panel: Panel, upcoming: int, precision: Precision
+) -> None:
+    count = band.bottom - band.top
+    sums, offsets = local(count * TILE_COLUMNS, FLOAT32), local(count, INT64)
+    for row in range(count):
+        offsets[row] = _look_up(band.sources, band.top + row) * stage.source_pitch
+    multiply_coded(stage, sums, offsets, count, (panel.address, upcoming), precision.operand)
+    for row in range(count):
+        _finish_row(stage, band, band.top + row, panel, sums + row * TILE_COLUMNS, precision)
 
 
 @compiled

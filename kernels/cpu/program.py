@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmfleet.kernels.cpu.experts import WORDS_PER_PAIR
-from warmfleet.kernels.cpu.packing import Packed, PackedExperts, allocate, pad, padded
+from warmfleet.kernels.cpu.packing import Packed, PackedExperts, PackedParts, allocate, pad, padded
+from warmfleet.kernels.cpu.simd.decoders import product_routine, restoring_routine
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS
 from warmfleet.kernels.cpu.simd.vectors import LANES
 from warmfleet.kernels.cpu.stage import STAGE, Epilogue, Op, Stage
@@ -47,20 +48,23 @@ class CpuRoutes(NamedTuple):
 class Program:
     """The `Operations` of the CPU. It owns every table and buffer whose address a stage holds."""
 
-    def __init__(self, operand: torch.dtype) -> None:
+    def __init__(self, operand: torch.dtype, fp8_kv: bool = False) -> None:
         self.attentions: list[Attention] = []
         self.recurrences: list[Recurrence] = []
         self.vocab_size = math.inf
-        self._operand = operand
-        # Each stage, and the placeholders whose addresses belong in its fields
+        self._operand, self._fp8_kv = operand, fp8_kv
+        # Each stage, and the placeholders whose addresses are to be added to its fields
         self._stages: list[tuple[Stage, dict[str, Placeholder]]] = []
         self._tables: dict[tuple[int, ...], tuple[tuple[Tensor, ...], Tensor]] = {}
         self._buffers: dict[Placeholder, Tensor] = {}
 
     def embed(self, table: Packed, scale: float = 1.0) -> Placeholder:
+        assert table.form is None, "an embedding table is never quantised"
         self.vocab_size = min(self.vocab_size, table.outputs)
         residual = Placeholder(table.inputs, torch.float32)
-        return self._add(product(table)._replace(op=Op.EMBED, scale=scale), residual, residual)
+        return self._add(
+            product(table, self._operand)._replace(op=Op.EMBED, scale=scale), residual, residual
+        )
 
     def norm(self, residual: Placeholder, norm: Norm) -> Placeholder:
         assert residual.dtype == torch.float32 and residual.width == len(norm.weight)
@@ -94,22 +98,32 @@ class Program:
         result = self._like(x, x.width, x.dtype)
         return self._add(stage._replace(**activation._asdict()), gate, result, other=x)
 
-    def project(self, x: Placeholder, matrix: Packed) -> Placeholder:
-        self._check_product(x, matrix)
-        return self._add(product(matrix), x, self._like(x, matrix.outputs, torch.float32))
+    def project(self, x: Placeholder, matrix: Packed | PackedParts) -> Placeholder:
+        parts = matrix.each if isinstance(matrix, PackedParts) else [matrix]
+        result, column = self._like(x, sum(part.outputs for part in parts), torch.float32), 0
+        for part in parts:  # In order, because each one's last panel may run into the next.
+            self._check_product(x, part)
+            stage = product(part, self._operand)._replace(target=column * result.dtype.itemsize)
+            self._add(stage, x, result)
+            column += part.outputs
+        return result
 
     def project_gate(
         self, x: Placeholder, matrix: Packed, activation: Activation = SILU
     ) -> Placeholder:
         self._check_product(x, matrix)
-        stage = product(matrix)._replace(epilogue=Epilogue.GATE, **activation._asdict())
+        stage = product(matrix, self._operand)._replace(
+            epilogue=Epilogue.GATE, **activation._asdict()
+        )
         return self._add(stage, x, self._like(x, matrix.outputs, self._operand))
 
     def project_add(
         self, residual: Placeholder, x: Placeholder, matrix: Packed, scale: float = 1.0
     ) -> Placeholder:
         self._check_product(x, matrix, residual)
-        return self._add(product(matrix)._replace(epilogue=Epilogue.ADD, scale=scale), x, residual)
+        return self._add(
+            product(matrix, self._operand)._replace(epilogue=Epilogue.ADD, scale=scale), x, residual
+        )
 
     def attention(self, qkv: Placeholder, attention: Attention) -> Placeholder:
         num_heads, num_kv_heads, head_dim = attention.heads
@@ -119,6 +133,9 @@ class Program:
         assert qkv.width == (num_heads + 2 * num_kv_heads * attention.stores) * head_dim
         self.attentions.append(attention)
         place = Stage(Op.ATTEND, layer=attention.layer, windowed=attention.window > 0)
+        if self._fp8_kv:
+            key_scale, value_scale = attention.kv_scales
+            place = place._replace(key_scale=key_scale, value_scale=value_scale)
         stage = place._replace(
             op=Op.ROTATE_AND_STORE,
             norms_values=attention.norms_values,
@@ -191,7 +208,7 @@ class Program:
     ) -> Placeholder:
         self._check_product(x, experts.each[0])
         gated = Placeholder(experts.each[0].outputs, self._operand, x.picked, routes.top_k)
-        stage = _grouped(experts, routes)._replace(op=Op.EXPERTS_GATE, epilogue=Epilogue.GATE)
+        stage = self._grouped(experts, routes)._replace(op=Op.EXPERTS_GATE, epilogue=Epilogue.GATE)
         return self._add(stage._replace(**activation._asdict()), x, gated, routes=routes.pairs)
 
     def experts_add(
@@ -204,7 +221,7 @@ class Program:
     ) -> Placeholder:
         self._check_product(x, experts.each[0], residual)
         assert x.rows_per_token == routes.top_k
-        stage = _grouped(experts, routes)._replace(op=Op.EXPERTS_ADD, epilogue=Epilogue.ADD)
+        stage = self._grouped(experts, routes)._replace(op=Op.EXPERTS_ADD, epilogue=Epilogue.ADD)
         return self._add(stage._replace(scale=scale), x, residual, routes=routes.pairs)
 
     def link(self, num_tokens: int, result: Placeholder) -> tuple[NDArray[np.void], Tensor]:
@@ -224,7 +241,10 @@ class Program:
             for value, kind in kinds.items():
                 if value not in buffers:
                     buffers[value] = free[kind].pop() if free[kind] else allocate(*kind).zero_()
-            addresses: dict[str, Any] = {k: buffers[value].data_ptr() for k, value in uses.items()}
+            addresses: dict[str, Any] = {
+                name: getattr(stage, name) + buffers[value].data_ptr()
+                for name, value in uses.items()
+            }
             linked.append(stage._replace(**addresses))
             for value, kind in kinds.items():
                 if last_uses[value] == index:
@@ -242,6 +262,10 @@ class Program:
 
     def _like(self, x: Placeholder, width: int, dtype: torch.dtype) -> Placeholder:
         return Placeholder(width, dtype, x.picked)
+
+    def _grouped(self, experts: PackedExperts, routes: CpuRoutes) -> Stage:
+        stage = product(experts.each[0], self._operand)
+        return stage._replace(weights=experts.table.data_ptr(), top_k=routes.top_k)
 
     def _check_product(
         self, x: Placeholder, matrix: Packed, residual: Placeholder | None = None
@@ -267,8 +291,8 @@ class Program:
         return self._tables[key][1].data_ptr()
 
 
-def product(matrix: Packed) -> Stage:
-    return Stage(
+def product(matrix: Packed, operand: torch.dtype) -> Stage:
+    stage = Stage(
         Op.PROJECT,
         epilogue=Epilogue.STORE,
         width=matrix.width,
@@ -278,7 +302,10 @@ def product(matrix: Packed) -> Stage:
         panel_bytes=matrix.panels.shape[1],
         squeezed=matrix.squeezed,
     )
-
-
-def _grouped(experts: PackedExperts, routes: CpuRoutes) -> Stage:
-    return product(experts.each[0])._replace(weights=experts.table.data_ptr(), top_k=routes.top_k)
+    if matrix.form is None:
+        return stage
+    return stage._replace(
+        group_size=matrix.group_size,
+        multiplier=product_routine(matrix.form, operand),
+        restorer=restoring_routine(matrix.form, operand),
+    )

@@ -8,6 +8,7 @@ values are one run of memory. Each is ordered as the right side of its product, 
 import math
 
 from warmfleet.kernels.cpu.simd.native import (
+    E4M3,
     FLOAT32,
     INT32,
     INT64,
@@ -120,32 +121,35 @@ def pick(stage: Record, step: Record, row: int) -> None:
 
 
 @compiled
-def find_strip(
-    step: Record, request: int, position: int, plane: int, precision: Precision
-) -> Pointer:
-    """Find the strip that starts at `position`. `plane` is layer * kv_heads + kv_head."""
+def pool_itemsize(step: Record, precision: Precision) -> int:
+    return 1 if step.fp8_kv else itemsize(precision.stored)
+
+
+@compiled
+def find_strip(step: Record, request: int, position: int, plane: int, precision: Precision) -> int:
+    """The address of the strip that starts at `position`. `plane` is layer * kv_heads + kv_head."""
     block, offset = divmod(position, step.block_size)
     if step.window:
         column, plane = divmod(plane, step.planes_per_block)
         block = block * step.row_blocks + column
     block_id = at(step.block_ids, INT32)[request * step.max_blocks + block]
     within = (plane * step.block_size + offset) * 2 * step.head_dim
-    return at(step.kv, precision.stored) + block_id * step.block_pitch + within
+    return step.kv + (block_id * step.block_pitch + within) * pool_itemsize(step, precision)
 
 
 @compiled
 def rotate_and_store(stage: Record, step: Record, row: int, precision: Precision) -> None:
     """Write one token's keys and values, and its queries, scaled for a softmax in base 2."""
-    head_dim, pair = step.head_dim, 4 // itemsize(precision.operand)
+    head_dim = step.head_dim
     request, position = at(step.requests, INT64)[row], at(step.positions, INT64)[row]
     in_text = position + at(step.origins, INT64)[request]
     angles = at(stage.rotary, FLOAT32) + in_text * ceil_div(stage.rotary_dim, 2 * LANES) * 2 * LANES
-    scale = LOG2_E * stage.scale
+    scale = LOG2_E * stage.scale * stage.key_scale
     if stage.query_scales:
         scale *= at(stage.query_scales, FLOAT32)[in_text]
     qkv = at(stage.source, FLOAT32) + row * stage.source_pitch
     normed = local(step.head_pitch + LANES, FLOAT32)
-    head = local(step.head_pitch + LANES, precision.stored)
+    key = local(step.head_pitch + LANES, FLOAT32)
     queries = at(stage.target, precision.operand) + row * stage.target_pitch
     slot = position % step.strip_size
     for index in range(step.num_heads + step.num_kv_heads * stage.stores):
@@ -159,16 +163,36 @@ def rotate_and_store(stage: Record, step: Record, row: int, precision: Precision
             continue
         plane = stage.layer * step.num_kv_heads + kv_head
         strip = find_strip(step, request, position - slot, plane, precision)
-        _rotate(head, source, angles, stage, step, 1.0)
-        for depth in range(0, head_dim, pair):
-            copy(strip + depth * step.strip_size + slot * pair, head + depth, pair)
-        source = qkv + (index + step.num_kv_heads) * head_dim
-        gain = _inverse_rms(source, head_dim, stage.eps) if stage.norms_values else 1.0
-        for column in range(0, head_dim, LANES):
-            store(head + column, load(source + column) * gain)
-        values = strip + (step.strip_size + slot - slot % pair) * head_dim + slot % pair
-        for column in range(head_dim):
-            values[column * pair] = head[column]
+        _rotate(key, source, angles, stage, step, 1.0)
+        head = key, qkv + (index + step.num_kv_heads) * head_dim
+        if step.fp8_kv:
+            _store_head(stage, step, (strip, slot), head, E4M3, precision)
+        else:
+            _store_head(stage, step, (strip, slot), head, precision.stored, precision)
+
+
+@compiled
+def _store_head(
+    stage: Record,
+    step: Record,
+    place: tuple[int, int],  # A strip's address, and a slot in it
+    head: tuple[Pointer, Pointer],  # The key and the value, in float32
+    element: Element,
+    precision: Precision,
+) -> None:
+    (key, value), strip, slot = head, at(place[0], element), place[1]
+    head_dim, pair = step.head_dim, 4 // itemsize(precision.operand)
+    rounded = local(step.head_pitch, element)
+    for column in range(0, head_dim, LANES):
+        store(rounded + column, load(key + column) / stage.key_scale)
+    for depth in range(0, head_dim, pair):
+        copy(strip + depth * step.strip_size + slot * pair, rounded + depth, pair)
+    gain = _inverse_rms(value, head_dim, stage.eps) if stage.norms_values else 1.0
+    for column in range(0, head_dim, LANES):
+        store(rounded + column, load(value + column) * gain / stage.value_scale)
+    values = strip + (step.strip_size + slot - slot % pair) * head_dim + slot % pair
+    for column in range(head_dim):
+        values[column * pair] = rounded[column]
 
 
 @compiled

@@ -61,6 +61,9 @@ class Stage(NamedTuple):
     num_panels: int = 0
     panel_bytes: int = 0
     squeezed: int = 0
+    group_size: int = 0  # Of quantised weights. The next two are their routines, from `decoders`.
+    multiplier: int = 0
+    restorer: int = 0
     # Gates, as `interface.Activation` describes them
     slope: float = 1.0
     cubic: float = 0.0
@@ -77,6 +80,8 @@ class Stage(NamedTuple):
     norms_values: int = 0
     stores: int = 0
     sinks: int = 0  # float32 [heads]
+    key_scale: float = 1.0  # The pool holds keys and values divided by these.
+    value_scale: float = 1.0
     # Recurrence, as `interface.DeltaHeads` describes it
     num_key_heads: int = 0
     num_value_heads: int = 0
@@ -114,6 +119,7 @@ class Pass(NamedTuple):
     kv: int = 0
     block_size: int = 0
     block_pitch: int = 0
+    fp8_kv: int = 0  # Whether its element is e4m3, and not `Precision.stored`
     strip_size: int = 0  # Positions that are stored together; 16 unless the block size forbids it
     window: int = 0
     row_blocks: int = 1

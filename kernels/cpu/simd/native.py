@@ -15,6 +15,8 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.core.types.containers import BaseTuple
 from numba.core.types.misc import unliteral
 from numba.core.typing.templates import AbstractTemplate, infer_global
@@ -25,8 +27,8 @@ Pointer = Any
 Record = Any
 Element = Any  # A scalar whose type, not its value, says what a pointer points at.
 
-# Numba has no 16-bit floats, so two integer types stand for them.
-BFLOAT16, FLOAT16 = np.uint16(0), np.int16(0)
+# Numba has no floats of 16 or 8 bits, so integer types stand for them.
+BFLOAT16, FLOAT16, E4M3 = np.uint16(0), np.int16(0), np.uint8(0)
 FLOAT32, INT32, INT64 = np.float32(0), np.int32(0), np.int64(0)
 
 _chosen = numba.config.CPU_FEATURES
@@ -48,6 +50,24 @@ def entry_point(function: Callable[..., Any]) -> Any:
     )
     function.__qualname__ += "_" + hashlib.sha256(sources).hexdigest()[:12]
     return numba.njit(cache=True, nogil=True, **_OPTIONS)(function)
+
+
+_libraries: list[Any] = []  # They own the routines' machine code.
+
+
+@global_compiler_lock
+def routine(emit: Callable[..., None], num_arguments: int) -> int:
+    """Compile a function of int64 that `emit` writes, and return its address, for `invoke`."""
+    name = f"warmfleet_routine_{len(_libraries)}"
+    library = cpu_target.target_context.codegen().create_library(name)
+    module = library.create_ir_module(name)
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * num_arguments), name)
+    code = ir.IRBuilder(function.append_basic_block())
+    emit(code, *function.args)
+    code.ret_void()
+    library.add_ir_module(module)
+    _libraries.append(library)
+    return int(library.get_pointer_to_function(name))
 
 
 class PointerType(types.Type):
@@ -135,6 +155,12 @@ def call(code: Any, name: str, result: Any, *arguments: Any) -> Any:
     """Emit a call of an LLVM intrinsic or of the C library."""
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return code.call(cgutils.get_or_insert_function(code.module, kind, name), arguments)
+
+
+@instruction(types.none)
+def invoke(code: Any, address: Any, arguments: tuple[Any, ...]) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+    code.call(code.inttoptr(address, kind.as_pointer()), arguments)
 
 
 def _on_pointers(result: Callable[[Any], Any]) -> Callable[..., Any]:

@@ -71,13 +71,8 @@ def multiply(
     squeezed = isinstance(right, PointerValue)
     if squeezed and right.element != types.int32:
         return  # Only pairs are ever squeezed.
-    done = code.append_basic_block("multiplied")
-    switch = code.switch(num_rows, done)
-    for count in range(1, TILE_ROWS + 1):
-        case = code.append_basic_block(f"rows{count}")
-        switch.add_case(I64(count), case)
-        code.position_at_end(case)
-        starts = [_row_start(code, Rows(*left), row) for row in range(count)]
+    for count in each_count(code, num_rows, TILE_ROWS):
+        starts = [row_start(code, Rows(*left), row) for row in range(count)]
         one_pass = count <= (_MAX_DECODING_ROWS if squeezed else _MAX_ROWS)
         for halves in [(0, 1)] if one_pass else [(0,), (1,)]:
             sums = {
@@ -90,11 +85,22 @@ def multiply(
             else:
                 _emit_loop(code, sums, starts, Walk(*right), Walk(*ahead), num_steps)
             _emit_output(code, sums, Rows(*output), adding)
+
+
+def each_count(code: Any, number: Any, limit: int) -> Iterator[int]:
+    """Emit a switch. What is emitted in each turn runs if `number` is that count, from 1 up."""
+    done = code.append_basic_block("switched")
+    switch = code.switch(number, done)
+    for count in range(1, limit + 1):
+        case = code.append_basic_block(f"count{count}")
+        switch.add_case(I64(count), case)
+        code.position_at_end(case)
+        yield count
         code.branch(done)
     code.position_at_end(done)
 
 
-def _row_start(code: Any, rows: Rows, row: int) -> PointerValue:
+def row_start(code: Any, rows: Rows, row: int) -> PointerValue:
     if isinstance(rows.pitch, PointerValue):
         return rows.start.plus(code, code.load(rows.pitch.plus(code, I64(row)).to(code, I64)))
     return rows.start.plus(code, code.mul(rows.pitch, I64(row)))
@@ -113,7 +119,7 @@ def _emit_loop(
         return code.load(source.to(code, WORDS), align=2) if paired else emit_load(code, source)
 
     paired = left[0].element == types.uint16 or right.start.element == types.int32
-    with _repeat(code, steps) as step:
+    with repeat(code, steps) as step:
         for half in sorted({half for _, half in sums}) if _prefetches(sums) else ():
             prefetch(code, _place(code, ahead, step, half))
         _emit_step(code, sums, left, step, columns, paired)
@@ -135,7 +141,7 @@ def _emit_squeezed_loop(
         gap, stride = code.lshr(ahead.gap, I64(1)), code.lshr(ahead.stride, I64(1))
         done = code.mul(code.mul(num_groups, stride), I64(halves.pop()))
         ahead = Walk(ahead.start.plus_bytes(code, done), gap, stride)
-    with _repeat(code, num_groups) as group:
+    with repeat(code, num_groups) as group:
         # With float32 rows a turn is too long for the processor to run ahead by itself.
         for third in range(3 if _prefetches(sums) or left[0].element == types.float32 else 0):
             prefetch(code, _place(code, ahead, group, third))
@@ -198,7 +204,7 @@ def _emit_output(code: Any, sums: dict[tuple[int, int], Any], output: Rows, addi
 
 
 @contextmanager
-def _repeat(code: Any, count: Any) -> Iterator[Any]:
+def repeat(code: Any, count: Any) -> Iterator[Any]:
     """Emit a loop of at least one turn. Unrolled, it would run out of registers."""
     before, body = code.block, code.append_basic_block("turn")
     code.branch(body)

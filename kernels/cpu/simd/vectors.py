@@ -15,11 +15,13 @@ from numba.extending import models, register_model
 from warmfleet.kernels.cpu.simd.native import (
     F32,
     HAS_BFLOAT16_DOT,
+    I8,
     I32,
     PointerValue,
     call,
     instruction,
 )
+from warmfleet.kernels.quantized import FP8_MAX
 
 Vector = Any
 LANES = 16
@@ -33,6 +35,7 @@ class _BrainFloat(ir.Type):
 
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 SHORTS, HALVES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.HalfType(), LANES)
+BYTES = ir.VectorType(I8, LANES)
 BRAIN_FLOAT = _BrainFloat()
 
 
@@ -61,17 +64,33 @@ def spread(code: Any, value: Any) -> Any:
 def emit_load(code: Any, source: PointerValue) -> Any:
     if source.element == types.float32:
         return code.load(source.to(code, FLOATS), align=4)
+    if source.element == types.uint8:
+        on_top = code.shl(code.zext(code.load(source.to(code, BYTES), align=1), SHORTS), SHORTS(8))
+        values, factor = emit_small_floats(code, on_top, 8, 4)
+        return code.fmul(values, FLOATS(factor))
     bits = code.load(source.to(code, SHORTS), align=2)
     if source.element == types.int16:
         return code.fpext(code.bitcast(bits, HALVES), FLOATS)
     return code.bitcast(code.shl(code.zext(bits, WORDS), WORDS(16)), FLOATS)
 
 
+def emit_small_floats(code: Any, shorts: Any, bits: int, exponent_bits: int) -> tuple[Any, float]:
+    """Read the floats in the top bits of each lane, and say what they must be multiplied by.
+
+    Moved into the low end of a float16's exponent, a code keeps its value but for a power of two.
+    That holds for subnormal codes too, which in a float32 would be slow.
+    """
+    gap = 5 - exponent_bits
+    mask = 0x8000 | ((1 << (bits - 1)) - 1) << (16 - bits - gap)
+    halves = code.bitcast(code.and_(code.ashr(shorts, SHORTS(gap)), SHORTS(mask)), HALVES)
+    return code.fpext(halves, FLOATS), 2.0 ** (16 - (1 << (exponent_bits - 1)))
+
+
 def emit_fma(code: Any, a: Any, b: Any, c: Any) -> Any:
     return call(code, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
 
 
-def _to_bfloat16(code: Any, vector: Any) -> Any:
+def emit_bfloat16(code: Any, vector: Any) -> Any:
     if HAS_BFLOAT16_DOT:
         name, kind = "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BRAIN_FLOAT, LANES)
         return code.bitcast(call(code, name, kind, vector), SHORTS)
@@ -80,12 +99,26 @@ def _to_bfloat16(code: Any, vector: Any) -> Any:
     return code.trunc(code.lshr(code.add(bits, to_even), WORDS(16)), SHORTS)
 
 
+def _to_e4m3(code: Any, vector: Any) -> Any:
+    """Clamp to the type's range, and round to the nearest even."""
+    size = _bound(code, ">", call(code, "llvm.fabs.v16f32", FLOATS, vector), F32(FP8_MAX))
+    # Added to a number 2 ** 20 times its leading bit, it is rounded, and counts steps from 8 up.
+    exponent = code.and_(
+        code.bitcast(_bound(code, "<", size, F32(2**-6)), WORDS), WORDS(0xFF << 23)
+    )
+    shifter = code.bitcast(code.add(exponent, WORDS(20 << 23)), FLOATS)
+    steps = code.and_(code.bitcast(code.fadd(size, shifter), WORDS), WORDS(0x1F))
+    codes = code.add(code.sub(code.lshr(exponent, WORDS(20)), WORDS((127 - 6) << 3)), steps)
+    codes = code.select(code.fcmp_unordered("uno", vector, vector), WORDS(0x7F), codes)
+    sign = code.and_(code.lshr(code.bitcast(vector, WORDS), WORDS(24)), WORDS(0x80))
+    return code.trunc(code.or_(codes, sign), BYTES)
+
+
 load = instruction(VECTOR)(lambda code, source: emit_load(code, source))
 splat = instruction(VECTOR)(lambda code, value: spread(code, value))
 
 
-@instruction(types.float32)
-def read(code: Any, source: PointerValue) -> Any:
+def emit_read(code: Any, source: PointerValue) -> Any:
     """Load one element, of float32 or bfloat16."""
     value = code.load(source.to(code, source.scalar))
     if source.element == types.float32:
@@ -93,13 +126,29 @@ def read(code: Any, source: PointerValue) -> Any:
     return code.bitcast(code.shl(code.zext(value, I32), I32(16)), F32)
 
 
+read = instruction(types.float32)(lambda code, source: emit_read(code, source))
+
+
 @instruction(types.none)
 def store(code: Any, target: PointerValue, vector: Any) -> None:
     if target.element == types.int16:
         vector = code.fptrunc(vector, HALVES)
     elif target.element == types.uint16:
-        vector = _to_bfloat16(code, vector)
+        vector = emit_bfloat16(code, vector)
+    elif target.element == types.uint8:
+        vector = _to_e4m3(code, vector)
     code.store(vector, target.to(code, vector.type), align=target.itemsize)
+
+
+@instruction(types.none)
+def widen(code: Any, target: PointerValue, source: PointerValue) -> None:
+    """Load and store values that the target's type holds exactly, which spares the rounding."""
+    vector = emit_load(code, source)
+    if target.element != types.uint16:
+        store(code, target, vector)
+        return
+    shorts = code.trunc(code.lshr(code.bitcast(vector, WORDS), WORDS(16)), SHORTS)
+    code.store(shorts, target.to(code, SHORTS), align=2)
 
 
 def _define_arithmetic(spelled: Any, name: str) -> None:
@@ -138,9 +187,11 @@ def _fold(code: Any, vector: Any, combine: Any) -> Any:
     return code.extract_element(vector, I32(0))
 
 
-@instruction(types.float32)
-def total(code: Any, vector: Any) -> Any:
+def emit_total(code: Any, vector: Any) -> Any:
     return _fold(code, vector, code.fadd)
+
+
+total = instruction(types.float32)(lambda code, vector: emit_total(code, vector))
 
 
 @instruction(types.float32)
