@@ -1,3 +1,4 @@
+import json
 import socket
 import subprocess
 import sys
@@ -80,6 +81,64 @@ def test_key_file_without_keys_never_leaves_the_server_open(tmp_path, text):
 def test_defaults_follow_the_hardware(model_folder, nodes, values, expected):
     settings = resolve(parse_settings({"model": str(model_folder), **values}), nodes)
     assert (settings.device, settings.workers, settings.threads) == expected
+
+
+@pytest.mark.parametrize(
+    ("gpus", "size", "expected"),
+    [
+        ([8], 4, 2),
+        ([3, 3, 1, 0], 2, 2),
+        ([1, 1], 2, "2 needs as many GPUs in one machine, and the most that one has is 1"),
+        ([8], 3, "3 does not divide this model.* 1, 2, 4"),
+    ],
+)
+def test_there_is_a_worker_for_each_n_gpus_of_a_node(tmp_path, gpus, size, expected):
+    save_tiny_model(tmp_path)
+    settings = parse_settings({"model": str(tmp_path), "tensor_parallel_size": size})
+    nodes = [{"CPU": 8, "GPU": count} for count in gpus]
+    if isinstance(expected, str):
+        with pytest.raises(SetupError, match=expected):
+            resolve(settings, nodes)
+    else:
+        assert resolve(settings, nodes).workers == expected
+
+
+@pytest.mark.parametrize(
+    ("saved", "asked", "expected"),
+    [
+        (None, "fp8", "fp8"),
+        ("fp8", "fp8", None),
+        ("awq", "awq_marlin", None),
+        ("awq", "int4", "is in awq, not int4: leave out --quantization"),
+        ("gptq", "awq", "is in gptq, not awq"),
+        (None, "awq", "not quantised, so it cannot be read as awq"),
+    ],
+)
+def test_quantization_may_name_the_checkpoints_own_format(tmp_path, saved, asked, expected):
+    keys = {"quantization_config": saved and {"quant_method": saved}}
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    if expected in (None, asked):
+        assert model_files.choose_quantization(tmp_path, asked) == expected
+    else:
+        with pytest.raises(SetupError, match=expected):
+            model_files.choose_quantization(tmp_path, asked)
+
+
+def test_identity_follows_the_format_the_cache_and_the_split_only_when_they_are_set(tmp_path):
+    def identity(**values):
+        settings = parse_settings({"model": str(tmp_path), "dtype": "float32", **values})
+        return model_files.identify(settings, tmp_path)
+
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").write_text("weights")
+    # What versions without these settings give, and so what their replicas will link with.
+    assert identity(tensor_parallel_size=1, kv_cache_dtype="auto").startswith("aee3eae69f060c58")
+    forms = [{}, {"kv_cache_dtype": "fp8"}, {"quantization": "fp8"}, {"quantization": "int8"}]
+    identities = {identity(**it, tensor_parallel_size=size) for it in forms for size in (1, 2, 4)}
+    assert len(identities) == 12
+    replica = model_files.ModelFolder(parse_settings({"model": str(tmp_path)}), weights=False)
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    assert identity() not in identities and replica.has_changed()
 
 
 def test_identity_follows_weights_and_dtype_but_not_the_name(tmp_path):

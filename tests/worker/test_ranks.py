@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.gpu_check.common import DEVICE, eager_tuning
 from tests.harness import is_alive, wait_until
-from tests.stateful import GPT_OSS, QWEN_NEXT
+from tests.stateful import FULL, GPT_OSS, QWEN_NEXT, RECURRENT, layers
 from tests.tiny import save_tiny_model
 from tests.worker.faulty_ranks import FailsToLoad, SlowFollower
 from tests.worker.real import BLOCK_SIZE, ROOT, request, run
@@ -39,7 +39,7 @@ GREEDY = Sampling(max_tokens=4, logprobs=2)
 SHAPE = ModelConfig(2, 32, 64, 4, 2, 16, 64, 1024)
 TWO_RANKS = EngineConfig(Path(), dtype="float32", cache_tokens=1024, tensor_parallel_size=2)
 MIXTURE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-FOUR_KEYS = {"linear_num_key_heads": 4, "linear_num_value_heads": 8}
+FOUR_KEYS = layers(RECURRENT, FULL) | {"linear_num_key_heads": 4, "head_dim": 64}
 WIDE = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 256}
 MODELS = {  # The architecture, its keys, and the engine's settings
     "dense": ("qwen2", {}, {}),
@@ -125,7 +125,7 @@ def test_a_split_model_answers_as_one_rank_does(tmp_path, name, count):
         TWO_RANKS,
         folder=tmp_path,
         tensor_parallel_size=count,
-        cache_tokens={"recurrent": 768, "windowed": 384}.get(name, 160),
+        cache_tokens=384 if name == "windowed" else 192,
         host_cache_tokens=16384,
         scheduler=SchedulerConfig(max_batch_tokens=64),
         **settings,
@@ -173,12 +173,11 @@ def test_graphs_and_a_token_that_is_still_being_drawn_reach_every_rank():
         assert_alike(answer(engine, prompts), answer(whole, prompts), 1e-3)
 
 
-def test_ranks_share_the_default_memory_listen_on_loopback_and_end_with_their_engine():
-    config = replace(TWO_RANKS, cache_tokens=None)
-    whole = random_engine(replace(config, tensor_parallel_size=1), SHAPE, ReferenceKernels())
+def test_ranks_share_the_memory_listen_on_loopback_and_end_with_their_engine(monkeypatch):
+    monkeypatch.setattr(build, "free_host_bytes", lambda: 2**24)
     before = set(psutil.Process().net_connections())
-    engine = random_engine(config, SHAPE, ReferenceKernels())
-    assert engine.capacity.num_blocks == pytest.approx(whole.capacity.num_blocks, rel=0.3)
+    engine = random_engine(replace(TWO_RANKS, cache_tokens=None), SHAPE, ReferenceKernels())
+    assert engine.capacity.num_blocks * 8192 == 2**23
     sockets = {*followers()[0].net_connections(), *psutil.Process().net_connections()} - before
     assert {it.laddr.ip for it in sockets} == {"127.0.0.1"}
     with pytest.raises(ValueError, match="1 blocks take 8192 bytes, not 4096"):

@@ -59,7 +59,7 @@ def check_fit(config: EngineConfig, shape: ModelConfig, room: Room) -> None:
     if needed <= free:
         return
     what = f"the model, in {given.quantization or getattr(shape.scheme, 'name', given.dtype)},"
-    if fit.num_shares(given) > 1:
+    if fit.is_spread(given):
         what = f"each of {given.tensor_parallel_size} parts of {what}"
     remedies = ", or with ".join(map(fit.describe, fit.remedies()))
     advice = f"it would fit with {remedies}" if remedies else "choose a smaller model"
@@ -72,16 +72,21 @@ class _Fit:
         *shared, _ = _Flags._fields
         self.given = _Flags._make([*(getattr(config, name) for name in shared), room.num_workers])
 
-    def num_shares(self, flags: _Flags) -> int:
-        """How many memories hold the model between them."""
-        return 1 if self._config.ranks_share_memory else flags.tensor_parallel_size
+    def is_spread(self, flags: _Flags) -> bool:
+        """Whether the model lies in several memories."""
+        return flags.tensor_parallel_size > 1 and not self._config.ranks_share_memory
 
     def needed(self, flags: _Flags) -> int:
-        """The weights that one worker puts in one memory. The last rank's part is the largest."""
+        """The most that one worker's weights take of one memory."""
         count = flags.tensor_parallel_size
-        form = Form(flags.quantization, rank=Rank(count - 1, count))
-        part = take_census(self._shape, None, form).num_bytes(getattr(torch, flags.dtype))
-        return part * count // self.num_shares(flags)
+
+        def weigh(index: int) -> int:
+            form = Form(flags.quantization, rank=Rank(index, count))
+            return take_census(self._shape, None, form).num_bytes(getattr(torch, flags.dtype))
+
+        # Only the first rank has the unembedding. Of the others, the last has the widest cuts.
+        first, other = weigh(0), weigh(count - 1) if count > 1 else 0
+        return max(first, other) if self.is_spread(flags) else first + other * (count - 1)
 
     def free(self, flags: _Flags) -> int:
         spared = int(self._room.gpu_total * (1 - flags.gpu_memory_utilization))
@@ -106,7 +111,7 @@ class _Fit:
             for name, value, given in zip(flags._fields, flags, self.given, strict=True)
             if value != given
         ]
-        each = " on each GPU" if self.num_shares(flags) > 1 else ""
+        each = " on each GPU" if self.is_spread(flags) else ""
         return f"{' '.join(changes)} ({self.needed(flags) / GIB:.2f} GiB{each})"
 
     def _ladders(self) -> list[list[Any]]:
