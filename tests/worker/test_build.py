@@ -13,6 +13,7 @@ from tests.tiny import save_tiny_model
 from tests.worker import small_host
 from tests.worker.real import request, run
 from warmfleet.kernels.reference import ReferenceKernels
+from warmfleet.worker import build
 from warmfleet.worker.build import build_engine, random_engine
 from warmfleet.worker.config import EngineConfig, SchedulerConfig
 from warmfleet.worker.model.config import ModelConfig
@@ -53,6 +54,18 @@ def test_a_default_pool_is_large_and_takes_no_memory_until_it_is_used(config):
     assert len(answer.tokens) == 4
     pool_bytes = engine.capacity.num_blocks * 30 * 2 * 3 * 16 * 64 * 4
     assert psutil.Process().memory_info().rss - before < 64 * MIB < pool_bytes / 4
+
+
+def test_an_fp8_pool_holds_twice_as_much_and_trades_no_blocks_with_another(config, monkeypatch):
+    monkeypatch.setattr(build, "free_host_bytes", lambda: 64 * MIB)
+    config = replace(config, dtype="bfloat16", cache_tokens=None)
+    shape = ModelConfig(2, 16, 16, 2, 2, 16, 32, 64)
+    plain, small = (
+        random_engine(replace(config, kv_cache_dtype=it), shape, ReferenceKernels())
+        for it in ("auto", "fp8")
+    )
+    assert small.capacity.num_blocks == 2 * plain.capacity.num_blocks
+    assert small.layout != plain.layout == "bfloat16 2x2x2x16x16 token-major"
 
 
 @pytest.mark.parametrize(("num_running", "context"), [(7, 70), (1, 40), (64, 1024)])

@@ -25,6 +25,7 @@ from tests.tiny import save_tiny_model
 from tests.worker.faulty_ranks import FailsToLoad, SlowFollower
 from tests.worker.real import BLOCK_SIZE, ROOT, request, run
 from warmfleet.kernels.reference import ReferenceKernels
+from warmfleet.worker import build
 from warmfleet.worker.build import assemble_engine, build_engine, random_engine
 from warmfleet.worker.config import EngineConfig, SchedulerConfig
 from warmfleet.worker.model.census import Form, take_census
