@@ -24,6 +24,7 @@ applications:
     args:
       model: Qwen/Qwen3-4B-Instruct-2507
       device: cuda
+      # tensor_parallel_size: 2  # Each worker then takes two GPUs of one node.
       workers: 2
       max_workers: 8
       routers: 2

@@ -25,8 +25,8 @@ def set_switches(*arguments, set_all=private_ray.set_switches):
 
 private_ray.set_switches = set_switches
 launch._resolve = lambda values, _: values  # It takes seconds, and the model is never loaded.
-values = {"model": sys.argv[1], "device": "cpu", "port": private_ray.free_port()}
-launch.serve(settings.parse_settings(values))
+values = {"model": sys.argv[1], "device": "cpu", "dtype": "float32"}
+launch.serve(settings.parse_settings(values, {"port": private_ray.free_port()}))
 """
 
 
