@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: serve install test lint bench simulation chaos soak clients cluster-test mixture-test states-test gpu-check redis
+.PHONY: serve install test lint bench quantization-loss simulation chaos soak clients cluster-test mixture-test states-test gpu-check redis
 
 serve: .venv/.serve
 	-@scripts/install-redis
@@ -14,7 +14,7 @@ serve: .venv/.serve
 
 install: .venv/.serve
 
-test: .venv/.test .venv/.samples redis
+test: .venv/.test .venv/.samples .venv/.oracles redis
 	$(if $(ARGS),$(BIN)/pytest $(ARGS),scripts/run-tests)
 
 lint: .venv/.test $(LINKS)
@@ -25,6 +25,9 @@ lint: .venv/.test $(LINKS)
 
 bench: .venv/.test redis
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+quantization-loss: .venv/.test
+	$(BIN)/python -m benchmarks.quantization_loss $(ARGS)
 
 simulation: .venv/.test
 	$(BIN)/python -m tests.simulation $(ARGS)
@@ -71,6 +74,10 @@ $(BIN)/pip:
 
 .venv/.samples: scripts/install-samples | $(BIN)/pip
 	scripts/install-samples
+	@touch $@
+
+.venv/.oracles: scripts/install-oracles | $(BIN)/pip
+	scripts/install-oracles
 	@touch $@
 
 .venv/.clients: tests/clients/install | $(BIN)/pip

@@ -8,6 +8,17 @@ from typing import Literal, NamedTuple
 
 Shape = tuple[int, ...]
 WHOLE = 0  # As a side of a block: all of the matrix's outputs, or inputs
+RESPELLINGS = (
+    (r"\.experts\.0\.(gate|up)_proj", ".experts.gate_up_proj"),  # Fused experts
+    (r"\.experts\.0\.down_proj", ".experts.down_proj"),
+    (r"\.mlp\.experts\.0\.gate_proj", ".block_sparse_moe.experts.0.w1"),  # Mixtral
+    (r"\.mlp\.experts\.0\.down_proj", ".block_sparse_moe.experts.0.w2"),
+    (r"\.mlp\.experts\.0\.up_proj", ".block_sparse_moe.experts.0.w3"),
+    (r"\.mlp\.experts\.gate_up_proj", ".block_sparse_moe.input_linear"),  # Granite
+    (r"\.mlp\.experts\.down_proj", ".block_sparse_moe.output_linear"),
+    (r"^(model\.|lm_head)", r"language_model.\1"),  # Wrapped, before and since transformers 5
+    (r"^model\.", "model.language_model."),
+)
 
 
 class Encoding(NamedTuple):
@@ -80,16 +91,8 @@ class Scheme:
 
 
 def _spellings(module: str) -> set[str]:
-    """A config has the publisher's names: those of a wrapped model, perhaps, or of Mixtral."""
-    mixtral = module.replace(".mlp.", ".block_sparse_moe.")
-    for ours, theirs in (("gate_proj", "w1"), ("down_proj", "w2"), ("up_proj", "w3")):
-        mixtral = mixtral.replace(f".experts.0.{ours}", f".experts.0.{theirs}")
-    return {
-        wrapped
-        for name in ({module, mixtral} if ".experts." in module else {module})
-        for wrapped in (
-            name,
-            f"language_model.{name}",
-            re.sub(r"^model\.", "model.language_model.", name),
-        )
-    }
+    """A config has its publisher's names, which may differ from ours in any of these ways."""
+    names = {module}
+    for pattern, theirs in RESPELLINGS:
+        names |= {re.sub(pattern, theirs, name) for name in names}
+    return names
