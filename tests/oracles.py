@@ -55,7 +55,7 @@ def write_fp8(folder, plain, static=False, **options):
 
 
 def write_compressed(
-    folder, plain, groups, ignore=(ROUTERS, "lm_head"), dtype="bfloat16", fuse=False
+    folder, plain, groups, ignore=(ROUTERS, "lm_head"), dtype="bfloat16", fuse=False, format=None
 ):
     """`groups` gives each target a preset's name, or the arguments of its weights."""
     from compressed_tensors import quantization
@@ -74,7 +74,7 @@ def write_compressed(
     modules = {name: it for name, it in modules.items() if hasattr(it, "quantization_scheme")}
     for module in modules.values():
         _observe(module)
-    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor = ModelCompressor.from_pretrained_model(model, format)
     compressor.compress_model(model)
     compressor.update_config(folder)
     edit_config(folder, dtype=dtype)
@@ -289,6 +289,7 @@ CHECKPOINTS = {
     ),
     "mxfp8": (LLAMA, partial(write_compressed, groups={"Linear": "MXFP8"})),
     "w8a8": (ODD, partial(write_compressed, groups={"Linear": "W8A8"})),
+    "w4a8": (LLAMA, partial(write_compressed, groups={"Linear": INT4}, format="int-quantized")),
     "w8a16-zeros": (
         ODD,
         partial(write_compressed, groups={"Linear": {"strategy": "channel", "symmetric": False}}),

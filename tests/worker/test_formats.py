@@ -191,6 +191,7 @@ BLOCKS = "model.layers.0.mlp.experts.down_proj"
         ("mxfp4", poke(f"{BLOCKS}_scales", 255), "down_proj_scales holds NaN"),
         ("awq", poke(f"{QUERIES}.scales", torch.nan), r"q_proj\.scales holds NaN"),
         ("gptq", poke(f"{QUERIES}.g_idx", 0), r"g_idx reorders the inputs \(desc_act\)"),
+        ("w4a8", poke(f"{QUERIES}.weight", 8), "do not fit in 4 bits"),
         ("auto-round", poke(f"{QUERIES}.qzeros", 0), "qzeros has zero points"),
         ("fp8-tensor", drop(f"{QUERIES}.weight_scale"), "F8_E4M3: quantised weights need scales"),
         ("nvfp4", drop(f"{QUERIES}.weight_global_scale"), "has no global scale"),
@@ -281,6 +282,7 @@ def test_a_folder_of_gguf_is_refused_by_name(tmp_path):
     [
         GPTQ | {"desc_act": True, "group_size": -1},
         GPTQ | {"desc_act": True, "static_groups": True},
+        GPTQ | {"desc_act": True, "meta": {"static_groups": True}},
         compressed(INT4 | {"actorder": "weight"}, sparsity_config={"format": "dense"}),
     ],
 )

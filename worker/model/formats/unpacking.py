@@ -121,7 +121,10 @@ class StoredMatrices(NamedTuple):
             rows = torch.arange(outputs, device=grid.device) // height
             return grid[rows] if height > 1 else grid[:outputs].contiguous()
 
-        codes = _codes(tensors["codes"], encoding, inputs)
+        stored = tensors["codes"]
+        if stored.dtype == torch.int8 and int(_unsigned(stored, encoding).max()) >> encoding.bits:
+            raise ValueError(f"{self.codes.name} has codes that do not fit in {encoding.bits} bits")
+        codes = _codes(stored, encoding, inputs)
         if encoding.code == "e4m3" and (codes & 127).max() == 127:  # Its only NaN
             raise self.codes.damaged()
         scales = _scales(tensors["scales"], encoding)
