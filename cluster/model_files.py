@@ -103,7 +103,7 @@ def choose_dtype(folder: Path, device: str) -> Dtype:
 
 def choose_quantization(folder: Path, wanted: str | None) -> str | None:
     """What to do to the weights as they load: nothing, if `wanted` names the format they are in."""
-    saved = _read_keys(folder).get("quantization_config", {}).get("quant_method")
+    saved = (_read_keys(folder).get("quantization_config") or {}).get("quant_method")
     saved = saved or ("modelopt" if (folder / _MODELOPT_CONFIG).exists() else None)
     if wanted is None or saved in SAVED_FORMATS.get(wanted, ()):
         return None

@@ -30,6 +30,7 @@ from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.plan import PaddedPlans, make_plan
 from warmfleet.kernels.gpu.tuning import Tile, Tuning
 from warmfleet.kernels.interface import Batch, Heads
+from warmfleet.kernels.quantized import FP8
 from warmfleet.kernels.reference import ReferenceKernels
 
 BLOCK_SIZE = 16
@@ -79,6 +80,12 @@ def decode(heads: Heads, narrow: Tile | None = None) -> list[Figure]:
     share = num_bytes / _time_decode(batch, heads, tuning) / copy_bytes_per_s()
     name = f"decode attention, {NUM_REQUESTS} x {CONTEXT:,}"
     return [Figure(name, 100 * share, "% of copy bandwidth", at_least=85)]
+
+
+def decode_fp8(heads: Heads) -> list[Figure]:
+    batch = make_batch([(CONTEXT - 1, CONTEXT)] * NUM_REQUESTS, BLOCK_SIZE)
+    plain, small = (_time_decode(batch, heads, _tuning(), dtype) for dtype in (HALF, FP8))
+    return [Figure(f"decode attention, {NUM_REQUESTS} x {CONTEXT:,}", plain / small, "x 16 bits")]
 
 
 def shared_prefix(heads: Heads) -> list[Figure]:
@@ -148,9 +155,9 @@ def _time_layer(work: Callable[[int], Tensor]) -> float:
     return seconds(lambda: list(map(work, range(NUM_LAYERS)))) / NUM_LAYERS
 
 
-def _time_decode(batch: Batch, heads: Heads, tuning: Tuning) -> float:
+def _time_decode(batch: Batch, heads: Heads, tuning: Tuning, dtype: torch.dtype = HALF) -> float:
     """Time a layer with the padded grids that serving uses, once its result has proved right."""
-    size, kv = len(batch.spans), _pool(batch, heads)
+    size, kv = len(batch.spans), _pool(batch, heads).to(dtype)
     queries = noise(size, heads.num_heads, heads.head_dim, dtype=HALF)
     plans = PaddedPlans(heads, BLOCK_SIZE, size, int(batch.spans.max()), tuning, DEVICE)
     plan = plans.variants(size)[plans.load(batch, size)]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.gpu_check import attention_speed, engine, kernels
+from benchmarks.gpu_check import attention_speed, engine, kernels, quantized
 from benchmarks.gpu_check.common import (
     DTYPES,
     GEMMA4_31B,
@@ -16,10 +16,12 @@ from benchmarks.gpu_check.common import (
     MIXTURE,
     MODELS,
     ON_GPU,
+    QWEN3_06B,
     QWEN35_27B,
     Figure,
     heads_of,
 )
+from benchmarks.gpu_check.quantized import LAYOUTS
 from warmfleet.kernels.gpu.tuning import Tile
 from warmfleet.kernels.interface import DeltaHeads, Heads, Routing
 
@@ -66,6 +68,40 @@ def correctness() -> Iterator[Check]:
     if ON_GPU:
         yield Check("attention, 14 heads of 64 over 2", partial(_attend, Heads(14, 2, 64), HALF))
         yield from _with_states()
+    yield from _quantized()
+    yield from _fitted()
+
+
+def _quantized() -> Iterator[Check]:
+    """In gpt-oss's width, which leaves a short last group and a short last turn of each loop."""
+    shape = (2880, 736, (1, 2, 16, 50, 300)) if ON_GPU else (40, 8, (1, 2))
+    for name, layout in LAYOUTS.items():
+        yield Check(f"products, {name}", partial(quantized.check_products, layout, *shape, HALF))
+    if not ON_GPU:
+        return
+    for name, dtype in ("AWQ", torch.float16), ("NVFP4", torch.float32):
+        check = partial(quantized.check_products, LAYOUTS[name], 1000, 330, (1, 37), dtype)
+        yield Check(f"products, {name}, {str(dtype).removeprefix('torch.')}", check)
+    for name in "MXFP4", "FP8 in blocks":
+        check = partial(quantized.check_experts, LAYOUTS[name], 2880, 736, (1, 9, 300), HALF)
+        yield Check(f"experts, {name}", check)
+    heads = heads_of(LLAMA_8B)
+    yield Check("FP8 KV, attention", partial(_attend, heads, HALF, fp8=True))
+    yield Check("FP8 KV, cache write", partial(kernels.check_fp8_store, heads, HALF))
+
+
+def _fitted() -> Iterator[Check]:
+    """The engine with the options that make a model fit. Ranks share a GPU if there is only one."""
+    if not ON_GPU:
+        return
+    check = partial(engine.check_engine, QWEN3_06B, HALF)
+    yield Check("engine's logprobs, int4", partial(check, quantization="int4"))
+    yield Check("engine's logprobs, FP8 KV", partial(check, kv_cache_dtype="fp8"))
+    is_shared = torch.cuda.device_count() < 2
+    ranks = {"tensor_parallel_size": 2, "one_device": is_shared}
+    name = "two ranks on one GPU" if is_shared else "two GPUs"
+    yield Check(f"{name}, Qwen3-0.6B in fp8", partial(check, quantization="fp8", **ranks))
+    yield Check(f"{name}, Qwen3.5", partial(engine.check_engine, QWEN35_27B, HALF, **ranks))
 
 
 def _with_states() -> Iterator[Check]:
@@ -100,6 +136,11 @@ def speed() -> Iterator[Check]:
             yield Check(model, partial(attention_speed.decode, heads_of(shape)))
         yield Check("Qwen3.5-27B", partial(attention_speed.prefill, heads_of(QWEN35_27B)))
     model, shape = next(iter(MODELS.items()))
+    yield Check(f"{model}, FP8 KV", partial(attention_speed.decode_fp8, heads_of(shape)))
+    for name, layout in list(LAYOUTS.items())[: None if ON_GPU else 1]:
+        yield Check(f"{model}, {name}", partial(quantized.speed, shape, layout))
+    for quantization in ("fp8", "int4") if ON_GPU else ():
+        yield Check(f"{model} in {quantization}", partial(engine.quantized_speed, shape, quantization))
     yield Check(model, partial(attention_speed.planning, heads_of(shape)))
     measures = (attention_speed.decode, attention_speed.prefill)
     for attempt, tiles in zip(measures, attention_speed.other_tiles(), strict=True):
@@ -108,8 +149,8 @@ def speed() -> Iterator[Check]:
             yield Check(name, partial(_try_tile, attempt, heads_of(shape), tile))
 
 
-def _attend(heads: Heads, dtype: torch.dtype) -> float:
-    return max(kernels.check_attend(scene, heads, dtype) for scene in kernels.SCENES.values())
+def _attend(heads: Heads, dtype: torch.dtype, fp8: bool = False) -> float:
+    return max(kernels.check_attend(scene, heads, dtype, fp8) for scene in kernels.SCENES.values())
 
 
 def _rotate(heads: Heads, dtype: torch.dtype) -> float:

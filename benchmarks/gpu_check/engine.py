@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from random import Random
 from time import perf_counter
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -29,7 +29,9 @@ from warmfleet.kernels.reference import ReferenceKernels
 from warmfleet.worker.build import random_engine
 from warmfleet.worker.config import Dtype, EngineConfig, SchedulerConfig
 from warmfleet.worker.engine import Engine
-from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.census import take_census
+from warmfleet.worker.model.config import ModelConfig, Quantization
+from warmfleet.worker.model.loader import Form
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.model.weights import random_weights
 from warmfleet.worker.protocol import Output, Progress, Request, Sampling, hash_blocks, root_hash
@@ -42,8 +44,8 @@ NUM_RUNNING, PROMPT, LONG_PROMPT, NUM_STEPS = (64, 512, 2048, 64) if ON_GPU else
 class Driver:
     """Feeds an engine made-up prompts, and keeps what it answers."""
 
-    def __init__(self, engine: Engine, vocab_size: int) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, config: EngineConfig, vocab_size: int) -> None:
+        self.engine, self.config = engine, config
         self.prompts: dict[int, list[int]] = {}
         self.outputs: defaultdict[int, list[Output]] = defaultdict(list)
         self.host_hits = 0
@@ -84,20 +86,21 @@ class Driver:
         self.drain()
 
 
-def check_engine(shape: ModelConfig, dtype: torch.dtype) -> float:
+def check_engine(shape: ModelConfig, dtype: torch.dtype, **options: Any) -> float:
     """Return the worst logprob's distance from a float32 pass of the reference kernels.
 
     The traffic has chunked prefill, a shared prefix, padded batches and a return from host memory.
+    `options` are those of `EngineConfig`.
     """
     shape = replace(shape, num_layers=min(shape.num_layers, 3), max_model_len=16 * BLOCK_SIZE)
     limits = SchedulerConfig(
         BLOCK_SIZE, max_batch_tokens=2 * BLOCK_SIZE, max_running=8, eviction="lru"
     )
     if shape.layer_types:
-        return _check_with_states(shape, dtype, limits)
-    driver = _start(shape, dtype, limits, 13 * BLOCK_SIZE, 32 * BLOCK_SIZE, eager_tuning())
+        return _check_with_states(shape, dtype, limits, **options)
+    driver = _start(shape, dtype, limits, 13 * BLOCK_SIZE, 32 * BLOCK_SIZE, eager_tuning(), **options)
     system, greedy = driver.text(2 * BLOCK_SIZE + 1), Sampling(max_tokens=1, logprobs=1)
-    with _no_waiting_for_the_gpu():
+    with _no_waiting_for_the_gpu(driver.config), closing(driver.engine):
         driver.submit(system, greedy)
         driver.drain()
         for max_tokens in (6, 5, 5, 4, 4):
@@ -108,19 +111,21 @@ def check_engine(shape: ModelConfig, dtype: torch.dtype) -> float:
         driver.submit(system + driver.text(2), greedy)
         driver.drain()
     assert driver.host_hits, "nothing came back from host memory"
-    return require_within(_logprob_error(driver, shape, dtype), LOGPROB_TOLERANCES[dtype])
+    # A key that differs from the reference's in its last bit may round to another FP8 number.
+    tolerance = LOGPROB_TOLERANCES[dtype] * (2 if driver.config.kv_cache_dtype == "fp8" else 1)
+    return require_within(_logprob_error(driver, shape, dtype), tolerance)
 
 
-def _check_with_states(shape: ModelConfig, dtype: torch.dtype, limits: SchedulerConfig) -> float:
+def _check_with_states(shape: ModelConfig, dtype: torch.dtype, limits: SchedulerConfig, **options: Any) -> float:
     """The same traffic, in a pool with room for about five states."""
     shape = replace(shape, window=shape.window and BLOCK_SIZE + 3)
     layout = Transformer(shape, random_weights(shape, dtype, DEVICE), ReferenceKernels()).layout(
         BLOCK_SIZE
     )
     num_tokens = (13 + 5 * layout.recurrent_blocks + 15 * layout.row_blocks) * BLOCK_SIZE
-    driver = _start(shape, dtype, limits, num_tokens, 8 * num_tokens, eager_tuning())
+    driver = _start(shape, dtype, limits, num_tokens, 8 * num_tokens, eager_tuning(), **options)
     system, greedy = driver.text(2 * BLOCK_SIZE + 1), Sampling(max_tokens=3, logprobs=1)
-    with _no_waiting_for_the_gpu():
+    with _no_waiting_for_the_gpu(driver.config), closing(driver.engine):
         for _ in range(3):
             driver.submit(system + driver.text(1), greedy)
         driver.drain()
@@ -166,6 +171,23 @@ def engine_speed(shape: ModelConfig, has_targets: bool) -> list[Figure]:
     return figures if has_targets else [Figure(*figure[:3]) for figure in figures]
 
 
+def quantized_speed(shape: ModelConfig, quantization: Quantization) -> list[Figure]:
+    limits = SchedulerConfig(BLOCK_SIZE, max_running=NUM_RUNNING)
+    max_tokens = 4 * NUM_STEPS + NUM_RUNNING // 2
+    cache_tokens = NUM_RUNNING * (PROMPT + max_tokens + BLOCK_SIZE)
+    driver = _start(shape, HALF, limits, cache_tokens, 0, None, quantization=quantization)
+    with driver.decoding(1, Sampling(max_tokens)):
+        alone = _decode_rate(driver)
+    prefill = _prefill_rate(driver)
+    with driver.decoding(NUM_RUNNING, Sampling(max_tokens, temperature=0.7, top_p=0.9)):
+        together = _decode_rate(driver)
+    return [
+        Figure("engine, one request", alone, "tokens/s"),
+        Figure("engine, prefill", prefill, "tokens/s"),
+        Figure(f"engine, {NUM_RUNNING} requests", together, "tokens/s"),
+    ]
+
+
 def _start(
     shape: ModelConfig,
     dtype: torch.dtype,
@@ -173,6 +195,7 @@ def _start(
     cache_tokens: int,
     host_cache_tokens: int,
     tuning: Tuning | None,
+    **options: Any,
 ) -> Driver:
     config = EngineConfig(
         Path(),
@@ -181,15 +204,16 @@ def _start(
         cache_tokens=cache_tokens,
         host_cache_tokens=host_cache_tokens,
         scheduler=limits,
+        **options,
     )
-    engine = random_engine(config, shape, TritonKernels(tuning), overlaps=True, graphs=True)
-    return Driver(engine, shape.vocab_size)
+    engine = random_engine(config, shape, TritonKernels(tuning), overlaps=True, graphs=not config.one_device)
+    return Driver(engine, config, shape.vocab_size)
 
 
 @contextmanager
-def _no_waiting_for_the_gpu() -> Iterator[None]:
+def _no_waiting_for_the_gpu(config: EngineConfig) -> Iterator[None]:
     """Make PyTorch raise at any call that waits for a stream. Waiting for an event is allowed."""
-    if ON_GPU:
+    if ON_GPU and not config.one_device:  # Ranks on one GPU add up on the host.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -201,7 +225,9 @@ def _no_waiting_for_the_gpu() -> Iterator[None]:
 def _logprob_error(driver: Driver, shape: ModelConfig, dtype: torch.dtype) -> float:
     """Hold each token's logprob against the reference's for that token, and for its best one."""
     weights, kernels = random_weights(shape, dtype, DEVICE), ReferenceKernels()
-    model = Transformer(shape, lambda name, size: weights(name, size).float(), kernels)
+    form = Form(driver.config.quantization, driver.config.kv_cache_dtype)
+    census = take_census(shape, lambda name, size: weights(name, size).float(), form)
+    model = Transformer(shape, census, kernels)
     errors = []
     for request_id, prompt in driver.prompts.items():
         outputs = driver.outputs[request_id]

@@ -4,6 +4,10 @@ Converting an integer to a float takes as long as eight other instructions. But 
 masked out of its word, with a float's sign moved to the top, already is a float32: a tiny one that
 is proportional to its value. One exact multiplication by a power of two, the *boost*, makes it
 its value over `GAIN`, and that factor joins the scale.
+
+Codes are kept in *runs* of four words, which one thread loads at once. A run is a few *slices* of
+eight inputs, and each word has two neighbours of every slice, one in each of its halves. That is
+how tensor cores deal a row out to four threads, so a decoded weight is already where it is needed.
 """
 
 import math
@@ -17,14 +21,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from warmfleet.kernels.quantized import BITS, FP8, Code, Quantized
+from warmfleet.kernels.quantized import BITS, FP8, Code, Quantized, pack, unpack
 
 GAIN = tl.constexpr(2.0**49)
-LOAD_BYTES = 16
+RUN_BYTES = 16
+MAX_SPLIT_PANELS = 1024
 
 
 class GpuQuantized(NamedTuple):
-    """The tensors of `Quantized`, for each expert or just once. Rows are padded to whole loads."""
+    """The tensors of `Quantized`, for each expert or just once. Rows are padded to whole runs."""
 
     words: Tensor  # [experts, outputs, words], int32
     scales: Tensor  # [experts, outputs, groups]; FP8 as its bytes
@@ -34,24 +39,35 @@ class GpuQuantized(NamedTuple):
     code: Code
     inputs: int
     group: int
+    arrivals: Tensor  # int32, 0 between products: how many parts of each panel are done
 
     @classmethod
     def stack(cls, weights: Iterable[Quantized], count: int, bias: Tensor | None) -> "GpuQuantized":
         for index, it in enumerate(weights):
-            words = F.pad(it.codes, (0, -it.codes.shape[1] % LOAD_BYTES)).view(torch.int32)
-            parts = words, as_bytes(it.scales), it.zeros, it.row_scales
+            parts = _deal(it), as_bytes(it.scales), it.zeros, it.row_scales
             if index == 0:
                 stacks = [None if p is None else p.new_empty(count, *p.shape) for p in parts]
             for stack, part in zip(stacks, parts, strict=True):
                 if stack is not None and part is not None:
                     stack[index] = part
         group = it.group if it.group < it.inputs else triton.next_power_of_2(max(it.inputs, 32))
-        return cls(*stacks, bias, it.code, it.inputs, group)  # type: ignore[arg-type, call-arg]
+        arrivals = it.codes.new_zeros(MAX_SPLIT_PANELS, dtype=torch.int32)
+        return cls(*stacks, bias, it.code, it.inputs, group, arrivals)  # type: ignore[arg-type, call-arg]
 
     @property
     def run(self) -> int:
-        """The inputs that one thread loads at once. They share a scale."""
-        return math.gcd(self.group, 8 * LOAD_BYTES // BITS[self.code])
+        return 8 * RUN_BYTES // BITS[self.code]
+
+    @property
+    def span(self) -> int:
+        """How many inputs of a run are sure to share a scale."""
+        return math.gcd(self.group, self.run)
+
+
+def _deal(weight: Quantized) -> Tensor:
+    codes = unpack(F.pad(weight.codes, (0, -weight.codes.shape[1] % RUN_BYTES)), weight.bits)
+    by_slice = codes.view(len(codes), -1, 16 // weight.bits, 4, 2)
+    return pack(by_slice.permute(0, 1, 3, 4, 2).flatten(1), weight.bits).view(torch.int32)
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -60,80 +76,130 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 @triton.jit
-def load_runs(
+def load_words(
     words: tl.tensor,
+    line: tl.tensor,  # [lines], int64: rows of the stack
+    start: tl.tensor,
+    DEPTH: tl.constexpr,
+    INPUTS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> tl.tensor:  # [lines, runs, 4]: those of DEPTH inputs from `start`
+    PITCH: tl.constexpr = (INPUTS + RUN - 1) // RUN * 4
+    word = (start // RUN * 4 + tl.arange(0, DEPTH // RUN * 4))[None, :]
+    inside = (word < PITCH) | (INPUTS % DEPTH == 0)
+    packed = tl.load(words + (line * PITCH)[:, None] + word, mask=inside, other=0)
+    return tl.reshape(packed, [line.shape[0], DEPTH // RUN, 4])
+
+
+@triton.jit
+def load_scales(
     scales: tl.tensor,
     zeros: tl.tensor,  # Or None
-    line: tl.tensor,  # [lines], int64: rows of the stack
-    run: tl.tensor,  # [runs]
+    line: tl.tensor,
+    span: tl.tensor,  # [spans]
     CODE: tl.constexpr,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
-    RUN: tl.constexpr,
-    IS_WHOLE: tl.constexpr,  # Whether no run lies past the row's end
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return the words, [lines, runs, words], and each run's scale and zero in float32."""
-    PER_WORD: tl.constexpr = 4 if CODE == "uint8" or CODE == "e4m3" else 8
-    PITCH: tl.constexpr = (INPUTS + 4 * PER_WORD - 1) // (4 * PER_WORD) * 4
-    inside = ((run * RUN < INPUTS) | IS_WHOLE)[None, :]
-    word = run[:, None] * (RUN // PER_WORD) + tl.arange(0, RUN // PER_WORD)[None, :]
-    place = words + (line * PITCH)[:, None, None] + word[None, :, :]
-    packed = tl.load(place, mask=inside[:, :, None], other=0)
-    group = (line * ((INPUTS + GROUP - 1) // GROUP))[:, None] + (run // (GROUP // RUN))[None, :]
+    SPAN: tl.constexpr,
+    IS_WHOLE: tl.constexpr,  # Whether no span lies past the row's end
+) -> tuple[tl.tensor, tl.tensor]:  # [lines, spans], float32: the scales, and the zeros
+    inside = ((span * SPAN < INPUTS) | IS_WHOLE)[None, :]
+    first = line * ((INPUTS + GROUP - 1) // GROUP)
+    group = first[:, None] + (span // (GROUP // SPAN))[None, :]
     scale = tl.load(scales + group, mask=inside, other=0)
     if scale.dtype == tl.uint8:
         scale = from_fp8(scale)
     if zeros is not None:
         zero = tl.load(zeros + group, mask=inside, other=0).to(tl.float32)
     else:
-        zero = tl.full([1, 1], 8 if CODE == "uint4" else 128 if CODE == "uint8" else 0, tl.float32)
-    return packed, scale.to(tl.float32), zero
+        zero = tl.full([1, 1], 8 if CODE == "uint4" else 128, tl.float32)
+    return scale.to(tl.float32), zero
 
 
 @triton.jit
-def spread(packed: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """From [lines, runs, words] to the tiny floats, [lines, runs, inputs]."""
-    even, odd = _pair(packed, 0, CODE), _pair(packed, 1, CODE)
-    fields = tl.join(even, odd)
-    PER_WORD: tl.constexpr = 4 if CODE == "uint8" or CODE == "e4m3" else 8
-    return tl.reshape(fields, [packed.shape[0], packed.shape[1], packed.shape[2] * PER_WORD])
-
-
-@triton.jit
-def _pair(packed: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
-    """Every second code of each word. A join's own axis is the last, so it counts fastest."""
-    low, high = _field(packed, AT, CODE), _field(packed, AT + 2, CODE)
-    if CODE == "uint4" or CODE == "e2m1":
-        low = tl.join(low, _field(packed, AT + 4, CODE))
-        high = tl.join(high, _field(packed, AT + 6, CODE))
-    return tl.join(low, high)
-
-
-@triton.jit
-def _field(packed: tl.tensor, AT: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
-    """An integer stays where it is in its half of the word, and `boosts` makes up for that."""
+def field(packed: tl.tensor, SLICE: tl.constexpr, HALF: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
+    """One code of each word, as a tiny float. An integer stays where it is in its half."""
+    half = packed.to(tl.uint32) >> (16 * HALF)
     if CODE == "uint4":
-        bits = (packed >> (AT // 4 * 16)) & (15 << (AT % 4 * 4))
+        bits = half & (15 << (4 * SLICE))
     elif CODE == "uint8":
-        bits = (packed >> (AT // 2 * 16)) & (255 << (AT % 2 * 8))
+        bits = half & (255 << (8 * SLICE))
     elif CODE == "e2m1":
-        bits = (packed << (28 - 4 * AT) >> 6) & -0x7E400000  # 0x81C00000
+        bits = (packed << (28 - 16 * HALF - 4 * SLICE) >> 6) & -0x7E400000  # 0x81C00000
     else:
-        bits = (packed << (24 - 8 * AT) >> 4) & -0x78100000  # 0x87F00000
+        bits = (packed << (24 - 16 * HALF - 8 * SLICE) >> 4) & -0x78100000  # 0x87F00000
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def boosts(CODE: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
-    """The power of two for each input of a run."""
-    at = tl.arange(0, RUN)
-    if CODE == "uint4":
-        exponent = 149 - at % 4 * 4
-    elif CODE == "uint8":
-        exponent = 149 - at % 2 * 8
+def boosted(x: tl.tensor, SLICE: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
+    """Boost a slice's tiny floats, or else the inputs that they multiply."""
+    if CODE == "uint4" or CODE == "uint8":
+        x *= 2.0 ** (100 - (4 if CODE == "uint4" else 8) * SLICE)
     else:
-        exponent = tl.full([RUN], 126 if CODE == "e2m1" else 120, tl.int32)
-    return ((exponent - 49 + 127) << 23).to(tl.float32, bitcast=True)
+        x *= 2.0 ** (77 if CODE == "e2m1" else 71)
+    return x
+
+
+@triton.jit
+def decode(
+    packed: tl.tensor,  # [lines, runs, 4]
+    scale: tl.tensor,  # [lines, spans], as is `zero`
+    zero: tl.tensor,
+    CODE: tl.constexpr,
+    TYPE: tl.constexpr,
+    PAIRED: tl.constexpr,
+) -> tl.tensor:  # [lines, inputs]
+    """Where the codes fit a 16-bit type, each instruction takes both halves of a word."""
+    EXACT: tl.constexpr = tl.float32 if not PAIRED or (CODE == "uint8" and TYPE == tl.bfloat16) else TYPE
+    if CODE == "uint4" or CODE == "e2m1":
+        even = tl.join(_slice(packed, 0, CODE, EXACT), _slice(packed, 2, CODE, EXACT))
+        odd = tl.join(_slice(packed, 1, CODE, EXACT), _slice(packed, 3, CODE, EXACT))
+        values = tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3))
+    else:
+        values = tl.join(_slice(packed, 0, CODE, EXACT), _slice(packed, 1, CODE, EXACT))
+        values = tl.permute(values, (0, 1, 4, 2, 3))
+    values = tl.reshape(values, [scale.shape[0], scale.shape[1], values.numel // scale.numel])
+    scale, zero = scale[:, :, None], zero[:, :, None]
+    if EXACT == tl.float32:
+        values *= scale * GAIN
+        if CODE == "uint4" or CODE == "uint8":
+            values -= zero * scale
+    else:
+        if CODE == "uint4" or CODE == "uint8":
+            values -= (zero + 2**EXACT.fp_mantissa_width).to(EXACT)
+        elif CODE == "e4m3" and EXACT == tl.float16:  # Its scales alone would often be subnormal.
+            scale *= 256
+        else:
+            values *= tl.full([], 2.0 ** (EXACT.exponent_bias - (1 if CODE == "e2m1" else 7)), EXACT)
+        values *= scale.to(EXACT)
+    return tl.reshape(values.to(TYPE), [scale.shape[0], values.numel // scale.shape[0]])
+
+
+@triton.jit
+def _slice(packed: tl.tensor, SLICE: tl.constexpr, CODE: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    """Both halves of each word. In 16 bits, an integer lies on top of 2 ** mantissa bits."""
+    if TYPE == tl.float32:
+        halves = tl.join(field(packed, SLICE, 0, CODE), field(packed, SLICE, 1, CODE))
+        values = boosted(halves, SLICE, CODE)
+    else:
+        BITS: tl.constexpr = 4 if CODE == "uint4" or CODE == "e2m1" else 8
+        MANTISSA: tl.constexpr = TYPE.fp_mantissa_width
+        BOTH: tl.constexpr = 0x10001
+        words = packed.to(tl.uint32)
+        if CODE == "uint4" or CODE == "uint8":
+            bits = (words >> (BITS * SLICE)) & ((2**BITS - 1) * BOTH)
+            bits |= ((TYPE.exponent_bias + MANTISSA) << MANTISSA) * BOTH
+        else:
+            LOW: tl.constexpr = MANTISSA - (1 if CODE == "e2m1" else 3)
+            if LOW >= BITS * SLICE:
+                bits = words << (LOW - BITS * SLICE)
+            else:
+                bits = words >> (BITS * SLICE - LOW)
+            bits &= ((2 ** (BITS - 1) - 1) << LOW) * BOTH
+            bits |= (words << (16 - BITS - BITS * SLICE)) & (0x8000 * BOTH)
+        values = tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16)).to(TYPE, bitcast=True)
+    return values
 
 
 @triton.jit

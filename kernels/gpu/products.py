@@ -8,12 +8,13 @@ any choice could make, and a program finds its own tile from the counts on the d
 the grid depends only on the number of tokens, and a CUDA graph can hold it.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from warmfleet.kernels.eager import dense
-from warmfleet.kernels.gpu.codes import GAIN, GpuQuantized, boosts, load_runs, spread
+from warmfleet.kernels.gpu.codes import GAIN, GpuQuantized, boosted, field, load_scales, load_words, decode
 from warmfleet.kernels.gpu.pointwise import activated
 from warmfleet.kernels.gpu.routing import GpuRoutes
 from warmfleet.kernels.gpu.tuning import ProductTile, product_tile
@@ -30,10 +31,10 @@ def multiply(
     tile: ProductTile | None = None,
 ) -> Tensor:  # [tokens, outputs], or [tokens, top_k, outputs] whose padding is not written
     if isinstance(matrix, GpuQuantized):
-        tensors, form = matrix[:5], (matrix.code, matrix.inputs, matrix.group, matrix.run)
+        tensors, form = matrix[:5], (matrix.code, matrix.inputs, matrix.group, matrix.run, matrix.span)
     else:
-        tensors, form = (dense(matrix), None, None, None, matrix.bias), ("", x.shape[-1], 0, 0)
-    weights, (code, inputs, _, run) = tensors[0], form
+        tensors, form = (dense(matrix), None, None, None, matrix.bias), ("", x.shape[-1], 0, 0, 0)
+    weights, (code, inputs, _, run, _) = tensors[0], form
     assert isinstance(weights, Tensor) and weights.is_contiguous()
     assert x.is_contiguous() and x.shape[-1] == inputs
     num_experts, width = len(weights), weights.shape[1] // (2 if gate else 1)
@@ -49,15 +50,23 @@ def multiply(
     num_panels = -(-width // tile.columns)
     if tile.rows == 1:
         ids = routes and routes.ids
-        _multiply_row[num_panels, num_pairs](*shared, ids, *constants, **options)
+        _multiply_row[num_panels, num_pairs](*shared, ids, *constants, tile.num_stages, **options)
         return output
     max_tiles = min(num_pairs, (num_pairs - 1) // tile.rows + num_experts)
-    _multiply_tile[(max_tiles * num_panels,)](
-        *(*shared, routes and routes.counts, routes and routes.pairs, num_tokens, *constants),
+    partials = arrivals = None
+    if tile.parts > 1:
+        assert isinstance(matrix, GpuQuantized) and max_tiles * num_panels <= len(matrix.arrivals)
+        size = max_tiles * num_panels * tile.parts * tile.rows * tile.columns * (2 if gate else 1)
+        partials, arrivals = x.new_empty(size, dtype=torch.float32), matrix.arrivals
+    _multiply_tile[max_tiles * num_panels, tile.parts](
+        *(*shared, routes and routes.counts, routes and routes.pairs, partials, arrivals),
+        *(num_tokens, *constants),
+        PARTS=tile.parts,
         ROWS=tile.rows,
         EXPERTS=num_experts,
         EXPERT_LANES=triton.next_power_of_2(num_experts),
         SWAP=tile.swap,
+        PAIRED=tile.paired,
         **options,
     )
     return output
@@ -78,11 +87,13 @@ def _multiply_row(
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
+    SPAN: tl.constexpr,
     WIDTH: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,  # How many pairs read one row of x
     GATE: tl.constexpr,  # An `Activation`, or None
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """One program computes COLUMNS outputs of one pair. A thread takes one run of every line."""
     pair = tl.program_id(1).to(tl.int64)
@@ -96,20 +107,26 @@ def _multiply_row(
             return
         line += expert * (HALVES * WIDTH)
     x += pair // PAIRS_PER_ROW * INPUTS
+    IS_WHOLE: tl.constexpr = INPUTS % DEPTH == 0
     parts = tl.zeros([COLUMNS * HALVES, DEPTH // RUN], tl.float32)
-    for start in range(0, INPUTS, DEPTH):
+    for start in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
         run = start // RUN + tl.arange(0, DEPTH // RUN)
-        packed, scale_of, zero = load_runs(
-            words, scales, zeros, line, run, CODE, INPUTS, GROUP, RUN, INPUTS % DEPTH == 0
-        )
-        at = (run[:, None] * RUN + tl.arange(0, RUN)[None, :])[None, :, :]
-        factors = tl.load(x + at, mask=(at < INPUTS) | (INPUTS % DEPTH == 0), other=0.0)
-        factors = factors.to(tl.float32)
-        boosted = factors * boosts(CODE, RUN)[None, None, :]
-        products = tl.sum(spread(packed, CODE) * boosted, 2) * GAIN
-        if CODE == "uint4" or CODE == "uint8":
-            products -= zero * tl.sum(factors, 2)
-        parts += products * scale_of
+        packed = load_words(words, line, start, DEPTH, INPUTS, RUN)
+        for within in tl.static_range(RUN // SPAN):
+            span = run * (RUN // SPAN) + within
+            factor, zero = load_scales(scales, zeros, line, span, CODE, INPUTS, GROUP, SPAN, IS_WHOLE)
+            products, total = tl.zeros(packed.shape, tl.float32), tl.zeros([1, DEPTH // RUN, 4], tl.float32)
+            for SLICE in tl.static_range(within * SPAN // 8, (within + 1) * SPAN // 8):
+                at = (run * RUN + SLICE * 8)[None, :, None] + tl.arange(0, 8)[None, None, :]
+                inputs = tl.load(x + at, mask=(at < INPUTS) | IS_WHOLE, other=0.0).to(tl.float32)
+                even, odd = tl.split(tl.reshape(inputs, [1, DEPTH // RUN, 4, 2]))
+                products += field(packed, SLICE, 0, CODE) * boosted(even, SLICE, CODE)
+                products += field(packed, SLICE, 1, CODE) * boosted(odd, SLICE, CODE)
+                total += even + odd
+            product = tl.sum(products, 2) * GAIN
+            if CODE == "uint4" or CODE == "uint8":
+                product -= zero * tl.sum(total, 2)
+            parts += product * factor
     sums = _finish(tl.sum(parts, 1)[None, :], line, row_scales, biases)
     if GATE is not None:
         opening, up = tl.split(tl.reshape(sums, [1, COLUMNS, 2]))
@@ -130,11 +147,14 @@ def _multiply_tile(
     scale: tl.tensor,
     counts: tl.tensor,  # These two are None for a dense matrix.
     pairs: tl.tensor,
+    partials: tl.tensor,  # These two are None unless several programs divide the inputs.
+    arrivals: tl.tensor,
     num_tokens: tl.int32,
     CODE: tl.constexpr,  # Empty if the weights are not quantised
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
+    SPAN: tl.constexpr,
     WIDTH: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
     GATE: tl.constexpr,
@@ -143,7 +163,9 @@ def _multiply_tile(
     ROWS: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_LANES: tl.constexpr,
+    PARTS: tl.constexpr,
     SWAP: tl.constexpr,
+    PAIRED: tl.constexpr,
 ) -> None:
     """One program computes COLUMNS outputs for up to ROWS pairs of one expert."""
     HALVES: tl.constexpr = 1 if GATE is None else 2
@@ -174,28 +196,37 @@ def _multiply_tile(
         sums = tl.zeros([COLUMNS * HALVES, ROWS], tl.float32)
     else:
         sums = tl.zeros([ROWS, COLUMNS * HALVES], tl.float32)
-    for start in range(0, INPUTS, DEPTH):
+    for start in range(tl.program_id(1) * DEPTH, INPUTS, PARTS * DEPTH):
         inside = ((start + depth < INPUTS) | (INPUTS % DEPTH == 0))[None, :]
         factors = tl.load(left + start, mask=inside, other=0.0)
         if CODE == "":
             place = weights + (line * INPUTS)[:, None] + (start + depth)[None, :]
             values = tl.load(place, mask=inside, other=0.0)
         else:
-            run = start // RUN + tl.arange(0, DEPTH // RUN)
-            packed, scale_of, zero = load_runs(
-                weights, scales, zeros, line, run, CODE, INPUTS, GROUP, RUN, INPUTS % DEPTH == 0
+            span = start // SPAN + tl.arange(0, DEPTH // SPAN)
+            packed = load_words(weights, line, start, DEPTH, INPUTS, RUN)
+            factor, zero = load_scales(
+                scales, zeros, line, span, CODE, INPUTS, GROUP, SPAN, INPUTS % DEPTH == 0
             )
-            values = spread(packed, CODE) * boosts(CODE, RUN)[None, None, :]
-            values *= (scale_of * GAIN)[:, :, None]
-            if CODE == "uint4" or CODE == "uint8":
-                values -= (zero * scale_of)[:, :, None]
-            values = tl.reshape(values.to(factors.dtype), [COLUMNS * HALVES, DEPTH])
+            values = decode(packed, factor, zero, CODE, factors.dtype, PAIRED)
         if SWAP:
             sums = tl.dot(values, tl.trans(factors), sums, input_precision="ieee")
         else:
             sums = tl.dot(factors, tl.trans(values), sums, input_precision="ieee")
     if SWAP:
         sums = tl.trans(sums)
+    if PARTS > 1:  # The last part to arrive adds them all up, in a fixed order.
+        partials += tl.program_id(0) * (PARTS * sums.numel)
+        partials += tl.arange(0, ROWS)[:, None] * (COLUMNS * HALVES) + each[None, :]
+        tl.store(partials + tl.program_id(1) * sums.numel, sums, mask=(row < count)[:, None])
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + tl.program_id(0), 1) < PARTS - 1:
+            return
+        tl.store(arrivals + tl.program_id(0), 0)
+        sums = tl.zeros_like(sums)
+        for part in tl.static_range(PARTS):
+            place = partials + part * sums.numel
+            sums += tl.load(place, mask=(row < count)[:, None], other=0.0, cache_modifier=".cg")
     sums = _finish(sums, line, row_scales, biases)
     if GATE is not None:
         opening, up = tl.split(tl.reshape(sums, [ROWS, COLUMNS, 2]))

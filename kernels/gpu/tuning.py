@@ -63,6 +63,8 @@ class ProductTile(NamedTuple):
     num_warps: int
     num_stages: int
     swap: bool = False
+    paired: bool = True
+    parts: int = 1
 
 
 # The first is for steps in which an average expert's tokens fit it, where memory is the limit.
@@ -79,6 +81,8 @@ def product_tile(
         return ProductTile(1, 4 if gated else 8, 128 * run, 4, 1)
     if itemsize == 4:
         return FLOAT32_TOKENS
+    if run and num_experts == 1 and num_pairs <= 16 and width < 16384:
+        return ProductTile(16, 32 if gated else 64, 128, 4, 3, True, True, 4)
     return FEW_TOKENS if num_pairs <= FEW_TOKENS.rows * num_experts else MANY_TOKENS
 
 

@@ -1,8 +1,8 @@
 """Compiles what the launchers would launch, for a GPU that need not be there.
 
-`python -m tests.gpu.compiler 90` prints each kernel's resources as JSON, and with the further word
-`published` does so for the shapes of published models. It is a program of its own because a process
-that has imported Triton's interpreter cannot compile.
+`python -m tests.gpu.compiler 90` prints each kernel's resources as JSON, and with a further word
+does so for the shapes of `published` models, or for `quantized` weights and an FP8 pool. It is a
+program of its own because a process that has imported Triton's interpreter cannot compile.
 
 The models' tensors are on PyTorch's meta device, where reading a value on the host is an error. So
 a pass that gets through here would never wait for a GPU.
@@ -23,11 +23,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu_check.common import DEVICE, GEMMA4_31B, LLAMA_8B, QWEN35_27B, Share, make_batch
+from benchmarks.gpu_check.quantized import LAYOUTS
 from benchmarks.gpu_check.states import Tables
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.plan import PaddedPlans
 from warmfleet.kernels.gpu.sampling import pick
 from warmfleet.kernels.gpu.tuning import tuning_for
+from warmfleet.kernels.interface import SILU, Attention, Heads, Projection, Routing
+from warmfleet.kernels.quantized import FP8
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.loader import Loader
 from warmfleet.worker.model.transformer import Transformer
@@ -93,6 +96,25 @@ def launch_steps(kernels, config, dtype, compiled):
     return len(compiled) - num_warm
 
 
+def launch_quantized(kernels):
+    """Every layout through both kernels, and the widest codes through every tile."""
+    half, heads = torch.bfloat16, Heads(8, 2, 128)
+    for name, layout in LAYOUTS.items():
+        matrix = kernels.matrix(Projection(layout.draw(256, 2880), None), "plain")
+        for size in (1, 16, 64, 2048) if name == "FP8 in blocks" else (1, 16):
+            x = empty(size, 2880, dtype=half)
+            kernels.project_add(empty(size, 256, dtype=half), x, matrix, 1.0)
+    experts = kernels.experts([LAYOUTS["MXFP4"].draw(256, 2880)] * 4, 4, "gated")
+    for batch in FIRST_BATCHES:
+        plan = kernels.plan(batch, heads, 16)
+        size, kv = plan.tables.tokens.numel() // 2, empty(1, 1, 2, 2, 16, 128, dtype=FP8)
+        routes = kernels.route(empty(size, 4, dtype=torch.float32), Routing(4, 2), plan)
+        kernels.experts_gate(empty(size, 2880, dtype=half), routes, experts, SILU)
+        attention = Attention(0, heads, 1.0, empty(1, 2, 64, dtype=torch.float32))
+        queries = kernels.rotate_and_store(empty(size, 12 * 128, dtype=half), attention, kv, plan)
+        kernels.attend(queries, kv, 0, plan)
+
+
 def dump(kernel, option):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
@@ -109,6 +131,7 @@ def describe(kernel):
         "name": kernel.name,
         "type": next(iter(kernel.src.signature.values())),
         "head_dim": constants.get("HEAD_DIM"),
+        "code": constants.get("CODE"),
         "precision": constants.get("PRECISION"),
         "warps": kernel.metadata.num_warps,
         "shared_bytes": kernel.metadata.shared,
@@ -119,8 +142,7 @@ def describe(kernel):
     }
 
 
-def main(arch, published):
-    compiled, kernels = pretend_gpu(arch), TritonKernels(tuning_for(divmod(arch, 10), 132))
+def launch_models(kernels, published, compiled):
     logits, settings = empty(1, 151936, dtype=torch.float32), empty(1, 4, dtype=torch.float32)
     pick(logits, settings, empty(1, 2, dtype=torch.int32))
     cases = [*product(EVERY_TYPE, (torch.bfloat16, torch.float16, torch.float32))]
@@ -129,9 +151,17 @@ def main(arch, published):
         from tests.published import PUBLISHED, published_config
 
         cases = [(published_config(name), torch.bfloat16) for name in PUBLISHED]
-    num_late = sum(launch_steps(kernels, *case, compiled) for case in cases)
+    return sum(launch_steps(kernels, *case, compiled) for case in cases)
+
+
+def main(arch, which=None):
+    compiled, kernels = pretend_gpu(arch), TritonKernels(tuning_for(divmod(arch, 10), 132))
+    if which == "quantized":
+        num_late = launch_quantized(kernels)
+    else:
+        num_late = launch_models(kernels, which == "published", compiled)
     json.dump({"kernels": list(map(describe, compiled.values())), "late": num_late}, sys.stdout)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), "published" in sys.argv)
+    main(int(sys.argv[1]), *sys.argv[2:])

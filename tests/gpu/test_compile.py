@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.harness import ROOT
 # The most shared memory that one program may have. sm_80's kernels are held to the limit of the
 # smaller cards that take the same tiles, sm_86 and sm_89.
 SHARED_KIB = {80: 99, 90: 227, 100: 227}
+QUANTIZED_KIB = {80: 99, 89: 99, 90: 227, 120: 99}
 KERNELS = {
     *("_attend", "_merge", "_rotate_and_store", "_norm", "_gate", "pick_kernel"),
     *("_route", "_list_pairs", "_multiply_tile", "_combine"),
@@ -27,7 +29,7 @@ def builds():
         environment = os.environ | {"TRITON_INTERPRET": "0"}
         return json.loads(subprocess.check_output(command, cwd=ROOT, env=environment))
 
-    targets = [*SHARED_KIB, "90 published"]
+    targets = [*SHARED_KIB, "90 published", *(f"{arch} quantized" for arch in QUANTIZED_KIB)]
     with ThreadPoolExecutor() as pool:
         return dict(zip(targets, pool.map(build, targets), strict=True))
 
@@ -37,6 +39,15 @@ def test_every_kernel_compiles_within_shared_memory(builds, arch):
     kernels = builds[arch]["kernels"]
     assert {kernel["name"] for kernel in kernels} == KERNELS
     assert [k for k in kernels if k["shared_bytes"] > SHARED_KIB[arch] * 1024] == []
+
+
+@pytest.mark.parametrize("arch", QUANTIZED_KIB)
+def test_quantised_products_and_fp8_attention_compile_within_shared_memory(builds, arch):
+    kernels = builds[f"{arch} quantized"]["kernels"]
+    products = product(["_multiply_row", "_multiply_tile"], ["uint4", "uint8", "e2m1", "e4m3"])
+    expected = {*products, ("_attend", None), ("_rotate_and_store", None)}
+    assert {(kernel["name"], kernel["code"]) for kernel in kernels} >= expected
+    assert [k for k in kernels if k["shared_bytes"] > QUANTIZED_KIB[arch] * 1024] == []
 
 
 def test_published_models_compile_for_hopper_once_and_with_no_spill(builds):

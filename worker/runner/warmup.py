@@ -1,6 +1,7 @@
 """Made-up steps that reach every kernel, to compile them and to measure a step's peak memory."""
 
 from collections.abc import Iterator, Sequence
+from itertools import count, takewhile
 
 from warmfleet.worker.protocol import Sampling
 from warmfleet.worker.step import Draw, Runner, Save, Scoring, Span, StateShape, Step
@@ -62,6 +63,9 @@ def _steps(
     prefill = min(num_tokens, context)
     yield Step([], spans([prefill], prefill), [])
     yield Step([], spans([1], context), [])
+    # Products choose their tiles by the number of tokens, or of rows that are sampled.
+    for size in takewhile(lambda size: size < prefill, (4**power for power in count(1))):
+        yield Step([], spans([1] * size if size <= num_running else [size], context), [])
     yield Step([], spans([1] * num_running, context), [])
     yield Step([], spans([num_tokens // num_running] * num_running, context), [])
     yield Step([], spans([num_tokens - num_running + 1] + [1] * (num_running - 1), context), [])
