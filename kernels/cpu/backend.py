@@ -25,10 +25,12 @@ from warmfleet.kernels.cpu.packing import (
     padded,
 )
 from warmfleet.kernels.cpu.plan import CpuPlan, Ints, StatePlan, make_plan
-from warmfleet.kernels.cpu.program import Program, product
+from warmfleet.kernels.cpu.products import product_stages
+from warmfleet.kernels.cpu.program import Program
 from warmfleet.kernels.cpu.simd.native import BFLOAT16, FLOAT16, FLOAT32, HAS_BFLOAT16_DOT, INT32
+from warmfleet.kernels.cpu.simd.rounding import ROUNDED
 from warmfleet.kernels.cpu.simd.vectors import LANES
-from warmfleet.kernels.cpu.stage import STAGE, Pass, Precision
+from warmfleet.kernels.cpu.stage import STAGE, Pass, Precision, Stage
 from warmfleet.kernels.cpu.team import Team
 from warmfleet.kernels.interface import Attention, Batch, Definition, Heads, MatrixRole, Projection
 from warmfleet.kernels.layout import lines_per_block, planes_per_block
@@ -90,7 +92,7 @@ class CpuModel:
         self._kv_dtype = FP8 if definition.fp8_kv else definition.dtype
         packed = INT32 if self._dtype == torch.bfloat16 else ELEMENTS[self._dtype]
         self._precision = Precision(ELEMENTS[self._dtype], ELEMENTS[operand], packed)
-        self._program = program = Program(operand, definition.fp8_kv)
+        self._program = program = Program(self._dtype, operand, definition.fp8_kv)
         self._result = definition.forward(program)
         assert self._result.picked
         # The last layer of each kind, which reaches furthest into a block or a state
@@ -105,9 +107,7 @@ class CpuModel:
         self._num_positions = min(
             (len(each.rotary) for each in program.attentions), default=math.inf
         )
-        self._unembed = product(definition.unembedding, operand)._replace(
-            scale=definition.logit_scale
-        )
+        self._unembed = product_stages(definition.unembedding, self._dtype, operand)
         self._partials = allocate((1,), torch.float32)
         self._max_rows = 0
 
@@ -145,16 +145,18 @@ class CpuModel:
     def logits(self, hidden: Tensor) -> Tensor:
         (num_rows, width), matrix = hidden.shape, self._definition.unembedding
         assert width == matrix.inputs
-        source = _fit(hidden, matrix.width, self._operand)
+        source, stages = _fit(hidden, padded(width), self._operand), []
+        product, rounding, rounded_width = self._unembed
+        rounded = source
+        if rounding is not None:
+            rounded = torch.empty(num_rows, rounded_width, dtype=ROUNDED)
+            stages.append(_between(rounding, source, rounded))
         logits = torch.empty(num_rows, padded(matrix.outputs), dtype=torch.float32)
-        stage = self._unembed._replace(
-            source=source.data_ptr(),
-            source_pitch=matrix.width,
-            target=logits.data_ptr(),
-            target_pitch=padded(matrix.outputs),
+        stages.append(
+            _between(product._replace(scale=self._definition.logit_scale), rounded, logits)
         )
         step = Pass(self._team.num_threads, num_rows)
-        self._team.run(np.array([stage], STAGE), step, self._precision)
+        self._team.run(np.array(stages, STAGE), step, self._precision)
         return _fit(logits, matrix.outputs, torch.float32)
 
     def _make_room_for_partials(self, plan: CpuPlan) -> None:
@@ -214,6 +216,15 @@ def _for_attention(step: Pass, heads: Heads, plan: CpuPlan) -> Pass:
         max_blocks=len(plan.block_ids) // len(plan.origins),
         num_pieces=len(plan.pieces) // 5,
         num_entries=len(plan.entry_rows),
+    )
+
+
+def _between(stage: Stage, source: Tensor, target: Tensor) -> Stage:
+    return stage._replace(
+        source=source.data_ptr(),
+        source_pitch=source.shape[1],
+        target=target.data_ptr(),
+        target_pitch=target.shape[1],
     )
 
 

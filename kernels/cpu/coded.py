@@ -1,11 +1,12 @@
 """Products with quantised weights.
 
-A few rows are multiplied as the codes are decoded, since then memory is what they wait for. For
-more rows, a stretch of the panel is decoded once, into cache, and passes through the plain loop.
+Codes are decoded in registers, by the routine of their format, for one tile of rows at a time. For
+many rows of floats it is cheaper to decode a stretch of the panel once, into cache, and to pass it
+through the plain loop.
 """
 
 from warmfleet.kernels.cpu.simd.codes import RUN
-from warmfleet.kernels.cpu.simd.decoders import MAX_CODED_ROWS
+from warmfleet.kernels.cpu.simd.decoders import CODED_TILE_ROWS
 from warmfleet.kernels.cpu.simd.native import (
     FLOAT32,
     Element,
@@ -22,10 +23,17 @@ from warmfleet.kernels.cpu.simd.native import (
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
 from warmfleet.kernels.cpu.simd.vectors import LANES
 
-# The depths that are decoded at once. A short stretch stays in the first-level cache, and a long
-# one lets many rows be read in order.
-SHORT_STRETCH, LONG_STRETCH = 128, 1024
-MAX_SHORT_ROWS = 4 * TILE_ROWS
+MAX_CODED_ROWS = 4 * CODED_TILE_ROWS  # Of floats
+STRETCH = 1024  # Depths
+
+
+@compiled
+def round_rows(stage: Record, token: int, operand: Element) -> None:
+    """Round a token's row, or its row for each of its experts."""
+    for row in range(token * stage.top_k, (token + 1) * stage.top_k):
+        source = address_of(at(stage.source, operand) + row * stage.source_pitch)
+        target = stage.target + 2 * row * stage.target_pitch
+        invoke(stage.routine, (source, target, stage.width, stage.group_size))
 
 
 @compiled
@@ -37,17 +45,30 @@ def multiply_coded(
     panels: tuple[int, int],  # The addresses of this one, and of the one to prefetch
     operand: Element,
 ) -> None:
-    (panel, upcoming), width, pair = panels, stage.width, 4 // itemsize(operand)
-    if num_rows <= MAX_CODED_ROWS and width % RUN == 0:
-        rows = stage.source, address_of(offsets), num_rows
-        invoke(stage.multiplier, (panel, stage.group_size, width, address_of(sums), *rows))
+    if stage.restorer and (num_rows > MAX_CODED_ROWS or stage.width % RUN):
+        _multiply_restored(stage, sums, offsets, num_rows, panels, operand)
         return
-    stretch = SHORT_STRETCH if num_rows <= MAX_SHORT_ROWS else LONG_STRETCH
-    restored = local(stretch * TILE_COLUMNS, operand)
+    for top in range(0, num_rows, CODED_TILE_ROWS):
+        output, count = address_of(sums + top * TILE_COLUMNS), min(CODED_TILE_ROWS, num_rows - top)
+        rows = stage.source, address_of(offsets + top), count
+        invoke(stage.routine, (panels[0], stage.group_size, stage.width, output, *rows))
+
+
+@compiled
+def _multiply_restored(
+    stage: Record,
+    sums: Pointer,
+    offsets: Pointer,
+    num_rows: int,
+    panels: tuple[int, int],
+    operand: Element,
+) -> None:
+    (panel, upcoming), width, pair = panels, stage.width, 4 // itemsize(operand)
+    restored = local(STRETCH * TILE_COLUMNS, operand)
     weights = Walk(restored, 4 * LANES, 4 * TILE_COLUMNS)
-    stretch_bytes = stage.panel_bytes * min(stretch, width) // width
-    for start in range(0, width, stretch):
-        size = min(stretch, width - start)
+    stretch_bytes = stage.panel_bytes * min(STRETCH, width) // width
+    for start in range(0, width, STRETCH):
+        size = min(STRETCH, width - start)
         runs = start // RUN, ceil_div(size, RUN)
         invoke(stage.restorer, (panel, stage.group_size, *runs, address_of(restored)))
         # The tiles share the prefetching of the next stretch.

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warmfleet.kernels.cpu.simd.codes import RUN, PanelFormat
+from warmfleet.kernels.cpu.simd.rounding import MAX_ROUNDED_GROUP
 from warmfleet.kernels.cpu.simd.squeeze import MAX_WIDTH, squeeze, squeezed_words
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS
 from warmfleet.kernels.cpu.simd.vectors import LANES
@@ -21,7 +22,6 @@ SLAB_BYTES = 256 << 20
 PAGE_BYTES = 4096
 CACHE_LINE_BYTES = 64
 BATCH_PANELS = 16
-ROW_GROUP = 256  # A row with one scale is cut into groups of this size.
 
 
 class Packed(NamedTuple):
@@ -115,11 +115,9 @@ class Packer:
         (outputs, inputs), form = weight.shape, PanelFormat.of(weight)
         group_size = math.ceil(min(weight.group, inputs) / RUN) * RUN
         lines = (
-            pad(_whole_pairs(weight), group_size * weight.bits // 8).contiguous().view(torch.int16)
+            pad(_whole_pairs(weight), group_size * weight.bits // 8).contiguous().view(form.unit)
         )
         lines = _by_panel(lines).unflatten(1, (weight.scales.shape[1], -1))
-        if form.is_integer:
-            lines = lines.unflatten(3, (2, LANES)).transpose(3, 4)
         heads = [_by_panel(it) for it in (weight.scales, weight.zeros) if it is not None]
         parts = [torch.cat([_as_bytes(it, 2) for it in (*heads, lines)], dim=2).flatten(1)]
         if weight.row_scales is not None:
@@ -144,12 +142,13 @@ class Packer:
 
 
 def _in_short_groups(weight: Quantized) -> Quantized:
-    """A product subtracts the zeros at a group's end, which after a long sum would lose digits."""
-    if weight.group < weight.inputs or weight.inputs <= ROW_GROUP:
+    """Cut long groups into equal ones, if that can be done, so that activations can be rounded."""
+    group, size = min(weight.group, weight.inputs), MAX_ROUNDED_GROUP
+    if group <= size or (group % size and group < weight.inputs):
         return weight
-    shape = -1, math.ceil(weight.inputs / ROW_GROUP)
-    zeros = None if weight.zeros is None else weight.zeros.expand(shape)
-    return replace(weight, group=ROW_GROUP, scales=weight.scales.expand(shape), zeros=zeros)
+    groups = torch.arange(0, weight.inputs, size) // group
+    zeros = None if weight.zeros is None else weight.zeros[:, groups]
+    return replace(weight, group=size, scales=weight.scales[:, groups], zeros=zeros)
 
 
 def _whole_pairs(weight: Quantized) -> Tensor:

@@ -6,7 +6,7 @@ of one that no later stage reads, so all layers work in the same few buffers, wh
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,8 @@ from torch import Tensor
 
 from warmfleet.kernels.cpu.experts import WORDS_PER_PAIR
 from warmfleet.kernels.cpu.packing import Packed, PackedExperts, PackedParts, allocate, pad, padded
-from warmfleet.kernels.cpu.simd.decoders import product_routine, restoring_routine
+from warmfleet.kernels.cpu.products import product_stages
+from warmfleet.kernels.cpu.simd.rounding import ROUNDED
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS
 from warmfleet.kernels.cpu.simd.vectors import LANES
 from warmfleet.kernels.cpu.stage import STAGE, Epilogue, Op, Stage
@@ -48,11 +49,11 @@ class CpuRoutes(NamedTuple):
 class Program:
     """The `Operations` of the CPU. It owns every table and buffer whose address a stage holds."""
 
-    def __init__(self, operand: torch.dtype, fp8_kv: bool = False) -> None:
+    def __init__(self, dtype: torch.dtype, operand: torch.dtype, fp8_kv: bool) -> None:
         self.attentions: list[Attention] = []
         self.recurrences: list[Recurrence] = []
         self.vocab_size = math.inf
-        self._operand, self._fp8_kv = operand, fp8_kv
+        self._dtype, self._operand, self._fp8_kv = dtype, operand, fp8_kv
         # Each stage, and the placeholders whose addresses are to be added to its fields
         self._stages: list[tuple[Stage, dict[str, Placeholder]]] = []
         self._tables: dict[tuple[int, ...], tuple[tuple[Tensor, ...], Tensor]] = {}
@@ -62,9 +63,8 @@ class Program:
         assert table.form is None, "an embedding table is never quantised"
         self.vocab_size = min(self.vocab_size, table.outputs)
         residual = Placeholder(table.inputs, torch.float32)
-        return self._add(
-            product(table, self._operand)._replace(op=Op.EMBED, scale=scale), residual, residual
-        )
+        stage = product_stages(table, self._dtype, self._operand).product
+        return self._add(stage._replace(op=Op.EMBED, scale=scale), residual, residual)
 
     def norm(self, residual: Placeholder, norm: Norm) -> Placeholder:
         assert residual.dtype == torch.float32 and residual.width == len(norm.weight)
@@ -102,28 +102,23 @@ class Program:
         parts = matrix.each if isinstance(matrix, PackedParts) else [matrix]
         result, column = self._like(x, sum(part.outputs for part in parts), torch.float32), 0
         for part in parts:  # In order, because each one's last panel may run into the next.
-            self._check_product(x, part)
-            stage = product(part, self._operand)._replace(target=column * result.dtype.itemsize)
-            self._add(stage, x, result)
+            stage, source = self._product(x, part)
+            self._add(stage._replace(target=column * result.dtype.itemsize), source, result)
             column += part.outputs
         return result
 
     def project_gate(
         self, x: Placeholder, matrix: Packed, activation: Activation = SILU
     ) -> Placeholder:
-        self._check_product(x, matrix)
-        stage = product(matrix, self._operand)._replace(
-            epilogue=Epilogue.GATE, **activation._asdict()
-        )
+        stage, x = self._product(x, matrix)
+        stage = stage._replace(epilogue=Epilogue.GATE, **activation._asdict())
         return self._add(stage, x, self._like(x, matrix.outputs, self._operand))
 
     def project_add(
         self, residual: Placeholder, x: Placeholder, matrix: Packed, scale: float = 1.0
     ) -> Placeholder:
-        self._check_product(x, matrix, residual)
-        return self._add(
-            product(matrix, self._operand)._replace(epilogue=Epilogue.ADD, scale=scale), x, residual
-        )
+        stage, x = self._product(x, matrix, residual)
+        return self._add(stage._replace(epilogue=Epilogue.ADD, scale=scale), x, residual)
 
     def attention(self, qkv: Placeholder, attention: Attention) -> Placeholder:
         num_heads, num_kv_heads, head_dim = attention.heads
@@ -206,9 +201,9 @@ class Program:
         experts: PackedExperts,
         activation: Activation = SILU,
     ) -> Placeholder:
-        self._check_product(x, experts.each[0])
+        stage, x = self._grouped(x, experts, routes)
         gated = Placeholder(experts.each[0].outputs, self._operand, x.picked, routes.top_k)
-        stage = self._grouped(experts, routes)._replace(op=Op.EXPERTS_GATE, epilogue=Epilogue.GATE)
+        stage = stage._replace(op=Op.EXPERTS_GATE, epilogue=Epilogue.GATE)
         return self._add(stage._replace(**activation._asdict()), x, gated, routes=routes.pairs)
 
     def experts_add(
@@ -219,9 +214,9 @@ class Program:
         experts: PackedExperts,
         scale: float = 1.0,
     ) -> Placeholder:
-        self._check_product(x, experts.each[0], residual)
         assert x.rows_per_token == routes.top_k
-        stage = self._grouped(experts, routes)._replace(op=Op.EXPERTS_ADD, epilogue=Epilogue.ADD)
+        stage, x = self._grouped(x, experts, routes, residual)
+        stage = stage._replace(op=Op.EXPERTS_ADD, epilogue=Epilogue.ADD)
         return self._add(stage._replace(scale=scale), x, residual, routes=routes.pairs)
 
     def link(self, num_tokens: int, result: Placeholder) -> tuple[NDArray[np.void], Tensor]:
@@ -263,18 +258,30 @@ class Program:
     def _like(self, x: Placeholder, width: int, dtype: torch.dtype) -> Placeholder:
         return Placeholder(width, dtype, x.picked)
 
-    def _grouped(self, experts: PackedExperts, routes: CpuRoutes) -> Stage:
-        stage = product(experts.each[0], self._operand)
-        return stage._replace(weights=experts.table.data_ptr(), top_k=routes.top_k)
-
-    def _check_product(
+    def _product(
         self, x: Placeholder, matrix: Packed, residual: Placeholder | None = None
-    ) -> None:
-        """Compiled code checks no shapes."""
+    ) -> tuple[Stage, Placeholder]:
+        """A product's stage, and what it is to read: `x`, or a rounded copy that this records."""
+        # Compiled code checks no shapes.
         assert (x.width, x.dtype) == (matrix.inputs, self._operand)
         if residual is not None:
             assert (residual.width, residual.dtype) == (matrix.outputs, torch.float32)
             assert residual.picked == x.picked
+        stage, rounding, width = product_stages(matrix, self._dtype, self._operand)
+        if rounding is None:
+            return stage, x
+        rounded = replace(x, width=width, dtype=ROUNDED)
+        return stage, self._add(rounding._replace(top_k=x.rows_per_token), x, rounded)
+
+    def _grouped(
+        self,
+        x: Placeholder,
+        experts: PackedExperts,
+        routes: CpuRoutes,
+        residual: Placeholder | None = None,
+    ) -> tuple[Stage, Placeholder]:
+        stage, source = self._product(x, experts.each[0], residual)
+        return stage._replace(weights=experts.table.data_ptr(), top_k=routes.top_k), source
 
     def _table(self, multiple: int, *tensors: Tensor | None) -> int:
         """The address of the tensors, end to end, in float32 and with their rows padded.
@@ -289,23 +296,3 @@ class Program:
             parts = [pad(tensor.float(), multiple).contiguous() for tensor in given]
             self._tables[key] = (given, torch.cat(parts) if len(parts) > 1 else parts[0])
         return self._tables[key][1].data_ptr()
-
-
-def product(matrix: Packed, operand: torch.dtype) -> Stage:
-    stage = Stage(
-        Op.PROJECT,
-        epilogue=Epilogue.STORE,
-        width=matrix.width,
-        weights=matrix.panels.data_ptr(),
-        bias=matrix.bias_address,
-        num_panels=matrix.panels.shape[0],
-        panel_bytes=matrix.panels.shape[1],
-        squeezed=matrix.squeezed,
-    )
-    if matrix.form is None:
-        return stage
-    return stage._replace(
-        group_size=matrix.group_size,
-        multiplier=product_routine(matrix.form, operand),
-        restorer=restoring_routine(matrix.form, operand),
-    )

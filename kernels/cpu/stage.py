@@ -28,6 +28,7 @@ class Op(IntEnum):
     ZEROS = auto()
     ACTIVATE = auto()
     RECUR = auto()
+    ROUND = auto()
 
 
 class Epilogue(IntEnum):
@@ -61,9 +62,10 @@ class Stage(NamedTuple):
     num_panels: int = 0
     panel_bytes: int = 0
     squeezed: int = 0
-    group_size: int = 0  # Of quantised weights. The next two are their routines, from `decoders`.
-    multiplier: int = 0
-    restorer: int = 0
+    # Quantised weights
+    group_size: int = 0
+    routine: int = 0  # The address of the one that multiplies, or that rounds
+    restorer: int = 0  # That of the one that restores. Rounded rows need none.
     # Gates, as `interface.Activation` describes them
     slope: float = 1.0
     cubic: float = 0.0

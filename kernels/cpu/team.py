@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmfleet.kernels.cpu.attention import attend, merge
+from warmfleet.kernels.cpu.coded import round_rows
 from warmfleet.kernels.cpu.experts import (
     ADD_TASKS_PER_THREAD,
     GATE_TASKS_PER_THREAD,
@@ -182,6 +183,8 @@ def _do_row(stage: Record, step: Record, row: int, precision: Precision) -> None
         norm(stage, step, row, precision)
     elif stage.op == Op.ROTATE_AND_STORE:
         rotate_and_store(stage, step, row, precision)
+    elif stage.op == Op.ROUND:
+        round_rows(stage, row, precision.operand)
     elif stage.op == Op.MERGE:
         merge(stage, step, row, precision)
     elif stage.op == Op.ROUTE:

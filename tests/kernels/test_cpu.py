@@ -200,6 +200,17 @@ def test_the_real_dot_instruction_compiles_on_any_x86_processor():
         "work._cache.disable()\n"  # Code from the cache cannot be inspected.
         "work.compile(kinds)\n"
         "assert 'vdpbf16ps' in work.inspect_asm(kinds)\n"
+        "from warmfleet.kernels.cpu.simd import codes, decoders, native, rounding\n"
+        "def uses(instruction):\n"
+        "    lines = native._libraries[-1].get_asm_str().splitlines()\n"
+        "    return any(instruction in line and 'zmm' in line for line in lines)\n"
+        "fp4 = codes.PanelFormat('e2m1', torch.float8_e4m3fn, 0, False, True)\n"
+        "fp8 = codes.PanelFormat('e4m3', torch.float32, 0, False, False)\n"
+        "assert rounding.rounding_routine(torch.bfloat16, 8)\n"
+        "assert decoders.product_routine(fp4, torch.int16) and uses('vpshufb')\n"
+        "assert (uses('vpmaddwd') or uses('vpdpwssd')) and not uses('vpmulld')\n"
+        "assert decoders.product_routine(fp8, torch.bfloat16) and uses('vcvtph2ps')\n"
+        "assert decoders.restoring_routine(fp8, torch.bfloat16) and uses('vcvtneps2bf16')\n"
     )
     features = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl,+avx512bf16"
     processor = {"NUMBA_CPU_NAME": "znver4", "NUMBA_CPU_FEATURES": features}

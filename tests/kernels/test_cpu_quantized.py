@@ -1,5 +1,6 @@
 """Quantised weights and the FP8 pool on the CPU, against `Quantized.decode` and the reference."""
 
+import ctypes
 from typing import NamedTuple
 
 import pytest
@@ -8,7 +9,10 @@ import torch
 from benchmarks.gpu_check.states import RECURRENT_PASSES, WINDOW_PASSES, Tables
 from tests.kernels.test_cpu_operations import PATHS, check, mixture, unit_norm
 from warmfleet.kernels.cpu.backend import CpuKernels
-from warmfleet.kernels.cpu.simd.decoders import MAX_CODED_ROWS
+from warmfleet.kernels.cpu.coded import MAX_CODED_ROWS
+from warmfleet.kernels.cpu.simd import decoders, integers, rounding
+from warmfleet.kernels.cpu.simd.decoders import CODED_TILE_ROWS
+from warmfleet.kernels.cpu.simd.rounding import MAX_ROUNDED_GROUP
 from warmfleet.kernels.interface import (
     Attention,
     Definition,
@@ -72,12 +76,13 @@ def unembedder(weight, dtype, dot=False):
 def check_logits(scheme, dtype, dot, inputs):
     weight = scheme.draw(70, inputs)
     multiply, decoded = unembedder(weight, dtype, dot), weight.decode().double()
-    # Only the dot instruction needs weights that are rounded, and only for many rows.
-    for num_rows in [*range(1, MAX_CODED_ROWS + 2), 40, 300]:
+    for num_rows in [*range(1, CODED_TILE_ROWS + 2), MAX_CODED_ROWS + 1, 300]:
         x = (torch.randn(num_rows, inputs) + 0.5).to(dtype)
-        is_rounded = dot and (num_rows > MAX_CODED_ROWS or (inputs + 1) % 16 > 1)
+        precision = 2**-21 if dtype == torch.float32 else 2**-15
+        if dot and (scheme.code == "e4m3" or scheme.group > MAX_ROUNDED_GROUP):
+            precision = 2**-8  # That instruction takes weights that are rounded to bfloat16.
         error = (multiply(x) - x.double() @ decoded.T).abs()
-        bound = (2**-8 if is_rounded else 2**-19) * (x.double().abs() @ decoded.abs().T)
+        bound = precision * x.double().abs().amax(1, keepdim=True) * decoded.abs().sum(1)
         assert (error <= bound).all(), (inputs, num_rows)
 
 
@@ -93,16 +98,69 @@ def test_a_float16_model_takes_quantised_weights():
     check_logits(SCHEMES["awq"], torch.float16, False, 176)
 
 
+@pytest.mark.parametrize("group", [272, 512])
+def test_long_groups(group):
+    for dot in False, True:
+        check_logits(SCHEMES["awq"]._replace(group=group), torch.bfloat16, dot, 1101)
+
+
+def test_the_largest_codes_and_activations_do_not_overflow():
+    codes = torch.full((1, 1024), 255, dtype=torch.uint8)
+    multiply = unembedder(
+        Quantized("uint8", 1024, 1024, codes, torch.ones(1, 1).bfloat16()), torch.bfloat16
+    )
+    found = multiply(torch.tensor([[3.0], [-3.0], [0.0]]).expand(3, 1024))
+    torch.testing.assert_close(found[:, 0], torch.tensor([3.0, -3, 0]) * 127 * 1024)
+
+
+def test_an_outlier_or_a_nan_costs_other_activations_nothing():
+    weight = SCHEMES["int4"].draw(40, 96)
+    weight.scales[:, 1] = 0
+    multiply, x = unembedder(weight, torch.bfloat16), torch.randn(3, 96).bfloat16()
+    expected = multiply(x)
+    x[0, 40], x[1, 3] = 1e9, torch.nan
+    found = multiply(x)
+    assert found[1].isnan().all() and torch.equal(found[::2], expected[::2])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 0), (torch.bfloat16, 1e-4)])
 @pytest.mark.parametrize("num_rows", [1, 256])
 @pytest.mark.parametrize("code", BITS)
-def test_every_code_is_read_exactly_at_every_place(code, num_rows):
+def test_every_code_is_read_at_every_place(code, num_rows, dtype, tolerance):
     codes = (torch.arange(256)[:, None] + torch.arange(256)) % (1 << BITS[code])
     codes = codes.where((codes & 0x7F != 0x7F) | (code != "e4m3"), 0).byte()
-    scale_type = {"uint8": torch.bfloat16, "e4m3": torch.float32}.get(code, torch.bfloat16)
+    scale_type = torch.float32 if code == "e4m3" else torch.bfloat16
     weight = Quantized(code, 256, 256, pack(codes, BITS[code]), torch.ones(256, 1).to(scale_type))
-    multiply = unembedder(weight, torch.float32)
+    multiply = unembedder(weight, dtype)
     found = torch.cat([multiply(rows) for rows in torch.eye(256).split(num_rows)])
-    assert torch.equal(found, weight.decode().T)
+    torch.testing.assert_close(found, weight.decode().T, rtol=0, atol=tolerance)
+
+
+def call(address, *arguments):
+    numbers = [it.data_ptr() if isinstance(it, torch.Tensor) else it for it in arguments]
+    ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(numbers))(address)(*numbers)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "fp8"])
+def test_other_processors_tiles_and_look_up_give_the_same_products(name, monkeypatch):
+    """AVX-512's tiles, and the look-up of a processor with no byte shuffle, run anywhere."""
+    monkeypatch.setattr(decoders, "CODED_TILE_ROWS", 8)
+    monkeypatch.setattr(decoders, "_MAX_SUMS", 16)
+    monkeypatch.setattr(integers, "FEATURES", frozenset())
+    weight, x = SCHEMES[name].draw(32, 176), torch.randn(8, 176)
+    matrix, left = CpuKernels(1).matrix(Projection(weight, None), "plain"), x
+    form, group_size = matrix.form, matrix.group_size
+    if form.has_whole_numbers:
+        left = torch.empty(8, rounding.rounded_width(176, group_size), dtype=rounding.ROUNDED)
+        for row, rounded in zip(x, left, strict=True):
+            call(
+                rounding.rounding_routine(x.dtype, form.line_depths), row, rounded, 176, group_size
+            )
+    routine = decoders.product_routine.__wrapped__(form, left.dtype)
+    for count in range(1, 9):
+        sums, offsets = torch.empty(count, 32), torch.arange(8) * left.shape[1]
+        call(routine, matrix.panels, group_size, 176, sums, left, offsets, count)
+        torch.testing.assert_close(sums, x[:count] @ weight.decode().T, atol=3e-4, rtol=0)
 
 
 @each_scheme

@@ -1,8 +1,8 @@
 """How a panel holds quantised weights, and how they become numbers in registers.
 
 A coded panel is 32 columns. First come their row scales, if the format has any. Then each group
-has its 32 scales, its 32 zeros if there are any, and its codes. A *line* of codes is 16 bits for
-each column, which hold its next two or four depths.
+has its 32 scales, its 32 zeros if there are any, and its codes. A *line* of codes is one unit for
+each column, which holds that column's next few depths.
 """
 
 from typing import Any, NamedTuple
@@ -11,19 +11,20 @@ import torch
 from llvmlite import ir
 from numba.core import types
 
-from warmfleet.kernels.cpu.simd.native import I8, I64, PointerValue
+from warmfleet.kernels.cpu.simd.integers import PAIRS, emit_look_up
+from warmfleet.kernels.cpu.simd.native import I8, I64, PointerValue, prefetch
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS
 from warmfleet.kernels.cpu.simd.vectors import (
     FLOATS,
+    HALVES,
     LANES,
     SHORTS,
-    WORDS,
+    emit_as_halves,
     emit_load,
-    emit_small_floats,
+    half_factor,
 )
-from warmfleet.kernels.quantized import BITS, FP8, Code, Quantized
+from warmfleet.kernels.quantized import BITS, E2M1, FP8, Code, Quantized
 
-LINE_BYTES = 2 * TILE_COLUMNS
 RUN = LANES  # Groups and panels are padded to whole runs of so many depths.
 POINTEES = {
     torch.float32: types.float32,
@@ -31,7 +32,11 @@ POINTEES = {
     torch.float16: types.int16,
     FP8: types.uint8,
 }
+_LEAD_BYTES = 4096  # How far a product prefetches ahead of itself
 _EXPONENT_BITS = {"e2m1": 2, "e4m3": 4}
+# As a whole number, an e2m1 code counts halves, from the lowest value up.
+_E2M1_ZERO = int(2 * max(E2M1))
+_E2M1_COUNTS = [_E2M1_ZERO + int(2 * sign * size) for sign in (1, -1) for size in E2M1]
 
 
 class PanelFormat(NamedTuple):
@@ -47,40 +52,53 @@ class PanelFormat(NamedTuple):
         return cls(weight.code, weight.scales.dtype, weight.default_zero, *optional)
 
     @property
-    def is_integer(self) -> bool:
-        """If so, a line's first 16 columns alternate with its last 16."""
-        return self.code not in _EXPONENT_BITS
+    def has_whole_numbers(self) -> bool:
+        """Whether its codes can be read as small integers. e4m3 would need 19 bits."""
+        return self.code != "e4m3"
+
+    @property
+    def half_factor(self) -> float:
+        """An integer is read as a subnormal float16."""
+        return half_factor(_EXPONENT_BITS[self.code]) if self.code in _EXPONENT_BITS else 2.0**24
+
+    @property
+    def unit(self) -> torch.dtype:
+        """As wide as the lanes in which its fastest product takes the codes apart."""
+        return torch.int32 if self.has_whole_numbers else torch.int16
 
     @property
     def line_depths(self) -> int:
-        return 16 // BITS[self.code]
+        return 8 * self.unit.itemsize // BITS[self.code]
 
 
 class PanelReader:
     """Emits the loads from one panel. A half is 16 of its columns."""
 
     def __init__(self, code: Any, form: PanelFormat, address: Any, group_size: Any) -> None:
-        self.form, self.group_size = form, group_size
+        self.form, self._bits, self._group_size = form, BITS[form.code], group_size
         self._code, self._start = code, PointerValue(address, types.uint8)
         self._scale_bytes = TILE_COLUMNS * form.scale_type.itemsize
-        self._head_bytes = I64(self._scale_bytes + TILE_COLUMNS * form.has_zeros)
 
     def group(self, index: Any) -> PointerValue:
         code = self._code
         first = self._start.plus(code, I64(4 * TILE_COLUMNS * self.form.has_row_scales))
-        return first.plus(code, code.mul(index, self._distance(self.group_size)))
+        return first.plus(code, code.mul(index, self._distance(self._group_size)))
 
-    def line(self, group: PointerValue, depth: Any) -> PointerValue:
+    def line(self, group: PointerValue, depth: Any, half: int) -> PointerValue:
         """`depth` counts from the group's start."""
-        return group.plus(self._code, self._distance(depth))
+        start = group.plus(self._code, self._distance(depth))
+        return start.plus(self._code, I64(half * LANES * self.form.unit.itemsize))
+
+    def prefetch(self, group: PointerValue, depth: Any) -> None:
+        prefetch(self._code, self.line(group, depth, 0).plus(self._code, I64(_LEAD_BYTES)))
 
     def scales(self, group: PointerValue, half: int) -> Any:
-        return self._floats(group, self.form.scale_type, half)
+        return self._load(group, self.form.scale_type, half)
 
     def row_scales(self, half: int) -> Any:
         if not self.form.has_row_scales:
             return FLOATS(1.0)
-        return self._floats(self._start, torch.float32, half)
+        return self._load(self._start, torch.float32, half)
 
     def zeros(self, group: PointerValue, half: int) -> Any:
         if not self.form.has_zeros:
@@ -89,30 +107,42 @@ class PanelReader:
         source = group.plus(code, I64(self._scale_bytes + half * LANES))
         return code.uitofp(code.load(source.to(code, ir.VectorType(I8, LANES)), align=1), FLOATS)
 
-    def codes(self, line: PointerValue, half: int, depth: int, period: int) -> tuple[Any, float]:
-        """One depth's codes as numbers, and the power of two that they must be multiplied by.
+    def halves(self, line: PointerValue, depth: int) -> Any:
+        """One depth's codes as float16, divided by the format's `half_factor`."""
+        code, bits, size = self._code, self._bits, 8 * self.form.unit.itemsize
+        kind = ir.VectorType(ir.IntType(size), LANES)
+        on_top = code.shl(code.load(line.to(code, kind), align=2), kind(size - bits * (depth + 1)))
+        shorts = code.trunc(code.lshr(on_top, kind(size - 16)), SHORTS)
+        if self.form.code in _EXPONENT_BITS:
+            return emit_as_halves(code, shorts, bits, _EXPONENT_BITS[self.form.code])
+        return code.bitcast(code.lshr(shorts, SHORTS(16 - bits)), HALVES)
 
-        An integer is masked where it lies, which spares most shifts. Depths that are `period` apart
-        get the same factor.
-        """
-        code, bits = self._code, BITS[self.form.code]
-        if not self.form.is_integer:
-            source = line.plus(code, I64(half * LINE_BYTES // 2))
-            shorts = code.load(source.to(code, SHORTS), align=2)
-            on_top = code.shl(shorts, SHORTS(16 - bits * (depth + 1)))
-            return emit_small_floats(code, on_top, bits, _EXPONENT_BITS[self.form.code])
-        words = code.load(line.to(code, WORDS), align=2)
-        shift, place = depth // period * period * bits, 16 * half + depth % period * bits
-        if place + bits == 32:  # There, its highest bit would be a sign.
-            shift, place = place, 0
-        fields = code.and_(code.lshr(words, WORDS(shift)), WORDS(((1 << bits) - 1) << place))
-        return code.sitofp(fields, FLOATS), 2.0**-place
+    def widened(self, halves: Any, zeros: Any) -> Any:
+        """`halves` less their zeros, in float32. They still lack the factor."""
+        code = self._code
+        zeros = code.fmul(zeros, FLOATS(1 / self.form.half_factor))
+        return code.fsub(code.fpext(halves, FLOATS), zeros)
+
+    def pairs(self, line: PointerValue, depth: int) -> Any:
+        """As whole numbers, the codes at a depth and at the one that is half a line further."""
+        code, bits = self._code, self._bits
+        units = code.load(line.to(code, PAIRS), align=2)
+        if self.form.code == "e2m1":  # Each look-up serves two depths, and leaves them as bytes.
+            nibbles = code.and_(code.lshr(units, PAIRS(depth % 2 * 4)), PAIRS(0x0F0F))
+            units, depth, bits = emit_look_up(code, _E2M1_COUNTS, nibbles), depth // 2, 8
+        return code.and_(code.lshr(units, PAIRS(depth * bits)), PAIRS((1 << bits) - 1))
+
+    def pair_zeros(self, group: PointerValue, half: int) -> tuple[Any, float]:
+        """What to subtract from `pairs`, and the factor that they must then be multiplied by."""
+        if self.form.code == "e2m1":
+            return FLOATS(float(_E2M1_ZERO)), 0.5
+        return self.zeros(group, half), 1.0
 
     def _distance(self, depth: Any) -> Any:
         """The bytes from a group's start to a depth in it."""
-        codes = self._code.mul(depth, I64(LINE_BYTES // self.form.line_depths))
-        return self._code.add(codes, self._head_bytes)
+        head = I64(self._scale_bytes + TILE_COLUMNS * self.form.has_zeros)
+        return self._code.add(head, self._code.mul(depth, I64(TILE_COLUMNS * self._bits // 8)))
 
-    def _floats(self, start: PointerValue, dtype: torch.dtype, half: int) -> Any:
+    def _load(self, start: PointerValue, dtype: torch.dtype, half: int) -> Any:
         source = PointerValue(start.value, POINTEES[dtype]).plus(self._code, I64(half * LANES))
         return emit_load(self._code, source)

@@ -4,7 +4,9 @@ They are written once for all formats, and compiled for one when a model first n
 the back end calls them by address, so it is the same machine code whatever the weights are.
 """
 
-from functools import cache, partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial, reduce
 from itertools import product
 from typing import Any
 
@@ -13,22 +15,31 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from warmfleet.kernels.cpu.simd.codes import POINTEES, RUN, PanelFormat, PanelReader
-from warmfleet.kernels.cpu.simd.native import HAS_AVX512, I32, I64, PointerValue, prefetch, routine
-from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS, Rows, each_count, repeat, row_start
+from warmfleet.kernels.cpu.simd.integers import PAIRS, emit_pair_dot
+from warmfleet.kernels.cpu.simd.loops import each_count, each_group, repeat
+from warmfleet.kernels.cpu.simd.native import (
+    F32,
+    HAS_AVX512,
+    I32,
+    I64,
+    PointerValue,
+    routine,
+)
+from warmfleet.kernels.cpu.simd.rounding import HEAD, ROUNDED, rounded_group
+from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS, Rows, row_start
 from warmfleet.kernels.cpu.simd.vectors import (
     FLOATS,
+    HALVES,
     LANES,
+    WORDS,
     emit_bfloat16,
     emit_fma,
-    emit_load,
-    emit_read,
-    emit_total,
+    read,
     spread,
 )
 
-MAX_CODED_ROWS = 8 if HAS_AVX512 else 4  # For more it is cheaper to restore the panel once.
+CODED_TILE_ROWS = 8 if HAS_AVX512 else 4
 _MAX_SUMS = 16 if HAS_AVX512 else 4  # Vectors. More would leave no registers to decode in.
-_LEAD_BYTES = 2048  # How far a product prefetches ahead of itself
 
 Cell = tuple[int, int]  # A row, and a half of the columns
 
@@ -37,7 +48,7 @@ Cell = tuple[int, int]  # A row, and a half of the columns
 def product_routine(form: PanelFormat, operand: torch.dtype) -> int:
     """The address of a routine of (panel, group_size, width, sums, left, offsets, num_rows).
 
-    It multiplies a whole panel by up to MAX_CODED_ROWS rows, which start at the int64 `offsets`
+    It multiplies a whole panel by up to CODED_TILE_ROWS rows, which start at the int64 `offsets`
     from `left`, and writes 32 sums for each. `width` is a multiple of RUN.
     """
     return routine(partial(_emit_product, form, operand), 7)
@@ -52,112 +63,168 @@ def restoring_routine(form: PanelFormat, operand: torch.dtype) -> int:
     return routine(partial(_emit_restoring, form, operand), 5)
 
 
+class _FloatProduct:
+    """The arithmetic for rows of floats. A step takes one depth.
+
+    A group is first written out as float16, which Zen 3 widens faster from cache than from a
+    register.
+    """
+
+    no_sum, max_chains = FLOATS(None), 2
+
+    def __init__(self, code: Any, panel: PanelReader, group_size: Any) -> None:
+        self._code, self._panel, self._group_size = code, panel, group_size
+        self._halves = code.alloca(HALVES, code.mul(group_size, I64(2)))
+        self.num_steps = panel.form.line_depths
+
+    def start(self, index: Any, size: Any, rows: list[PointerValue]) -> None:
+        code, panel = self._code, self._panel
+        self._group, self._size = panel.group(index), size
+        self._rows = [row.plus(code, code.mul(index, self._group_size)) for row in rows]
+        self._zeros = [panel.zeros(self._group, half) for half in (0, 1)]
+        with _each_line(code, panel, size) as depth:
+            panel.prefetch(self._group, code.lshr(depth, I64(1)))
+            for half, step in product((0, 1), range(self.num_steps)):
+                halves = panel.halves(panel.line(self._group, depth, half), step)
+                code.store(halves, self._place(depth, half, step))
+
+    def prefetch(self, depth: Any, half: int) -> None:
+        """This loop takes over half way, so that memory is busy during both."""
+        code = self._code
+        if half == 0:
+            self._panel.prefetch(self._group, code.lshr(code.add(self._size, depth), I64(1)))
+
+    def columns(self, depth: Any, half: int, step: int) -> Any:
+        halves = self._code.load(self._place(depth, half, step))
+        return self._panel.widened(halves, self._zeros[half])
+
+    def accumulate(self, sums: Any, columns: Any, row: int, depth: Any, step: int) -> Any:
+        code = self._code
+        x = read(code, self._rows[row].plus(code, code.add(depth, I64(step))))
+        return emit_fma(code, columns, spread(code, x), sums)
+
+    def finish(self, sums: Any, row: int, half: int) -> Any:
+        return self._code.fmul(sums, FLOATS(self._panel.form.half_factor))
+
+    def _place(self, depth: Any, half: int, step: int) -> Any:
+        code = self._code
+        return code.gep(self._halves, [code.add(code.mul(depth, I64(2)), I64(2 * step + half))])
+
+
+class _RoundedProduct:
+    """The arithmetic for rounded rows. A step takes two depths.
+
+    The zeros are subtracted at a group's end, times the sum of its activations.
+    """
+
+    no_sum, max_chains = WORDS(None), 1
+
+    def __init__(self, code: Any, panel: PanelReader, group_size: Any) -> None:
+        self._code, self._panel, self._group_size = code, panel, group_size
+        self.num_steps = panel.form.line_depths // 2
+
+    def start(self, index: Any, size: Any, rows: list[PointerValue]) -> None:
+        self._group = self._panel.group(index)
+        self._rows = [rounded_group(self._code, row, index, self._group_size) for row in rows]
+
+    def prefetch(self, depth: Any, half: int) -> None:
+        self._panel.prefetch(self._group, self._code.add(depth, I64(half * self.num_steps)))
+
+    def columns(self, depth: Any, half: int, step: int) -> Any:
+        return self._panel.pairs(self._panel.line(self._group, depth, half), step)
+
+    def accumulate(self, sums: Any, columns: Any, row: int, depth: Any, step: int) -> Any:
+        code = self._code
+        source = self._rows[row].plus(code, code.add(depth, I64(HEAD + 2 * step)))
+        pair = code.bitcast(spread(code, code.load(source.to(code, I32))), PAIRS)
+        return emit_pair_dot(code, columns, pair, sums)
+
+    def finish(self, sums: Any, row: int, half: int) -> Any:
+        code, (zeros, factor) = self._code, self._panel.pair_zeros(self._group, half)
+        head = (self._rows[row].plus_bytes(code, I64(i)).to(code, F32) for i in (0, 4))
+        scale, row_sum = (spread(code, code.load(it)) for it in head)
+        excess = code.fmul(code.fmul(zeros, FLOATS(-factor)), row_sum)
+        return emit_fma(code, code.sitofp(sums, FLOATS), code.fmul(scale, FLOATS(factor)), excess)
+
+
 def _emit_product(form: PanelFormat, operand: torch.dtype, code: Any, *arguments: Any) -> None:
-    address, group_size, width, sums, left, offsets, num_rows = arguments
+    """Sum each group's products in registers, and scale them once, at its end."""
+    address, group_size, width, output, left, offsets, num_rows = arguments
     panel = PanelReader(code, form, address, group_size)
-    source = Rows(PointerValue(left, POINTEES[operand]), PointerValue(offsets, types.int64))
-    num_groups = code.udiv(code.add(width, code.sub(group_size, I64(1))), group_size)
-    for count in each_count(code, num_rows, MAX_CODED_ROWS):
+    arithmetic = (_RoundedProduct if operand == ROUNDED else _FloatProduct)(code, panel, group_size)
+    element = types.int16 if operand == ROUNDED else POINTEES[operand]
+    source = Rows(PointerValue(left, element), PointerValue(offsets, types.int64))
+    for count in each_count(code, num_rows, CODED_TILE_ROWS):
         rows = [row_start(code, source, row) for row in range(count)]
         totals = {
-            cell: PointerValue(sums, types.float32).plus(code, I64(i * LANES)).to(code, FLOATS)
+            cell: PointerValue(output, types.float32).plus(code, I64(i * LANES)).to(code, FLOATS)
             for i, cell in enumerate(product(range(count), (0, 1)))
         }
         for total in totals.values():
             code.store(FLOATS(None), total)
-        with repeat(code, num_groups) as index:
-            start = code.mul(index, group_size)
-            rest = code.sub(width, start)
-            size = code.select(code.icmp_signed("<", rest, group_size), rest, group_size)
-            own = [row.plus(code, start) for row in rows]
-            _emit_group(code, panel, panel.group(index), size, own, totals)
+        with each_group(code, width, group_size) as (index, _, size):
+            group = panel.group(index)
+            arithmetic.start(index, size, rows)
+            for halves in [(0, 1)] if 2 * count <= _MAX_SUMS else [(0,), (1,)]:
+                sums = _emit_sums(code, panel, arithmetic, size, count, halves)
+                scales = {half: panel.scales(group, half) for half in halves}
+                for (row, half), unscaled in sums.items():
+                    value, total = arithmetic.finish(unscaled, row, half), totals[row, half]
+                    code.store(emit_fma(code, value, scales[half], code.load(total)), total)
         for (_, half), total in totals.items():
             code.store(code.fmul(code.load(total), panel.row_scales(half)), total)
 
 
-def _emit_group(
+def _emit_sums(
     code: Any,
     panel: PanelReader,
-    group: PointerValue,
+    arithmetic: _FloatProduct | _RoundedProduct,
     size: Any,
-    rows: list[PointerValue],
-    totals: dict[Cell, Any],
-) -> None:
-    """Add scale * (sum(x * code) - zero * sum(x)), so that the inner loop sees only codes."""
-    row_sums = [_emit_sum(code, row, size) for row in rows if panel.form.is_integer]
-    for halves in [(0, 1)] if 2 * len(rows) <= _MAX_SUMS else [(0,), (1,)]:
-        products = _emit_products(code, panel, group, size, rows, halves)
-        for (row, half), parts in products.items():
-            value = FLOATS(-0.0)
-            if row_sums:
-                value = code.fmul(code.fneg(panel.zeros(group, half)), row_sums[row])
-            for part, factor in parts:
-                value = emit_fma(code, part, FLOATS(factor), value)
-            total = totals[row, half]
-            code.store(emit_fma(code, value, panel.scales(group, half), code.load(total)), total)
-
-
-def _emit_sum(code: Any, row: PointerValue, size: Any) -> Any:
-    sums = cgutils.alloca_once_value(code, FLOATS(-0.0))
-    with repeat(code, code.udiv(size, I64(RUN))) as run:
-        values = emit_load(code, row.plus(code, code.mul(run, I64(RUN))))
-        code.store(code.fadd(code.load(sums), values), sums)
-    return spread(code, emit_total(code, code.load(sums)))
-
-
-def _emit_products(
-    code: Any,
-    panel: PanelReader,
-    group: PointerValue,
-    size: Any,
-    rows: list[PointerValue],
+    num_rows: int,
     halves: tuple[int, ...],
-) -> dict[Cell, list[tuple[Any, float]]]:
-    """Each cell's sum(x * code), in parts that have a factor each."""
-    # Two depths go to sums of their own if there is room, so that neither waits for the other.
-    period = 2 if 2 * len(rows) * len(halves) <= _MAX_SUMS else 1
-    cells, factors = list(product(range(len(rows)), halves)), {}
-    sums = {
-        key: cgutils.alloca_once_value(code, FLOATS(None)) for key in product(cells, range(period))
+) -> dict[Cell, Any]:
+    """The inner loop, down one group. Returns each cell's sums."""
+    cells = list(product(range(num_rows), halves))
+    # If there is room, steps take turns at several sums, so that one need not wait for the last.
+    chains = range(min(arithmetic.max_chains, _MAX_SUMS // len(cells)))
+    slots = {
+        cell: [cgutils.alloca_once_value(code, arithmetic.no_sum) for _ in chains] for cell in cells
     }
-    with repeat(code, code.udiv(size, I64(panel.form.line_depths))) as index:
-        start = code.mul(index, I64(panel.form.line_depths))
-        line = panel.line(group, start)
-        if 0 in halves:
-            prefetch(code, line.plus(code, I64(_LEAD_BYTES)))
-        for depth, half in product(range(panel.form.line_depths), halves):
-            codes, factors[half, depth % period] = panel.codes(line, half, depth, period)
-            for row, source in enumerate(rows):
-                x = spread(code, emit_read(code, source.plus(code, code.add(start, I64(depth)))))
-                slot = sums[(row, half), depth % period]
-                code.store(emit_fma(code, codes, x, code.load(slot)), slot)
-    return {
-        cell: [(code.load(sums[cell, turn]), factors[cell[1], turn]) for turn in range(period)]
-        for cell in cells
-    }
+    with _each_line(code, panel, size) as depth:
+        for half in halves:
+            arithmetic.prefetch(depth, half)
+        for step in range(arithmetic.num_steps):
+            columns = {half: arithmetic.columns(depth, half, step) for half in halves}
+            for row, half in cells:
+                slot = slots[row, half][step % len(chains)]
+                sums = arithmetic.accumulate(code.load(slot), columns[half], row, depth, step)
+                code.store(sums, slot)
+    return {cell: reduce(code.fadd, map(code.load, own)) for cell, own in slots.items()}
+
+
+@contextmanager
+def _each_line(code: Any, panel: PanelReader, num_depths: Any) -> Iterator[Any]:
+    """Emit a loop that gives each line's first depth."""
+    with repeat(code, code.udiv(num_depths, I64(panel.form.line_depths))) as index:
+        yield code.mul(index, I64(panel.form.line_depths))
 
 
 def _emit_restoring(form: PanelFormat, operand: torch.dtype, code: Any, *arguments: Any) -> None:
     address, group_size, first_run, num_runs, target = arguments
-    panel, plain = (
-        PanelReader(code, form, address, group_size),
-        PointerValue(target, POINTEES[operand]),
-    )
+    panel = PanelReader(code, form, address, group_size)
+    plain = PointerValue(target, POINTEES[operand])
+    factors = [code.fmul(panel.row_scales(half), FLOATS(form.half_factor)) for half in (0, 1)]
     with repeat(code, num_runs) as run:
         start = code.mul(code.add(first_run, run), I64(RUN))
         group, within = panel.group(code.udiv(start, group_size)), code.urem(start, group_size)
-        for half in 0, 1:
-            scales = code.fmul(panel.scales(group, half), panel.row_scales(half))
-            offsets = code.fmul(code.fneg(panel.zeros(group, half)), scales)
-            with repeat(code, I64(RUN // form.line_depths)) as index:
-                top = code.mul(index, I64(form.line_depths))
-                line, weights = panel.line(group, code.add(within, top)), []
-                for depth in range(form.line_depths):
-                    codes, factor = panel.codes(line, half, depth, period=2)
-                    weights.append(
-                        emit_fma(code, codes, code.fmul(scales, FLOATS(factor)), offsets)
-                    )
-                done = code.mul(code.add(code.mul(run, I64(RUN)), top), I64(TILE_COLUMNS))
+        scales = [code.fmul(panel.scales(group, half), factors[half]) for half in (0, 1)]
+        zeros = [panel.zeros(group, half) for half in (0, 1)]
+        with _each_line(code, panel, I64(RUN)) as depth:
+            done = code.mul(code.add(code.mul(run, I64(RUN)), depth), I64(TILE_COLUMNS))
+            for half in 0, 1:
+                line = panel.line(group, code.add(within, depth), half)
+                codes = (panel.halves(line, step) for step in range(form.line_depths))
+                weights = [code.fmul(panel.widened(it, zeros[half]), scales[half]) for it in codes]
                 _emit_plain(code, plain.plus(code, done), half, weights)
 
 

@@ -1,7 +1,7 @@
 """What numba lacks for writing kernels: raw pointers, stack buffers and atomics.
 
 A function marked `instruction` runs at compile time. It is given an LLVM builder and its arguments
-as LLVM values, and what it emits takes the place of the call.
+as LLVM values, and what it emits takes the place of the call. Other such code may call it directly.
 """
 
 import hashlib

@@ -6,8 +6,7 @@ is what the bfloat16 dot instruction takes. Rows of float32 multiply columns tha
 they are read.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils, types
 
+from warmfleet.kernels.cpu.simd.loops import each_count, repeat
 from warmfleet.kernels.cpu.simd.native import (
     F32,
     HAS_AVX512,
@@ -85,19 +85,6 @@ def multiply(
             else:
                 _emit_loop(code, sums, starts, Walk(*right), Walk(*ahead), num_steps)
             _emit_output(code, sums, Rows(*output), adding)
-
-
-def each_count(code: Any, number: Any, limit: int) -> Iterator[int]:
-    """Emit a switch. What is emitted in each turn runs if `number` is that count, from 1 up."""
-    done = code.append_basic_block("switched")
-    switch = code.switch(number, done)
-    for count in range(1, limit + 1):
-        case = code.append_basic_block(f"count{count}")
-        switch.add_case(I64(count), case)
-        code.position_at_end(case)
-        yield count
-        code.branch(done)
-    code.position_at_end(done)
 
 
 def row_start(code: Any, rows: Rows, row: int) -> PointerValue:
@@ -201,25 +188,6 @@ def _emit_output(code: Any, sums: dict[tuple[int, int], Any], output: Rows, addi
             code.store(code.fadd(code.load(slot), emit_load(code, target)), slot)
     for slot, target in targets.items():
         code.store(code.load(slot), target.to(code, FLOATS), align=4)
-
-
-@contextmanager
-def repeat(code: Any, count: Any) -> Iterator[Any]:
-    """Emit a loop of at least one turn. Unrolled, it would run out of registers."""
-    before, body = code.block, code.append_basic_block("turn")
-    code.branch(body)
-    code.position_at_end(body)
-    index = code.phi(I64)
-    index.add_incoming(I64(0), before)
-    yield index
-    following, after = code.add(index, I64(1)), code.append_basic_block("repeated")
-    index.add_incoming(following, code.block)
-    branch = code.cbranch(code.icmp_signed("<", following, count), body, after)
-    hint = code.module.add_metadata(["llvm.loop.unroll.disable"])
-    loop = ir.MDValue(code.module, [], name=str(len(code.module.metadata)))
-    loop.operands = (loop, hint)  # LLVM knows a loop's hints by their naming themselves first.
-    branch.set_metadata("llvm.loop", loop)
-    code.position_at_end(after)
 
 
 def _prefetches(sums: dict[tuple[int, int], Any]) -> bool:

@@ -66,24 +66,27 @@ def emit_load(code: Any, source: PointerValue) -> Any:
         return code.load(source.to(code, FLOATS), align=4)
     if source.element == types.uint8:
         on_top = code.shl(code.zext(code.load(source.to(code, BYTES), align=1), SHORTS), SHORTS(8))
-        values, factor = emit_small_floats(code, on_top, 8, 4)
-        return code.fmul(values, FLOATS(factor))
+        values = code.fpext(emit_as_halves(code, on_top, 8, 4), FLOATS)
+        return code.fmul(values, FLOATS(half_factor(4)))
     bits = code.load(source.to(code, SHORTS), align=2)
     if source.element == types.int16:
         return code.fpext(code.bitcast(bits, HALVES), FLOATS)
     return code.bitcast(code.shl(code.zext(bits, WORDS), WORDS(16)), FLOATS)
 
 
-def emit_small_floats(code: Any, shorts: Any, bits: int, exponent_bits: int) -> tuple[Any, float]:
-    """Read the floats in the top bits of each lane, and say what they must be multiplied by.
+def emit_as_halves(code: Any, shorts: Any, bits: int, exponent_bits: int) -> Any:
+    """Turn the small floats in each lane's top bits into float16, divided by `half_factor`.
 
-    Moved into the low end of a float16's exponent, a code keeps its value but for a power of two.
-    That holds for subnormal codes too, which in a float32 would be slow.
+    At the low end of a float16's exponent, a code keeps its value but for a power of two. That
+    holds for subnormal codes too, which in a float32 would be slow.
     """
     gap = 5 - exponent_bits
     mask = 0x8000 | ((1 << (bits - 1)) - 1) << (16 - bits - gap)
-    halves = code.bitcast(code.and_(code.ashr(shorts, SHORTS(gap)), SHORTS(mask)), HALVES)
-    return code.fpext(halves, FLOATS), 2.0 ** (16 - (1 << (exponent_bits - 1)))
+    return code.bitcast(code.and_(code.ashr(shorts, SHORTS(gap)), SHORTS(mask)), HALVES)
+
+
+def half_factor(exponent_bits: int) -> float:
+    return 2.0 ** (16 - 2 ** (exponent_bits - 1))
 
 
 def emit_fma(code: Any, a: Any, b: Any, c: Any) -> Any:
@@ -118,15 +121,13 @@ load = instruction(VECTOR)(lambda code, source: emit_load(code, source))
 splat = instruction(VECTOR)(lambda code, value: spread(code, value))
 
 
-def emit_read(code: Any, source: PointerValue) -> Any:
+@instruction(types.float32)
+def read(code: Any, source: PointerValue) -> Any:
     """Load one element, of float32 or bfloat16."""
     value = code.load(source.to(code, source.scalar))
     if source.element == types.float32:
         return value
     return code.bitcast(code.shl(code.zext(value, I32), I32(16)), F32)
-
-
-read = instruction(types.float32)(lambda code, source: emit_read(code, source))
 
 
 @instruction(types.none)
@@ -187,11 +188,9 @@ def _fold(code: Any, vector: Any, combine: Any) -> Any:
     return code.extract_element(vector, I32(0))
 
 
-def emit_total(code: Any, vector: Any) -> Any:
+@instruction(types.float32)
+def total(code: Any, vector: Any) -> Any:
     return _fold(code, vector, code.fadd)
-
-
-total = instruction(types.float32)(lambda code, vector: emit_total(code, vector))
 
 
 @instruction(types.float32)
