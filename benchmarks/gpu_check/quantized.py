@@ -1,12 +1,12 @@
 """The quantised products, in the layout of each published format: first right, then fast."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_check.attention_speed import copy_bytes_per_s, seconds
+from benchmarks.gpu_check.attention_speed import copy_bytes_per_s, matmul_flops, seconds
 from benchmarks.gpu_check.common import (
     DEVICE,
     HALF,
@@ -90,13 +90,12 @@ def check_experts(
     second = [layout.draw(hidden, width) for _ in range(count)]
     biases = noise(count, hidden, dtype=dtype)
 
-    def run(kernels: TritonKernels | ReferenceKernels, x: Tensor) -> list[Tensor]:
-        plan = kernels.plan(make_batch([(0, len(x))], 16), Heads(1, 1, 16), 16)
+    def run(kernels: EagerKernels, x: Tensor) -> list[Tensor]:
         logits = x[:, :count].float() + torch.arange(count, device=DEVICE) / 4099  # No ties
-        routes = kernels.route(logits, routing, plan)  # type: ignore[arg-type]
-        gated = kernels.experts_gate(x, routes, kernels.experts(first, count, "gated"))  # type: ignore[arg-type]
+        routes = kernels.route(logits, routing, _plan(kernels, len(x)))
+        gated = kernels.experts_gate(x, routes, kernels.experts(first, count, "gated"))
         down = kernels.experts(second, count, "plain", biases)
-        return [kernels.experts_add(x / 16, gated, routes, down, 0.7)]  # type: ignore[arg-type]
+        return [kernels.experts_add(x / 16, gated, routes, down, 0.7)]
 
     return max(_compare(run, noise(size, hidden, dtype=dtype)) for size in sizes)
 
@@ -111,7 +110,7 @@ def _compare(run: Callable[..., list[Tensor]], *inputs: Tensor) -> float:
 def speed(shape: ModelConfig, layout: Layout) -> list[Figure]:
     """Time the four products of a layer, against the memory and against 16-bit weights."""
     small = _Layers(shape, layout.draw)
-    plain = _Layers(shape, lambda *size: noise(*size, dtype=HALF).mul_(size[1] ** -0.5))
+    plain = _Layers(shape, _plain)
     share = small.num_bytes / small.seconds(1) / copy_bytes_per_s()
     return [
         Figure("products, 1 token", 100 * share, "% of copy bandwidth", at_least=75),
@@ -120,6 +119,42 @@ def speed(shape: ModelConfig, layout: Layout) -> list[Figure]:
             for size in (1, *BATCHES)
         ),
     ]
+
+
+def experts_speed(routing: Routing, hidden: int, width: int, layout: Layout | None) -> list[Figure]:
+    """Time a layer's experts, less their routing. Each pass goes to other experts than the last."""
+    kernels, count, draw = TritonKernels(), routing.num_experts, layout.draw if layout else _plain
+    first, second = draw(2 * width, hidden), draw(hidden, width)
+    gate_up = kernels.experts([first] * count, count, "gated")
+    down = kernels.experts([second] * count, count, "plain")
+
+    def measure(size: int) -> Figure:
+        x, plan = noise(size, hidden, dtype=HALF), _plan(kernels, size)
+        logits, residual = noise(16, size, count, dtype=torch.float32), torch.zeros_like(x)
+        passes = [kernels.route(it, routing, plan) for it in logits]
+
+        def run() -> None:
+            for routes in passes:
+                gated = kernels.experts_gate(x, routes, gate_up)
+                kernels.experts_add(residual, gated, routes, down, 1.0)
+
+        name, total_s = f"experts, batch of {size:,}", seconds(run)
+        if size > count:
+            flops = len(passes) * size * routing.top_k * 6 * hidden * width / total_s
+            return Figure(name, 100 * flops / matmul_flops(), "% of the product's rate")
+        num_read = sum(int(routes.counts.count_nonzero()) for routes in passes)
+        rate = num_read * (first.nbytes + second.nbytes) / total_s
+        return Figure(name, 100 * rate / copy_bytes_per_s(), "% of copy bandwidth")
+
+    return [measure(size) for size in (1, *BATCHES)]
+
+
+def _plain(outputs: int, inputs: int) -> Tensor:
+    return noise(outputs, inputs, dtype=HALF).mul_(inputs**-0.5)
+
+
+def _plan(kernels: Any, num_tokens: int) -> Any:
+    return kernels.plan(make_batch([(0, num_tokens)], 16), Heads(1, 1, 16), 16)
 
 
 class _Layers:

@@ -37,17 +37,18 @@ def multiply(
     weights, (code, inputs, _, run, _) = tensors[0], form
     assert isinstance(weights, Tensor) and weights.is_contiguous()
     assert x.is_contiguous() and x.shape[-1] == inputs
-    num_experts, width = len(weights), weights.shape[1] // (2 if gate else 1)
+    (num_experts, lines, _), halves = weights.shape, 2 if gate else 1
+    width = lines // halves
     num_tokens, top_k = routes.ids.shape if routes else (len(x), 1)
     num_pairs = num_tokens * top_k
     shape = (num_tokens, top_k, width) if routes else (num_tokens, width)
     output = x.new_empty(shape) if residual is None else residual
     assert output.is_contiguous() and output.shape == shape
-    tile = tile or product_tile(num_pairs, num_experts, width, inputs, run, x.itemsize, bool(gate))
+    tile = tile or product_tile(num_pairs, num_experts, lines, inputs, run, x.itemsize)
     shared = (x, *tensors, output, None if residual is None else float(scale))
-    constants = (*form, width, top_k if gate else 1, gate and tuple(gate), tile.columns, tile.depth)
+    constants = (*form, width, top_k if gate else 1, gate and tuple(gate), tile.lines // halves, tile.depth)
     options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages, "enable_fp_fusion": True}
-    num_panels = -(-width // tile.columns)
+    num_panels = -(-lines // tile.lines)
     if tile.rows == 1:
         ids = routes and routes.ids
         _multiply_row[num_panels, num_pairs](*shared, ids, *constants, tile.num_stages, **options)
@@ -56,7 +57,7 @@ def multiply(
     partials = arrivals = None
     if tile.parts > 1:
         assert isinstance(matrix, GpuQuantized) and max_tiles * num_panels <= len(matrix.arrivals)
-        size = max_tiles * num_panels * tile.parts * tile.rows * tile.columns * (2 if gate else 1)
+        size = max_tiles * num_panels * tile.parts * tile.rows * tile.lines
         partials, arrivals = x.new_empty(size, dtype=torch.float32), matrix.arrivals
     _multiply_tile[max_tiles * num_panels, tile.parts](
         *(*shared, routes and routes.counts, routes and routes.pairs, partials, arrivals),

@@ -58,32 +58,46 @@ class ProductTile(NamedTuple):
     """The shape of one program of a product by experts or by quantised weights."""
 
     rows: int  # Tokens. One row takes the kernel that has no use for tensor cores.
-    columns: int
+    lines: int  # Of the matrix. In a gated one, two make an output.
     depth: int  # Inputs read in each turn of the loop
     num_warps: int
     num_stages: int
     swap: bool = False
     paired: bool = True
-    parts: int = 1
+    parts: int = 1  # How many programs divide the inputs between them
 
 
 # The first is for steps in which an average expert's tokens fit it, where memory is the limit.
-FEW_TOKENS = ProductTile(16, 32, 128, num_warps=4, num_stages=4)
-MANY_TOKENS = ProductTile(64, 64, 64, num_warps=4, num_stages=3)
+FEW_TOKENS = ProductTile(16, 64, 128, num_warps=4, num_stages=4)
+MANY_TOKENS = ProductTile(64, 128, 64, num_warps=4, num_stages=3)
 FLOAT32_TOKENS = ProductTile(16, 32, 32, num_warps=4, num_stages=2)
 
 
+# For quantised weights, by the tokens of an average expert. A dense matrix is a lone expert.
+DECODING_TILES = (
+    ProductTile(16, 64, 128, num_warps=4, num_stages=4, swap=True),
+    ProductTile(64, 64, 128, num_warps=4, num_stages=3, swap=True),
+    ProductTile(128, 128, 64, num_warps=8, num_stages=3, swap=True),
+)
+MIN_PROGRAMS = 512  # If a matrix has fewer panels, several programs divide each one's inputs.
+MAX_PARTS = 8
+
+
 def product_tile(
-    num_pairs: int, num_experts: int, width: int, inputs: int, run: int, itemsize: int, gated: bool
+    num_pairs: int, num_experts: int, lines: int, inputs: int, run: int, itemsize: int
 ) -> ProductTile:
-    """`run` is 0 for weights that are not quantised."""
+    """`run` is how many quantised weights a thread loads at once, and 0 for other weights."""
     if run and num_pairs <= num_experts:
-        return ProductTile(1, 4 if gated else 8, 128 * run, 4, 1)
+        threads = min(128, 64, 32, key=lambda count: -inputs % (count * run))
+        return ProductTile(1, 8, threads * run, num_warps=threads // 32, num_stages=1)
     if itemsize == 4:
         return FLOAT32_TOKENS
-    if run and num_experts == 1 and num_pairs <= 16 and width < 16384:
-        return ProductTile(16, 32 if gated else 64, 128, 4, 3, True, True, 4)
-    return FEW_TOKENS if num_pairs <= FEW_TOKENS.rows * num_experts else MANY_TOKENS
+    tiles = DECODING_TILES if run else (FEW_TOKENS, MANY_TOKENS)
+    tile = next((it for it in tiles if num_pairs <= it.rows * num_experts), tiles[-1])
+    if not run or num_experts > 1 or tile is tiles[-1]:
+        return tile
+    parts = min(MIN_PROGRAMS * tile.lines // lines, inputs // (2 * tile.depth), MAX_PARTS)
+    return tile._replace(parts=max(parts, 1))
 
 
 def tuning_for(capability: tuple[int, int], num_processors: int) -> Tuning:
