@@ -12,7 +12,7 @@ from benchmarks.servers import MODEL, download
 from warmfleet.worker.build import build_engine
 from warmfleet.worker.config import Dtype, EngineConfig
 from warmfleet.worker.engine import Engine
-from warmfleet.worker.model.config import ModelConfig
+from warmfleet.worker.model.config import KvCacheDtype, ModelConfig, Quantization
 from warmfleet.worker.protocol import Request, Sampling, hash_blocks, root_hash
 
 ROOT = root_hash("benchmark")
@@ -38,12 +38,25 @@ def run(engine: Engine, prompts: list[list[int]], max_tokens: int) -> list[tuple
     return steps
 
 
-def main(model: str = MODEL, dtype: Dtype = "bfloat16", threads: int | None = None) -> None:
+def main(
+    model: str = MODEL,
+    dtype: Dtype = "bfloat16",
+    threads: int | None = None,
+    quantization: Quantization | None = None,
+    kv_cache_dtype: KvCacheDtype = "auto",
+) -> None:
     folder, rng = download(model), Random(0)
     vocabulary = range(ModelConfig.load(folder).vocab_size)
     start_s = perf_counter()
     engine = build_engine(
-        EngineConfig(folder, dtype=dtype, num_threads=threads, cache_tokens=10_240)
+        EngineConfig(
+            folder,
+            dtype=dtype,
+            num_threads=threads,
+            cache_tokens=10_240,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
+        )
     )
     print(f"{'load and warm up':50}{perf_counter() - start_s:8.1f} s")
     for length, repeats in PREFILLS:

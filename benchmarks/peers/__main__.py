@@ -12,7 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from benchmarks.peers import report, workloads
-from benchmarks.peers.engines import ENGINES, Launch, Setup, default_cache_gib
+from benchmarks.peers.engines import ENGINES, GGUF_TYPES, Launch, Setup, default_cache_gib
 from benchmarks.peers.limits import measure_limits
 from benchmarks.peers.workloads import DECODE_BATCHES, PREFILL_LENGTHS, Figures, decode, prefill
 from benchmarks.servers import HOST, MODEL, OUT, download, hardware, note, serving
@@ -85,7 +85,10 @@ async def measure(launch: Launch, repeats: int, log: Path, chats: bool = True) -
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, help="by default, all that fit")
+    parser.add_argument(
+        "--quantization", choices=GGUF_TYPES, help="ours, against llama.cpp's Q8_0 or Q4_0"
+    )
     parser.add_argument("--repeats", type=int, default=3, help="a rate is the median of this many")
     parser.add_argument("--cache-gib", type=int, help="each engine's KV cache; by default, enough")
     parser.add_argument("--out", type=Path, default=OUT, help="the folder for results and logs")
@@ -94,19 +97,21 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.repeats < 1 or (arguments.cache_gib is not None and arguments.cache_gib < 1):
         parser.error("--repeats and --cache-gib must be at least 1")
+    if not arguments.engines:
+        arguments.engines = [it for it in ENGINES if it != "vllm" or not arguments.quantization]
     return arguments
 
 
 def main() -> None:
     arguments = parse_arguments()
     folder = download(arguments.model)
-    setup = Setup(folder, arguments.cache_gib or default_cache_gib(folder))
+    setup = Setup(folder, arguments.cache_gib or default_cache_gib(folder), arguments.quantization)
     try:
         launches = {name: ENGINES[name](setup) for name in arguments.engines}
     except RuntimeError as error:
         sys.exit(str(error))
     model = Path(arguments.model).name
-    out = arguments.out / model
+    out = arguments.out / (f"{model}-{setup.quantization}" if setup.quantization else model)
     if arguments.prepare:
         for name, launch in launches.items():
             asyncio.run(fill_compile_caches(launch, out / f"{name}.log"))
@@ -114,6 +119,7 @@ def main() -> None:
     out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"model": model, "hardware": hardware(), "cache_gib": setup.cache_gib}
     results |= {"repeats": arguments.repeats, "limits": measure_limits(setup.folder)}
+    results["quantization"] = setup.quantization
     engines = results.setdefault("engines", {})
     for name, launch in launches.items():
         note(name)

@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.servers import HOST, PEERS, WARMFLEET, Command, cores, note, run
-from warmfleet.worker.model.config import RECURRENT, ModelConfig
+from warmfleet.worker.model.config import RECURRENT, ModelConfig, Quantization
 
 VLLM_VERSION = "0.32.0"
 VLLM_TORCH_VERSION = "2.13.0"
 LLAMA_CPP_PYTHON_VERSION = "0.3.38"  # Its source archive holds the whole of llama.cpp.
 MAX_MODEL_LEN = 4608
 MAX_RUNNING = 16
+# llama.cpp has no FP8, so that meets its other format of eight bits.
+GGUF_TYPES: dict[Quantization, str] = {"fp8": "Q8_0", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Setup:
 
     folder: Path
     cache_gib: int
+    quantization: Quantization | None = None
 
     @property
     def cache_tokens(self) -> int:
@@ -58,6 +61,8 @@ class Launch(NamedTuple):
 
 
 def vllm(setup: Setup) -> Launch:
+    if setup.quantization:
+        raise RuntimeError("vLLM is compared in 16 bits only: leave it out of --engines")
     home = PEERS / "vllm"
     python = home / "bin" / "python"
     tcmalloc = find_library("tcmalloc_minimal")
@@ -92,6 +97,12 @@ def vllm(setup: Setup) -> Launch:
 
 
 def llama_cpp(setup: Setup) -> Launch:
+    if setup.cache_tokens < MAX_RUNNING * MAX_MODEL_LEN:
+        raise RuntimeError("llama.cpp's slots would not hold the longest prompt: raise --cache-gib")
+    return llama_server(setup, setup.cache_tokens, MAX_RUNNING)
+
+
+def llama_server(setup: Setup, cache_tokens: int, num_slots: int) -> Launch:
     home = PEERS / "llama.cpp"
     archive = f"llama_cpp_python-{LLAMA_CPP_PYTHON_VERSION}"
     source, build = home / archive / "vendor" / "llama.cpp", home / "build"
@@ -116,20 +127,38 @@ def llama_cpp(setup: Setup) -> Launch:
             convert.append("--no-mtp")  # No engine here drafts, and random weights have no drafter.
         run(*convert, setup.folder, "--outtype", "bf16", "--outfile", partial)
         partial.rename(weights)
-    if setup.cache_tokens < MAX_RUNNING * MAX_MODEL_LEN:
-        raise RuntimeError("llama.cpp's slots would not hold the longest prompt: raise --cache-gib")
+    if setup.quantization:
+        weights = _quantized_gguf(build, weights, GGUF_TYPES[setup.quantization])
     command = [
         *(server, "--model", weights, "--threads", len(cores()), "--offline", "--no-webui"),
-        *("--ctx-size", setup.cache_tokens, "--parallel", MAX_RUNNING),
+        *("--ctx-size", cache_tokens, "--parallel", num_slots),
     ]
+    env = {}
+    if setup.quantization:  # It decodes about 7% faster from huge pages than from a mapped file.
+        command += ["--load-mode", "none"]
+        env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     release = f"from llama-cpp-python {LLAMA_CPP_PYTHON_VERSION}"
-    return Launch(release, command, {}, decode_flags=("--flash-attn", "off"))
+    return Launch(release, command, env, decode_flags=("--flash-attn", "off"))
+
+
+def _quantized_gguf(build: Path, weights: Path, gguf_type: str) -> Path:
+    """What `llama-quantize` writes by default, which also shrinks the embedding."""
+    quantized, partial = (
+        weights.with_stem(f"{weights.stem}-{gguf_type}"),
+        weights.with_suffix(".partial"),
+    )
+    if not quantized.exists():
+        run("cmake", "--build", build, "--target", "llama-quantize", "-j", len(cores()))
+        run(build / "bin" / "llama-quantize", weights, partial, gguf_type)
+        partial.rename(quantized)
+    return quantized
 
 
 def warmfleet(setup: Setup) -> Launch:
     command = [
         *(WARMFLEET, "serve", setup.folder, "--dtype", "bfloat16"),
         *("--cache-tokens", setup.cache_tokens, "--max-model-len", MAX_MODEL_LEN),
+        *(("--quantization", setup.quantization) if setup.quantization else ()),
     ]
     return Launch("this checkout", command, {"CUDA_VISIBLE_DEVICES": ""})
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.peers.engines import GGUF_TYPES
 from benchmarks.peers.workloads import DECODE_BATCHES, PREFILL_LENGTHS
 
 OURS = "warmfleet"
@@ -48,8 +49,9 @@ def markdown(results: dict[str, Any]) -> str:
         cells = [format(each[row.key], row.style) if row.key in each else "" for each in columns]
         table.append([row.label, *cells, ratio(engines, row)])
     lines = [
-        f"{results['model']} in bfloat16 on {results['hardware']}, with {results['cache_gib']} GiB"
-        f" of KV cache. Memory was read at {limits['memory']['bytes_per_s'] / 1e9:.0f} GB/s.",
+        f"{results['model']} in {_weights(results)} on {results['hardware']},"
+        f" with {results['cache_gib']} GiB of KV cache."
+        f" Memory was read at {limits['memory']['bytes_per_s'] / 1e9:.0f} GB/s.",
         "",
         *(f"| {' | '.join(cells)} |" for cells in table),
     ]
@@ -58,11 +60,17 @@ def markdown(results: dict[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _weights(results: dict[str, Any]) -> str:
+    if quantization := results.get("quantization"):
+        return f"{quantization} (llama.cpp in {GGUF_TYPES[quantization]}, the limits in bfloat16)"
+    return "bfloat16"
+
+
 def draw(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 4.6), layout="constrained")
-    figure.suptitle(f"{results['model']}, bfloat16, {results['hardware']}")
+    figure.suptitle(f"{results['model']}, {_weights(results)}, {results['hardware']}")
     marks = {}
     for axes, row in zip(figure.subplots(2, len(ROWS) // 2).flat, ROWS, strict=True):
         found = {

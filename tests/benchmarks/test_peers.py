@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from benchmarks.peers import limits, report
+from benchmarks import quantized_speed
+from benchmarks.peers import engines, limits, report
 from benchmarks.peers.workloads import decode_rate
 from tests.tiny import save_tiny_model
 from warmfleet.cluster.commands.bench.client import TimedReply
@@ -39,6 +40,38 @@ def test_report_compares_with_the_faster_peer_and_shows_failures(tmp_path):
     assert "llama.cpp failed: a request failed" in table
     report.draw(results, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_both_engines_are_given_weights_of_the_same_width(tmp_path, monkeypatch):
+    save_tiny_model(tmp_path / "model", "llama")
+    monkeypatch.setattr(engines, "PEERS", tmp_path)
+    setup, home = engines.Setup(tmp_path / "model", 3, "int4"), tmp_path / "llama.cpp"
+    (home / "build" / "bin").mkdir(parents=True)
+    (home / "build" / "bin" / "llama-server").touch()
+    (home / f"{setup.model_key}.gguf").touch()
+    commands = []
+
+    def run(*command):
+        commands.append(command)
+        (home / f"{setup.model_key}.partial").touch()
+
+    monkeypatch.setattr(engines, "run", run)
+    weights = engines.llama_cpp(setup).command[2]
+    assert weights.name.endswith("-Q4_0.gguf") and weights.exists() and commands[-1][-1] == "Q4_0"
+    assert engines.warmfleet(setup).command[-2:] == ["--quantization", "int4"]
+    with pytest.raises(RuntimeError, match="16 bits only"):
+        engines.vllm(setup)
+
+
+def test_quantised_speeds_are_compared_within_a_turn_and_with_the_peers_best_set_up():
+    rates = {
+        "bfloat16": [10, 20, 10],
+        "int4": [20, 50, 21],
+        "llama.cpp Q4_0": [10, 25, 10.5],
+        "llama.cpp Q4_0 --flash-attn off": [40, 100, 42],
+    }
+    table = quantized_speed.markdown("Decode", rates)
+    assert "| int4 | 21.0 (20.0 to 50.0) | 2.10 | 0.50 |" in table
 
 
 def test_a_mixtures_limits_count_only_the_experts_that_one_token_meets(tmp_path, monkeypatch):
