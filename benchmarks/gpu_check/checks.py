@@ -141,9 +141,13 @@ def speed() -> Iterator[Check]:
         yield Check(f"{model}, {name}", partial(quantized.speed, shape, layout))
     mixture, layer = next(iter(EXPERT_LAYERS.items()))
     for name in ("16 bits", "FP8 in blocks", "AWQ") if ON_GPU else ["AWQ"]:
-        yield Check(f"{mixture}, {name}", partial(quantized.experts_speed, *layer, LAYOUTS.get(name)))
+        yield Check(
+            f"{mixture}, {name}", partial(quantized.experts_speed, *layer, LAYOUTS.get(name))
+        )
     for quantization in ("fp8", "int4") if ON_GPU else ():
-        yield Check(f"{model} in {quantization}", partial(engine.quantized_speed, shape, quantization))
+        yield Check(
+            f"{model} in {quantization}", partial(engine.quantized_speed, shape, quantization)
+        )
     yield Check(model, partial(attention_speed.planning, heads_of(shape)))
     measures = (attention_speed.decode, attention_speed.prefill)
     for attempt, tiles in zip(measures, attention_speed.other_tiles(), strict=True):

@@ -98,7 +98,9 @@ def check_engine(shape: ModelConfig, dtype: torch.dtype, **options: Any) -> floa
     )
     if shape.layer_types:
         return _check_with_states(shape, dtype, limits, **options)
-    driver = _start(shape, dtype, limits, 13 * BLOCK_SIZE, 32 * BLOCK_SIZE, eager_tuning(), **options)
+    driver = _start(
+        shape, dtype, limits, 13 * BLOCK_SIZE, 32 * BLOCK_SIZE, eager_tuning(), **options
+    )
     system, greedy = driver.text(2 * BLOCK_SIZE + 1), Sampling(max_tokens=1, logprobs=1)
     with _no_waiting_for_the_gpu(driver.config), closing(driver.engine):
         driver.submit(system, greedy)
@@ -116,7 +118,9 @@ def check_engine(shape: ModelConfig, dtype: torch.dtype, **options: Any) -> floa
     return require_within(_logprob_error(driver, shape, dtype), tolerance)
 
 
-def _check_with_states(shape: ModelConfig, dtype: torch.dtype, limits: SchedulerConfig, **options: Any) -> float:
+def _check_with_states(
+    shape: ModelConfig, dtype: torch.dtype, limits: SchedulerConfig, **options: Any
+) -> float:
     """The same traffic, in a pool with room for about five states."""
     shape = replace(shape, window=shape.window and BLOCK_SIZE + 3)
     layout = Transformer(shape, random_weights(shape, dtype, DEVICE), ReferenceKernels()).layout(
@@ -206,7 +210,9 @@ def _start(
         scheduler=limits,
         **options,
     )
-    engine = random_engine(config, shape, TritonKernels(tuning), overlaps=True, graphs=not config.one_device)
+    engine = random_engine(
+        config, shape, TritonKernels(tuning), overlaps=True, graphs=not config.one_device
+    )
     return Driver(engine, config, shape.vocab_size)
 
 

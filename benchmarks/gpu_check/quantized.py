@@ -1,6 +1,7 @@
 """The quantised products, in the layout of each published format: first right, then fast."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -71,8 +72,12 @@ def check_products(
     first = Projection(layout.draw(2 * width, hidden), noise(2 * width, dtype=dtype))
     second = Projection(layout.draw(hidden, width), None)
 
+    @cache
+    def matrices(kernels: EagerKernels) -> tuple[Matrix, Matrix]:
+        return kernels.matrix(first, "gated"), kernels.matrix(second, "plain")
+
     def run(kernels: EagerKernels, x: Tensor, y: Tensor) -> list[Tensor]:
-        gate_up, down = kernels.matrix(first, "gated"), kernels.matrix(second, "plain")
+        gate_up, down = matrices(kernels)
         added = kernels.project_add(x / 16, y, down, 0.7)
         return [kernels.project_gate(x, gate_up, SILU), added, kernels.project(y, down)]
 
@@ -100,9 +105,14 @@ def check_experts(
     return max(_compare(run, noise(size, hidden, dtype=dtype)) for size in sizes)
 
 
+@cache
+def _triton() -> TritonKernels:
+    return TritonKernels()
+
+
 def _compare(run: Callable[..., list[Tensor]], *inputs: Tensor) -> float:
     with poisoned_outputs():
-        found = run(TritonKernels(), *inputs)
+        found = run(_triton(), *inputs)
     expected = run(ReferenceKernels(), *(it.float() for it in inputs))
     return max(map(require_close, found, expected))
 
@@ -115,7 +125,11 @@ def speed(shape: ModelConfig, layout: Layout) -> list[Figure]:
     return [
         Figure("products, 1 token", 100 * share, "% of copy bandwidth", at_least=75),
         *(
-            Figure(f"products, batch of {size:,}", plain.seconds(size) / small.seconds(size), "x 16 bits")
+            Figure(
+                f"products, batch of {size:,}",
+                plain.seconds(size) / small.seconds(size),
+                "x 16 bits",
+            )
             for size in (1, *BATCHES)
         ),
     ]

@@ -1,9 +1,9 @@
 """Reads quantised weights and FP8 KV with shifts and masks, which every supported GPU does fast.
 
-Converting an integer to a float takes as long as eight other instructions. But a code that is
-masked out of its word, with a float's sign moved to the top, already is a float32: a tiny one that
-is proportional to its value. One exact multiplication by a power of two, the *boost*, makes it
-its value over `GAIN`, and that factor joins the scale.
+A GPU converts integers to floats slowly. But a code that is masked out of its word, with a float's
+sign moved to the top, already is a float32: a tiny one that is proportional to its value. One exact
+multiplication by a power of two, the *boost*, makes it its value over `GAIN`, and that factor joins
+the scale. In 16 bits the same works on both halves of a word at once.
 
 Codes are kept in *runs* of four words, which one thread loads at once. A run is a few *slices* of
 eight inputs, and each word has two neighbours of every slice, one in each of its halves. That is
@@ -21,11 +21,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
+from warmfleet.kernels.gpu.tuning import MIN_PROGRAMS
 from warmfleet.kernels.quantized import BITS, FP8, Code, Quantized, pack, unpack
 
 GAIN = tl.constexpr(2.0**49)
 RUN_BYTES = 16
-MAX_SPLIT_PANELS = 1024
 
 
 class GpuQuantized(NamedTuple):
@@ -50,8 +50,9 @@ class GpuQuantized(NamedTuple):
             for stack, part in zip(stacks, parts, strict=True):
                 if stack is not None and part is not None:
                     stack[index] = part
+        # A group that is the whole row must be whole runs too.
         group = it.group if it.group < it.inputs else triton.next_power_of_2(max(it.inputs, 32))
-        arrivals = it.codes.new_zeros(MAX_SPLIT_PANELS, dtype=torch.int32)
+        arrivals = it.codes.new_zeros(MIN_PROGRAMS, dtype=torch.int32)
         return cls(*stacks, bias, it.code, it.inputs, group, arrivals)  # type: ignore[arg-type, call-arg]
 
     @property
@@ -117,7 +118,9 @@ def load_scales(
 
 
 @triton.jit
-def field(packed: tl.tensor, SLICE: tl.constexpr, HALF: tl.constexpr, CODE: tl.constexpr) -> tl.tensor:
+def field(
+    packed: tl.tensor, SLICE: tl.constexpr, HALF: tl.constexpr, CODE: tl.constexpr
+) -> tl.tensor:
     """One code of each word, as a tiny float. An integer stays where it is in its half."""
     half = packed.to(tl.uint32) >> (16 * HALF)
     if CODE == "uint4":
@@ -148,10 +151,10 @@ def decode(
     zero: tl.tensor,
     CODE: tl.constexpr,
     TYPE: tl.constexpr,
-    PAIRED: tl.constexpr,
 ) -> tl.tensor:  # [lines, inputs]
     """Where the codes fit a 16-bit type, each instruction takes both halves of a word."""
-    EXACT: tl.constexpr = tl.float32 if not PAIRED or (CODE == "uint8" and TYPE == tl.bfloat16) else TYPE
+    # bfloat16 has too few digits for uint8.
+    EXACT: tl.constexpr = tl.float32 if CODE == "uint8" and TYPE.is_bf16() else TYPE
     if CODE == "uint4" or CODE == "e2m1":
         even = tl.join(_slice(packed, 0, CODE, EXACT), _slice(packed, 2, CODE, EXACT))
         odd = tl.join(_slice(packed, 1, CODE, EXACT), _slice(packed, 3, CODE, EXACT))
@@ -161,43 +164,46 @@ def decode(
         values = tl.permute(values, (0, 1, 4, 2, 3))
     values = tl.reshape(values, [scale.shape[0], scale.shape[1], values.numel // scale.numel])
     scale, zero = scale[:, :, None], zero[:, :, None]
-    if EXACT == tl.float32:
+    if EXACT.is_fp32():
         values *= scale * GAIN
         if CODE == "uint4" or CODE == "uint8":
             values -= zero * scale
     else:
         if CODE == "uint4" or CODE == "uint8":
             values -= (zero + 2**EXACT.fp_mantissa_width).to(EXACT)
-        elif CODE == "e4m3" and EXACT == tl.float16:  # Its scales alone would often be subnormal.
+        elif CODE == "e4m3" and EXACT.is_fp16():  # Its scales alone would often be subnormal.
             scale *= 256
         else:
-            values *= tl.full([], 2.0 ** (EXACT.exponent_bias - (1 if CODE == "e2m1" else 7)), EXACT)
+            BIAS: tl.constexpr = 1 if CODE == "e2m1" else 7
+            values *= tl.full([], 2.0 ** (EXACT.exponent_bias - BIAS), EXACT)
         values *= scale.to(EXACT)
     return tl.reshape(values.to(TYPE), [scale.shape[0], values.numel // scale.shape[0]])
 
 
 @triton.jit
-def _slice(packed: tl.tensor, SLICE: tl.constexpr, CODE: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
-    """Both halves of each word. In 16 bits, an integer lies on top of 2 ** mantissa bits."""
-    if TYPE == tl.float32:
+def _slice(
+    packed: tl.tensor, SLICE: tl.constexpr, CODE: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tensor:
+    """Both halves of each word. In 16 bits, 2 ** MANTISSA is added to an integer."""
+    if TYPE.is_fp32():
         halves = tl.join(field(packed, SLICE, 0, CODE), field(packed, SLICE, 1, CODE))
         values = boosted(halves, SLICE, CODE)
     else:
-        BITS: tl.constexpr = 4 if CODE == "uint4" or CODE == "e2m1" else 8
+        SIZE: tl.constexpr = 4 if CODE == "uint4" or CODE == "e2m1" else 8
         MANTISSA: tl.constexpr = TYPE.fp_mantissa_width
         BOTH: tl.constexpr = 0x10001
         words = packed.to(tl.uint32)
         if CODE == "uint4" or CODE == "uint8":
-            bits = (words >> (BITS * SLICE)) & ((2**BITS - 1) * BOTH)
+            bits = (words >> (SIZE * SLICE)) & ((2**SIZE - 1) * BOTH)
             bits |= ((TYPE.exponent_bias + MANTISSA) << MANTISSA) * BOTH
         else:
             LOW: tl.constexpr = MANTISSA - (1 if CODE == "e2m1" else 3)
-            if LOW >= BITS * SLICE:
-                bits = words << (LOW - BITS * SLICE)
+            if LOW >= SIZE * SLICE:
+                bits = words << (LOW - SIZE * SLICE)
             else:
-                bits = words >> (BITS * SLICE - LOW)
-            bits &= ((2 ** (BITS - 1) - 1) << LOW) * BOTH
-            bits |= (words << (16 - BITS - BITS * SLICE)) & (0x8000 * BOTH)
+                bits = words >> (SIZE * SLICE - LOW)
+            bits &= ((2 ** (SIZE - 1) - 1) << LOW) * BOTH
+            bits |= (words << (16 - SIZE - SIZE * SLICE)) & (0x8000 * BOTH)
         values = tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16)).to(TYPE, bitcast=True)
     return values
 

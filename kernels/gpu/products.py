@@ -8,17 +8,37 @@ any choice could make, and a program finds its own tile from the counts on the d
 the grid depends only on the number of tokens, and a CUDA graph can hold it.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from warmfleet.kernels.eager import dense
-from warmfleet.kernels.gpu.codes import GAIN, GpuQuantized, boosted, field, load_scales, load_words, decode
+from warmfleet.kernels.gpu.codes import (
+    GAIN,
+    GpuQuantized,
+    boosted,
+    decode,
+    field,
+    load_scales,
+    load_words,
+)
 from warmfleet.kernels.gpu.pointwise import activated
 from warmfleet.kernels.gpu.routing import GpuRoutes
-from warmfleet.kernels.gpu.tuning import ProductTile, product_tile
+from warmfleet.kernels.gpu.tuning import product_tile
 from warmfleet.kernels.interface import Activation, Projection
+
+
+class _Form(NamedTuple):
+    """The first constants of both kernels."""
+
+    inputs: int
+    code: str = ""  # Empty if the weights are not quantised
+    group: int = 0
+    run: int = 0
+    span: int = 0
 
 
 def multiply(
@@ -28,46 +48,43 @@ def multiply(
     gate: Activation | None = None,
     residual: Tensor | None = None,  # If given, it gains `scale` times the product.
     scale: float = 1.0,
-    tile: ProductTile | None = None,
 ) -> Tensor:  # [tokens, outputs], or [tokens, top_k, outputs] whose padding is not written
     if isinstance(matrix, GpuQuantized):
-        tensors, form = matrix[:5], (matrix.code, matrix.inputs, matrix.group, matrix.run, matrix.span)
+        weights, factors = matrix.words, (matrix.scales, matrix.zeros, matrix.row_scales)
+        form = _Form(matrix.inputs, matrix.code, matrix.group, matrix.run, matrix.span)
     else:
-        tensors, form = (dense(matrix), None, None, None, matrix.bias), ("", x.shape[-1], 0, 0, 0)
-    weights, (code, inputs, _, run, _) = tensors[0], form
-    assert isinstance(weights, Tensor) and weights.is_contiguous()
-    assert x.is_contiguous() and x.shape[-1] == inputs
+        weights, factors = dense(matrix), (None, None, None)  # type: ignore[assignment]
+        form = _Form(weights.shape[2])
+    assert x.is_contiguous() and weights.is_contiguous() and x.shape[-1] == form.inputs
     (num_experts, lines, _), halves = weights.shape, 2 if gate else 1
-    width = lines // halves
     num_tokens, top_k = routes.ids.shape if routes else (len(x), 1)
-    num_pairs = num_tokens * top_k
+    num_pairs, width = num_tokens * top_k, lines // halves
     shape = (num_tokens, top_k, width) if routes else (num_tokens, width)
     output = x.new_empty(shape) if residual is None else residual
     assert output.is_contiguous() and output.shape == shape
-    tile = tile or product_tile(num_pairs, num_experts, lines, inputs, run, x.itemsize)
-    shared = (x, *tensors, output, None if residual is None else float(scale))
-    constants = (*form, width, top_k if gate else 1, gate and tuple(gate), tile.lines // halves, tile.depth)
+
+    tile = product_tile(num_pairs, num_experts, lines, form.inputs, form.run, x.itemsize)
+    num_panels, pairs_per_row = -(-lines // tile.lines), top_k if gate else 1
+    tensors = x, weights, *factors, matrix.bias, output, None if residual is None else float(scale)
+    constants = *form, width, pairs_per_row, gate and tuple(gate), tile.lines // halves, tile.depth
     options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages, "enable_fp_fusion": True}
-    num_panels = -(-lines // tile.lines)
     if tile.rows == 1:
         ids = routes and routes.ids
-        _multiply_row[num_panels, num_pairs](*shared, ids, *constants, tile.num_stages, **options)
+        _multiply_row[num_panels, num_pairs](*tensors, ids, *constants, tile.num_stages, **options)
         return output
-    max_tiles = min(num_pairs, (num_pairs - 1) // tile.rows + num_experts)
+    num_programs = num_panels * min(num_pairs, (num_pairs - 1) // tile.rows + num_experts)
     partials = arrivals = None
     if tile.parts > 1:
-        assert isinstance(matrix, GpuQuantized) and max_tiles * num_panels <= len(matrix.arrivals)
-        size = max_tiles * num_panels * tile.parts * tile.rows * tile.lines
-        partials, arrivals = x.new_empty(size, dtype=torch.float32), matrix.arrivals
-    _multiply_tile[max_tiles * num_panels, tile.parts](
-        *(*shared, routes and routes.counts, routes and routes.pairs, partials, arrivals),
+        assert isinstance(matrix, GpuQuantized) and num_programs <= len(matrix.arrivals)
+        partials = x.new_empty(num_programs, tile.parts, tile.rows, tile.lines, dtype=torch.float32)
+        arrivals = matrix.arrivals
+    _multiply_tile[num_programs, tile.parts](
+        *(*tensors, routes and routes.counts, routes and routes.pairs, partials, arrivals),
         *(num_tokens, *constants),
-        PARTS=tile.parts,
         ROWS=tile.rows,
+        PARTS=tile.parts,
         EXPERTS=num_experts,
         EXPERT_LANES=triton.next_power_of_2(num_experts),
-        SWAP=tile.swap,
-        PAIRED=tile.paired,
         **options,
     )
     return output
@@ -84,8 +101,8 @@ def _multiply_row(
     output: tl.tensor,
     scale: tl.tensor,  # None overwrites the output.
     ids: tl.tensor,  # Each pair's expert; None for a dense matrix
-    CODE: tl.constexpr,
     INPUTS: tl.constexpr,
+    CODE: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     SPAN: tl.constexpr,
@@ -115,8 +132,11 @@ def _multiply_row(
         packed = load_words(words, line, start, DEPTH, INPUTS, RUN)
         for within in tl.static_range(RUN // SPAN):
             span = run * (RUN // SPAN) + within
-            factor, zero = load_scales(scales, zeros, line, span, CODE, INPUTS, GROUP, SPAN, IS_WHOLE)
-            products, total = tl.zeros(packed.shape, tl.float32), tl.zeros([1, DEPTH // RUN, 4], tl.float32)
+            factor, zero = load_scales(
+                scales, zeros, line, span, CODE, INPUTS, GROUP, SPAN, IS_WHOLE
+            )
+            products = tl.zeros(packed.shape, tl.float32)
+            total = tl.zeros([1, DEPTH // RUN, 4], tl.float32)  # Of the inputs, for the zero
             for SLICE in tl.static_range(within * SPAN // 8, (within + 1) * SPAN // 8):
                 at = (run * RUN + SLICE * 8)[None, :, None] + tl.arange(0, 8)[None, None, :]
                 inputs = tl.load(x + at, mask=(at < INPUTS) | IS_WHOLE, other=0.0).to(tl.float32)
@@ -151,8 +171,8 @@ def _multiply_tile(
     partials: tl.tensor,  # These two are None unless several programs divide the inputs.
     arrivals: tl.tensor,
     num_tokens: tl.int32,
-    CODE: tl.constexpr,  # Empty if the weights are not quantised
     INPUTS: tl.constexpr,
+    CODE: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
     SPAN: tl.constexpr,
@@ -165,8 +185,6 @@ def _multiply_tile(
     EXPERTS: tl.constexpr,
     EXPERT_LANES: tl.constexpr,
     PARTS: tl.constexpr,
-    SWAP: tl.constexpr,
-    PAIRED: tl.constexpr,
 ) -> None:
     """One program computes COLUMNS outputs for up to ROWS pairs of one expert."""
     HALVES: tl.constexpr = 1 if GATE is None else 2
@@ -191,15 +209,13 @@ def _multiply_tile(
     column = panel * COLUMNS + each // HALVES
     line = (expert * HALVES + each % HALVES) * WIDTH + tl.minimum(column, WIDTH - 1)
     depth = tl.arange(0, DEPTH)
-    left = x + (pair // PAIRS_PER_ROW * INPUTS)[:, None] + depth[None, :]
+    rows = x + (pair // PAIRS_PER_ROW * INPUTS)[:, None] + depth[None, :]
 
-    if SWAP:
-        sums = tl.zeros([COLUMNS * HALVES, ROWS], tl.float32)
-    else:
-        sums = tl.zeros([ROWS, COLUMNS * HALVES], tl.float32)
+    # The weights are the left operand, which Hopper's tensor cores can take from registers.
+    sums = tl.zeros([COLUMNS * HALVES, ROWS], tl.float32)
     for start in range(tl.program_id(1) * DEPTH, INPUTS, PARTS * DEPTH):
         inside = ((start + depth < INPUTS) | (INPUTS % DEPTH == 0))[None, :]
-        factors = tl.load(left + start, mask=inside, other=0.0)
+        factors = tl.load(rows + start, mask=inside, other=0.0)
         if CODE == "":
             place = weights + (line * INPUTS)[:, None] + (start + depth)[None, :]
             values = tl.load(place, mask=inside, other=0.0)
@@ -209,13 +225,9 @@ def _multiply_tile(
             factor, zero = load_scales(
                 scales, zeros, line, span, CODE, INPUTS, GROUP, SPAN, INPUTS % DEPTH == 0
             )
-            values = decode(packed, factor, zero, CODE, factors.dtype, PAIRED)
-        if SWAP:
-            sums = tl.dot(values, tl.trans(factors), sums, input_precision="ieee")
-        else:
-            sums = tl.dot(factors, tl.trans(values), sums, input_precision="ieee")
-    if SWAP:
-        sums = tl.trans(sums)
+            values = decode(packed, factor, zero, CODE, factors.dtype)
+        sums = tl.dot(values, tl.trans(factors), sums, input_precision="ieee")
+    sums = tl.trans(sums)
     if PARTS > 1:  # The last part to arrive adds them all up, in a fixed order.
         partials += tl.program_id(0) * (PARTS * sums.numel)
         partials += tl.arange(0, ROWS)[:, None] * (COLUMNS * HALVES) + each[None, :]

@@ -62,8 +62,6 @@ class ProductTile(NamedTuple):
     depth: int  # Inputs read in each turn of the loop
     num_warps: int
     num_stages: int
-    swap: bool = False
-    paired: bool = True
     parts: int = 1  # How many programs divide the inputs between them
 
 
@@ -75,9 +73,9 @@ FLOAT32_TOKENS = ProductTile(16, 32, 32, num_warps=4, num_stages=2)
 
 # For quantised weights, by the tokens of an average expert. A dense matrix is a lone expert.
 DECODING_TILES = (
-    ProductTile(16, 64, 128, num_warps=4, num_stages=4, swap=True),
-    ProductTile(64, 64, 128, num_warps=4, num_stages=3, swap=True),
-    ProductTile(128, 128, 64, num_warps=8, num_stages=3, swap=True),
+    ProductTile(16, 64, 128, num_warps=4, num_stages=4),
+    ProductTile(64, 64, 128, num_warps=4, num_stages=3),
+    ProductTile(128, 128, 64, num_warps=8, num_stages=3),
 )
 MIN_PROGRAMS = 512  # If a matrix has fewer panels, several programs divide each one's inputs.
 MAX_PARTS = 8

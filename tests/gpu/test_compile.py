@@ -59,8 +59,7 @@ def test_published_models_compile_for_hopper_once_and_with_no_spill(builds):
 
 def test_the_experts_products_pipeline_their_loads(builds):
     products = [k for k in builds["90 published"]["kernels"] if k["name"] == "_multiply_tile"]
-    assert all(kernel["async_loads"] for kernel in products)
-    assert 2 * sum(kernel["wgmma"] for kernel in products) == len(products)  # The larger tile
+    assert products and all(kernel["async_loads"] and kernel["wgmma"] for kernel in products)
 
 
 def test_nothing_spills_on_hopper_but_the_delta_rule_in_float32(builds):

@@ -24,9 +24,9 @@ def test_with_no_gpu_it_says_so_runs_through_and_shows_no_speed(tmp_path):
 
     report = json.loads((tmp_path / "report.json").read_text())
     assert output.startswith(b"No GPU found") and report["gpu"] is None
-    assert len(report["correctness"]) == 8
+    assert len(report["correctness"]) == 14
     targets = [row["at_least"] or row["under"] for row in report["speed"]]
-    assert list(filter(None, targets)) == [85, 1, 1, 3, 80, 75, 5]
+    assert list(filter(None, targets)) == [85, 1, 1, 3, 80, 75, 5, 75]
     assert {(row["value"], row["met"]) for row in report["speed"]} == {(None, None)}
 
 

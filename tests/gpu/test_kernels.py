@@ -9,7 +9,17 @@ from benchmarks.gpu_check.common import DTYPES, HALF, TOLERANCES, make_batch, no
 from benchmarks.gpu_check.kernels import SCENES
 from benchmarks.gpu_check.quantized import LAYOUTS
 from warmfleet.kernels.gpu.backend import TritonKernels
-from warmfleet.kernels.interface import GELU, SIGMOID, Activation, DeltaHeads, Heads, Norm, Routing
+from warmfleet.kernels.gpu.tuning import product_tile
+from warmfleet.kernels.interface import (
+    GELU,
+    SIGMOID,
+    Activation,
+    DeltaHeads,
+    Heads,
+    Norm,
+    Projection,
+    Routing,
+)
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 CLAMPED = Activation(1.702, limit=2.0, shift=1.0)
@@ -102,6 +112,8 @@ def test_a_step_that_wants_no_output_passes_no_rows():
     kernels, none = TritonKernels(), noise(0, 32, dtype=HALF)
     assert kernels.norm(none, Norm(noise(32, dtype=HALF), 1e-6)).shape == (0, 32)
     assert kernels.gate(none).shape == (0, 16)
+    matrix = kernels.matrix(Projection(LAYOUTS["AWQ"].draw(6, 32), None), "gated")
+    assert kernels.project_gate(none, matrix, GELU).shape == (0, 3)
 
 
 @pytest.mark.parametrize("activation", [GELU, SIGMOID, CLAMPED], ids=["gelu", "sigmoid", "clamped"])
@@ -154,3 +166,8 @@ def test_quantised_products_match_the_decoded_weights(layout, dtype):
 @pytest.mark.parametrize("layout", ["AWQ", "NVFP4", "FP8 in blocks"])
 def test_quantised_experts_match_the_decoded_weights(layout):
     assert quantized.check_experts(LAYOUTS[layout], 150, 19, (1, 9), HALF) <= TOLERANCES[HALF]
+
+
+def test_programs_that_divide_a_long_row_add_up_their_parts_every_time():
+    assert product_tile(3, 1, 38, 800, run=32, itemsize=2).parts == 3
+    assert quantized.check_products(LAYOUTS["AWQ"], 800, 19, (3, 3), HALF) <= TOLERANCES[HALF]

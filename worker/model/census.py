@@ -149,7 +149,7 @@ class _Counter(Loader):
         quantization: Quantization | None,
         transposed: bool = False,
     ) -> Iterator[Weight]:
-        name, stored = self._note(name, stored_shape(shape, transposed))
+        name, _ = self._note(name, stored_shape(shape, transposed))
         weights, num_bytes = self._census.weights, None
         if quantization:
             *leading, inputs = stored_shape(shape)
