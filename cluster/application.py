@@ -63,6 +63,7 @@ def resolve(settings: Settings, nodes: Nodes) -> Settings:
     except ValueError as error:
         raise SetupError(f"Cannot serve {model}: {error}.") from None
     is_folder, template = model_files.is_folder(model), settings.chat_template
+    saved = config.scheme.name if config.scheme else None
     filled = {
         "model": str(folder) if is_folder else model,
         "revision": None if is_folder else folder.name,
@@ -72,7 +73,7 @@ def resolve(settings: Settings, nodes: Nodes) -> Settings:
         "dtype": model_files.choose_dtype(folder, device)
         if settings.dtype == "auto"
         else settings.dtype,
-        "quantization": model_files.choose_quantization(folder, settings.quantization),
+        "quantization": model_files.choose_quantization(saved, settings.quantization),
         "workers": workers,
         "threads": settings.threads or max(min(cores) // workers_a_node, 1),
     }

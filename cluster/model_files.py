@@ -3,7 +3,7 @@
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import (
@@ -17,10 +17,10 @@ from warmfleet.cluster.settings import Settings, SetupError
 from warmfleet.cluster.vllm_settings import SAVED_FORMATS
 from warmfleet.worker.config import Dtype
 from warmfleet.worker.model.config import ModelConfig, Quantization, read_json
+from warmfleet.worker.model.formats.declarations import MODELOPT_FILE
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _WEIGHT_FILES = ["model*.safetensors"]
-_MODELOPT_CONFIG = "hf_quant_config.json"  # ModelOpt declares its format here.
 _NUM_SAMPLES = 4096
 _SAMPLE_BYTES = 256
 
@@ -72,7 +72,7 @@ def load_config(folder: Path, known: KnownConfig | None = None) -> ModelConfig:
 
 
 def _config_files(folder: Path) -> list[Path]:
-    return [folder / "config.json", *folder.glob(_MODELOPT_CONFIG)]
+    return [folder / "config.json", *folder.glob(MODELOPT_FILE)]
 
 
 def _read_source(folder: Path) -> bytes:
@@ -87,24 +87,17 @@ def _read_config(folder: Path, source: bytes) -> KnownConfig:
         raise SetupError(f"{str(error)[0].upper()}{str(error)[1:]}") from None
 
 
-def _read_keys(folder: Path) -> dict[str, Any]:
-    """The keys of config.json, with those of the language model that it may wrap."""
-    config = read_json(folder / "config.json")
-    return (config.get("text_config") or {}) | {k: v for k, v in config.items() if v}
-
-
 def choose_dtype(folder: Path, device: str) -> Dtype:
-    config = _read_keys(folder)
+    config = read_json(folder / "config.json")
+    config = (config.get("text_config") or {}) | {k: v for k, v in config.items() if v}
     saved = config.get("dtype") or config.get("torch_dtype")
     if device == "cuda":
         return "float16" if saved == "float16" else "bfloat16"
     return "bfloat16" if saved == "bfloat16" else "float32"
 
 
-def choose_quantization(folder: Path, wanted: str | None) -> str | None:
+def choose_quantization(saved: str | None, wanted: str | None) -> str | None:
     """What to do to the weights as they load: nothing, if `wanted` names the format they are in."""
-    saved = (_read_keys(folder).get("quantization_config") or {}).get("quant_method")
-    saved = saved or ("modelopt" if (folder / _MODELOPT_CONFIG).exists() else None)
     if wanted is None or saved in SAVED_FORMATS.get(wanted, ()):
         return None
     if saved:

@@ -44,7 +44,7 @@ VALUES: dict[str, dict[str, str | None]] = {
 # vLLM's --quantization may also name a checkpoint's own format. These are the values of
 # `quant_method` that each name stands for.
 SAVED_FORMATS: dict[str, tuple[str, ...]] = {
-    **{name: (name,) for name in ("fp8", "compressed-tensors", "mxfp4")},
+    **{name: (name,) for name in ("fp8", "compressed-tensors", "mxfp4", "auto-round")},
     **dict.fromkeys(("awq", "awq_marlin"), ("awq",)),
     **dict.fromkeys(("gptq", "gptq_marlin"), ("gptq",)),
     **dict.fromkeys(("modelopt", "modelopt_fp4"), ("modelopt",)),

@@ -74,7 +74,8 @@ def correctness() -> Iterator[Check]:
 
 def _quantized() -> Iterator[Check]:
     """In gpt-oss's width, which leaves a short last group and a short last turn of each loop."""
-    shape = (2880, 736, (1, 2, 16, 50, 300)) if ON_GPU else (40, 8, (1, 2))
+    sizes = (1, 2, 16, 50, 300) if ON_GPU else (1, 2)
+    shape = (2880, 736, sizes) if ON_GPU else (40, 8, sizes)
     for name, layout in LAYOUTS.items():
         yield Check(f"products, {name}", partial(quantized.check_products, layout, *shape, HALF))
     if not ON_GPU:

@@ -132,11 +132,9 @@ def llama_server(setup: Setup, cache_tokens: int, num_slots: int) -> Launch:
     command = [
         *(server, "--model", weights, "--threads", len(cores()), "--offline", "--no-webui"),
         *("--ctx-size", cache_tokens, "--parallel", num_slots),
+        *("--load-mode", "none"),  # It decodes faster from huge pages than from a mapped file.
     ]
-    env = {}
-    if setup.quantization:  # It decodes about 7% faster from huge pages than from a mapped file.
-        command += ["--load-mode", "none"]
-        env["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+    env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
     release = f"from llama-cpp-python {LLAMA_CPP_PYTHON_VERSION}"
     return Launch(release, command, env, decode_flags=("--flash-attn", "off"))
 

@@ -1,4 +1,3 @@
-import json
 import socket
 import subprocess
 import sys
@@ -114,14 +113,12 @@ def test_there_is_a_worker_for_each_n_gpus_of_a_node(tmp_path, gpus, size, expec
         (None, "awq", "not quantised, so it cannot be read as awq"),
     ],
 )
-def test_quantization_may_name_the_checkpoints_own_format(tmp_path, saved, asked, expected):
-    keys = {"quantization_config": saved and {"quant_method": saved}}
-    (tmp_path / "config.json").write_text(json.dumps(keys))
+def test_quantization_may_name_the_checkpoints_own_format(saved, asked, expected):
     if expected in (None, asked):
-        assert model_files.choose_quantization(tmp_path, asked) == expected
+        assert model_files.choose_quantization(saved, asked) == expected
     else:
         with pytest.raises(SetupError, match=expected):
-            model_files.choose_quantization(tmp_path, asked)
+            model_files.choose_quantization(saved, asked)
 
 
 def test_identity_follows_the_format_the_cache_and_the_split_only_when_they_are_set(tmp_path):

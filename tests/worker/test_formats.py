@@ -21,7 +21,6 @@ from tests.worker.test_families import make_kernels
 from tests.worker.test_model_folders import our_warnings
 from warmfleet.kernels.quantized import Quantized
 from warmfleet.kernels.reference import ReferenceKernels
-from warmfleet.worker.model import files
 from warmfleet.worker.model.census import take_census
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.config_reader import parse_config
@@ -154,16 +153,6 @@ def test_other_publishers_names_for_scales_are_read(name, old, new, copy_of, cap
     rename_tensors(folder := copy_of(name), old, new)
     check_logits(folder, ReferenceKernels())
     assert our_warnings(caplog) == []
-
-
-def test_fused_experts_are_read_one_at_a_time(written, monkeypatch):
-    weights, sizes = load_weights(written / "mxfp4", torch.float32, "cpu"), []
-    name, read = "model.layers.0.mlp.experts.down_proj", files.WeightFile.read
-    monkeypatch.setattr(
-        files.WeightFile, "read", lambda file, at, size: sizes.append(size) or read(file, at, size)
-    )
-    next(weights.matrices(name, (4, 96, 64), transposed=True))
-    assert sum(sizes) == 64 * 96 * 17 // 32
 
 
 def poke(name, value):

@@ -54,7 +54,7 @@ class Scheduler:
         runner: Runner,
         states: StateCache | None = None,
     ) -> None:
-        self.states = states and StatePlanner(config, cache, states)
+        self.states = StatePlanner(config, cache, states) if states else None
         self._row_size = 1 + (states.shape.row_blocks if states else 0)  # Blocks that growth takes
         self.config = config
         self.cache = cache
