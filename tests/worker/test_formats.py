@@ -19,6 +19,7 @@ from tests.oracles import CHECKPOINTS, LIBRARIES
 from tests.tiny import SHAPE, edit_config, edit_weights, save_tiny_model
 from tests.worker.test_families import make_kernels
 from tests.worker.test_model_folders import our_warnings
+from tests.worker.test_split import Team, logits_of
 from warmfleet.kernels.quantized import Quantized
 from warmfleet.kernels.reference import ReferenceKernels
 from warmfleet.worker.model.census import take_census
@@ -128,6 +129,12 @@ def test_the_config_alone_gives_the_size(name, written):
     assert take_census(config, None).num_bytes(torch.bfloat16) == pytest.approx(expected, rel=0.02)
 
 
+@pytest.mark.parametrize("name", ["awq", "gptq", "fp8-block", "nvfp4", "mxfp4", "mixed"])
+def test_a_quantised_checkpoint_is_cut_over_ranks_through_its_groups_and_blocks(name, written):
+    whole, split = (logits_of(written / name, Team(count)) for count in (1, 4))
+    torch.testing.assert_close(split, whole, atol=1e-4, rtol=0)
+
+
 def test_gptq_names_its_second_version_in_its_own_config(copy_of):
     folder = copy_of("gptq-v2")
     declared = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
@@ -147,9 +154,10 @@ def test_headers_decide_where_the_config_names_modules_in_another_way(copy_of):
         ("fp8-mistral", "weight_scale_inv", "qscale_weight"),
         ("fp8-mistral", "weight_scale_inv", "weight_scale"),
         ("fp8-fused", "_proj_scale_inv", "_proj_weight_scale"),
+        ("w4a16-gemma", ".experts.", ".moe.experts."),
     ],
 )
-def test_other_publishers_names_for_scales_are_read(name, old, new, copy_of, caplog):
+def test_other_publishers_names_are_read(name, old, new, copy_of, caplog):
     rename_tensors(folder := copy_of(name), old, new)
     check_logits(folder, ReferenceKernels())
     assert our_warnings(caplog) == []

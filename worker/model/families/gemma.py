@@ -1,7 +1,7 @@
 """Gemma 3 and 4: five window layers to a full one, and a norm on both sides of every block."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -128,6 +128,7 @@ class Gemma4(Gemma3):
 
     model_type = "gemma4_text"
     architecture = "Gemma4ForCausalLM"
+    renames: ClassVar = {r"\.moe\.experts\.": ".experts."}  # As some quantised checkpoints have it
     norm_offset = 0.0
 
     @staticmethod
