@@ -70,7 +70,7 @@ def resolve(settings: Settings, nodes: Nodes) -> Settings:
         "served_model_name": settings.model_name,
         "chat_template": template and _read_template(template),
         "device": device,
-        "dtype": model_files.choose_dtype(folder, device)
+        "dtype": model_files.choose_dtype(folder, device, bool(saved or settings.quantization))
         if settings.dtype == "auto"
         else settings.dtype,
         "quantization": model_files.choose_quantization(saved, settings.quantization),

@@ -87,13 +87,14 @@ def _read_config(folder: Path, source: bytes) -> KnownConfig:
         raise SetupError(f"{str(error)[0].upper()}{str(error)[1:]}") from None
 
 
-def choose_dtype(folder: Path, device: str) -> Dtype:
+def choose_dtype(folder: Path, device: str, is_quantized: bool = False) -> Dtype:
     config = read_json(folder / "config.json")
     config = (config.get("text_config") or {}) | {k: v for k, v in config.items() if v}
     saved = config.get("dtype") or config.get("torch_dtype")
     if device == "cuda":
         return "float16" if saved == "float16" else "bfloat16"
-    return "bfloat16" if saved == "bfloat16" else "float32"
+    # A CPU multiplies quantised weights fastest in a 16-bit model.
+    return "bfloat16" if saved == "bfloat16" or is_quantized else "float32"
 
 
 def choose_quantization(saved: str | None, wanted: str | None) -> str | None:

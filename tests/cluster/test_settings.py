@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.tiny import save_tiny_model
+from tests.tiny import edit_config, save_tiny_model
 from warmfleet.cluster import environment, model_files
 from warmfleet.cluster.application import build, resolve
 from warmfleet.cluster.settings import SetupError, parse_settings, read_config_file
@@ -119,6 +119,17 @@ def test_quantization_may_name_the_checkpoints_own_format(saved, asked, expected
     else:
         with pytest.raises(SetupError, match=expected):
             model_files.choose_quantization(saved, asked)
+
+
+def test_a_cpu_computes_a_quantised_model_in_16_bits(tmp_path):
+    save_tiny_model(tmp_path)
+
+    def dtype(**values):
+        return resolve(parse_settings({"model": str(tmp_path), **values}), [{"CPU": 1}]).dtype
+
+    assert (dtype(), dtype(quantization="int8")) == ("float32", "bfloat16")
+    edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 4})
+    assert (dtype(), dtype(dtype="float32")) == ("bfloat16", "float32")
 
 
 def test_identity_follows_the_format_the_cache_and_the_split_only_when_they_are_set(tmp_path):

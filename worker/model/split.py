@@ -5,6 +5,7 @@ matrix of a block is cut by its outputs, and the last by its inputs. That one's 
 the true one is the sum over all ranks. Everything else is whole, and the same, on every rank.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -86,8 +87,9 @@ class Rank(NamedTuple):
     def width(self, width: int) -> Cut:
         """The parts need not be equal."""
         for grain in GRAIN, GRAIN // 2, 1:
-            if width % grain == 0 and width // grain >= self.count:
-                return self._part(width // grain) * grain
+            if (num_grains := math.ceil(width / grain)) >= self.count:
+                (part,) = (self._part(num_grains) * grain).ranges
+                return Cut(width, (range(part.start, min(part.stop, width)),))
         raise IndivisibleError(f"a feed-forward width of {width}")
 
     def _part(self, whole: int) -> Cut:
