@@ -40,6 +40,8 @@ ATTENTION_LAYERS = {
     "window layer, Gemma-4-31B": (Heads(32, 16, 256), 100),
     "full layer, Gemma-4-31B": (Heads(32, 4, 512), 0),
 }
+# Each tile is one more compilation, so only these layouts take the larger ones.
+EVERY_TILE = ("FP8 in blocks", "int4 in 32s")
 
 
 class Check(NamedTuple):
@@ -74,10 +76,11 @@ def correctness() -> Iterator[Check]:
 
 def _quantized() -> Iterator[Check]:
     """In gpt-oss's width, which leaves a short last group and a short last turn of each loop."""
-    sizes = (1, 2, 16, 50, 300) if ON_GPU else (1, 2)
-    shape = (2880, 736, sizes) if ON_GPU else (40, 8, sizes)
+    shape = (2880, 736) if ON_GPU else (40, 8)
     for name, layout in LAYOUTS.items():
-        yield Check(f"products, {name}", partial(quantized.check_products, layout, *shape, HALF))
+        sizes = (1, 13, 50, 300) if ON_GPU and name in EVERY_TILE else (1, 13)
+        check = partial(quantized.check_products, layout, *shape, sizes, HALF)
+        yield Check(f"products, {name}", check)
     if not ON_GPU:
         return
     for name, dtype in ("AWQ", torch.float16), ("NVFP4", torch.float32):
@@ -139,7 +142,7 @@ def speed() -> Iterator[Check]:
     model, shape = next(iter(MODELS.items()))
     yield Check(f"{model}, FP8 KV", partial(attention_speed.decode_fp8, heads_of(shape)))
     for name, layout in list(LAYOUTS.items())[: None if ON_GPU else 1]:
-        yield Check(f"{model}, {name}", partial(quantized.speed, shape, layout))
+        yield Check(f"{model}, {name}", partial(quantized.speed, shape, layout, name in EVERY_TILE))
     mixture, layer = next(iter(EXPERT_LAYERS.items()))
     for name in ("16 bits", "FP8 in blocks", "AWQ") if ON_GPU else ["AWQ"]:
         yield Check(

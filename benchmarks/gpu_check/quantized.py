@@ -117,7 +117,7 @@ def _compare(run: Callable[..., list[Tensor]], *inputs: Tensor) -> float:
     return max(map(require_close, found, expected))
 
 
-def speed(shape: ModelConfig, layout: Layout) -> list[Figure]:
+def speed(shape: ModelConfig, layout: Layout, has_batches: bool) -> list[Figure]:
     """Time the four products of a layer, against the memory and against 16-bit weights."""
     small = _Layers(shape, layout.draw)
     plain = _Layers(shape, _plain)
@@ -130,7 +130,7 @@ def speed(shape: ModelConfig, layout: Layout) -> list[Figure]:
                 plain.seconds(size) / small.seconds(size),
                 "x 16 bits",
             )
-            for size in (1, *BATCHES)
+            for size in ((1, *BATCHES) if has_batches else [1])
         ),
     ]
 
