@@ -39,6 +39,7 @@ from warmfleet.worker.protocol import Output, Progress, Request, Sampling, hash_
 BLOCK_SIZE = 16 if ON_GPU else 4
 LOGPROB_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.15}
 NUM_RUNNING, PROMPT, LONG_PROMPT, NUM_STEPS = (64, 512, 2048, 64) if ON_GPU else (2, 2, 3, 2)
+MAX_TOKENS = 4 * NUM_STEPS + NUM_RUNNING // 2
 
 
 class Driver:
@@ -144,9 +145,7 @@ def _check_with_states(
 
 def engine_speed(shape: ModelConfig, has_targets: bool) -> list[Figure]:
     bandwidth, flops = copy_bytes_per_s(), matmul_flops()
-    limits = SchedulerConfig(BLOCK_SIZE, max_running=NUM_RUNNING)
-    max_tokens = 4 * NUM_STEPS + NUM_RUNNING // 2
-    driver = _start(shape, HALF, limits, NUM_RUNNING * (PROMPT + max_tokens + BLOCK_SIZE), 0, None)
+    driver = _start_timed(shape)
     queries, keys = shape.num_heads * shape.head_dim, shape.num_kv_heads * shape.head_dim
     qkv = (queries + 2 * keys) * shape.hidden_size
     layer = qkv + (queries + 3 * shape.intermediate_size) * shape.hidden_size
@@ -154,10 +153,10 @@ def engine_speed(shape: ModelConfig, has_targets: bool) -> list[Figure]:
     # Attention is not counted, nor the rest of the last layer, which only a prompt's end needs.
     token_flops = 2 * ((shape.num_layers - 1) * layer + qkv)
 
-    with driver.decoding(1, Sampling(max_tokens)):
+    with driver.decoding(1, Sampling(MAX_TOKENS)):
         alone = _decode_rate(driver)
     prefill = _prefill_rate(driver)
-    with driver.decoding(NUM_RUNNING, Sampling(max_tokens, temperature=0.7, top_p=0.9)):
+    with driver.decoding(NUM_RUNNING, Sampling(MAX_TOKENS, temperature=0.7, top_p=0.9)):
         together = _decode_rate(driver)
         gaps, span = _gaps(driver)
 
@@ -176,20 +175,23 @@ def engine_speed(shape: ModelConfig, has_targets: bool) -> list[Figure]:
 
 
 def quantized_speed(shape: ModelConfig, quantization: Quantization) -> list[Figure]:
-    limits = SchedulerConfig(BLOCK_SIZE, max_running=NUM_RUNNING)
-    max_tokens = 4 * NUM_STEPS + NUM_RUNNING // 2
-    cache_tokens = NUM_RUNNING * (PROMPT + max_tokens + BLOCK_SIZE)
-    driver = _start(shape, HALF, limits, cache_tokens, 0, None, quantization=quantization)
-    with driver.decoding(1, Sampling(max_tokens)):
+    driver = _start_timed(shape, quantization)
+    with driver.decoding(1, Sampling(MAX_TOKENS)):
         alone = _decode_rate(driver)
     prefill = _prefill_rate(driver)
-    with driver.decoding(NUM_RUNNING, Sampling(max_tokens, temperature=0.7, top_p=0.9)):
+    with driver.decoding(NUM_RUNNING, Sampling(MAX_TOKENS, temperature=0.7, top_p=0.9)):
         together = _decode_rate(driver)
     return [
         Figure("engine, one request", alone, "tokens/s"),
         Figure("engine, prefill", prefill, "tokens/s"),
         Figure(f"engine, {NUM_RUNNING} requests", together, "tokens/s"),
     ]
+
+
+def _start_timed(shape: ModelConfig, quantization: Quantization | None = None) -> Driver:
+    limits = SchedulerConfig(BLOCK_SIZE, max_running=NUM_RUNNING)
+    cache_tokens = NUM_RUNNING * (PROMPT + MAX_TOKENS + BLOCK_SIZE)
+    return _start(shape, HALF, limits, cache_tokens, 0, None, quantization=quantization)
 
 
 def _start(

@@ -70,7 +70,7 @@ def multiply(
     options = {"num_warps": tile.num_warps, "num_stages": tile.num_stages, "enable_fp_fusion": True}
     if tile.rows == 1:
         ids = routes and routes.ids
-        _multiply_row[num_panels, num_pairs](*tensors, ids, *constants, tile.num_stages, **options)
+        _multiply_row[num_panels, num_pairs](*tensors, ids, *constants, **options)
         return output
     num_programs = num_panels * min(num_pairs, (num_pairs - 1) // tile.rows + num_experts)
     partials = arrivals = None
@@ -111,7 +111,6 @@ def _multiply_row(
     GATE: tl.constexpr,  # An `Activation`, or None
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
 ) -> None:
     """One program computes COLUMNS outputs of one pair. A thread takes one run of every line."""
     pair = tl.program_id(1).to(tl.int64)
@@ -127,7 +126,7 @@ def _multiply_row(
     x += pair // PAIRS_PER_ROW * INPUTS
     IS_WHOLE: tl.constexpr = INPUTS % DEPTH == 0
     parts = tl.zeros([COLUMNS * HALVES, DEPTH // RUN], tl.float32)
-    for start in tl.range(0, INPUTS, DEPTH, num_stages=STAGES):
+    for start in range(0, INPUTS, DEPTH):
         run = start // RUN + tl.arange(0, DEPTH // RUN)
         packed = load_words(words, line, start, DEPTH, INPUTS, RUN)
         for within in tl.static_range(RUN // SPAN):
