@@ -40,7 +40,7 @@ class Lease:
     hashes: Sequence[int] | None  # Of the prompt. None keeps the blocks from routers.
     needs: Attachments  # With HIDDEN, every position has its final hidden state stored.
     epoch: int
-    block_ids: list[int]
+    block_ids: BlockIds  # An array, which the runner reads in one copy at every step
     num_shared: int  # The leading whole blocks that are in the tree.
     state_ids: BlockIds = field(default_factory=lambda: array("i"))  # As `StateShape` orders them.
     num_rows: int = 0  # The window's rows so far, those that it has slid past included.
@@ -163,7 +163,7 @@ class PrefixCache:
         needs: Attachments = NOTHING,
     ) -> Lease:
         """Hold `num_blocks` device blocks that begin with the match."""
-        blocks = self.pool.hold(match.path, match.source, bool(needs & HIDDEN))
+        blocks = array("i", self.pool.hold(match.path, match.source, bool(needs & HIDDEN)))
         blocks += self.pool.allocate_many(num_blocks - len(blocks))
         return Lease(root, hashes, needs, self.epoch, blocks, len(match.path))
 
@@ -214,6 +214,20 @@ class PrefixCache:
             nodes += self.pool.tree.children(node)
         for node in reversed(nodes):
             self.pool.remove(node)
+
+    def forget(self, root: bytes, tokens: Sequence[int]) -> None:
+        """Remove what is cached of these tokens, back to where other prompts branch off or hold."""
+        pool, tree, size = self.pool, self.pool.tree, self.block_size
+        parents: list[Parent] = [root, *self.path(root, tokens, len(tokens))]
+        for depth, parent in reversed(list(enumerate(parents))):
+            key = self.codec.pack(tokens, depth * size, min((depth + 1) * size, len(tokens)))
+            for node in list(tree.children(parent)):
+                theirs = tree.keys[node]
+                is_ours = self.codec.common(key, theirs) == self.codec.count(theirs)
+                if is_ours and not (tree.children(node) or pool.is_held(node)):
+                    pool.remove(node)
+            if tree.children(parent):
+                return
 
     def _closest(self, parent: Parent, key: bytes, needs: Attachments) -> tuple[int | None, int]:
         tree = self.pool.tree

@@ -78,7 +78,8 @@ class StateCache:
         blocks += pool.allocate_many(num_blocks - len(blocks))
         num_rows = -(-match.num_tokens // self._size)
         epoch = self._cache.epoch
-        return Lease(root, hashes, needs | STATE, epoch, blocks, len(match.path), own, num_rows)
+        held = array("i", blocks)
+        return Lease(root, hashes, needs | STATE, epoch, held, len(match.path), own, num_rows)
 
     def slide(self, lease: Lease, start: int) -> None:
         """Let go of the rows that no position from `start` on can see."""
@@ -121,7 +122,7 @@ class StateCache:
         """Offer the lease's own state, which is about to be released. Nothing is copied."""
         tail = lease.block_ids[position // self._size : -(-position // self._size)]
         own = lease.state_ids[: self.shape.recurrent_blocks] + self._rows(lease, position)
-        return self.insert(lease, tokens, position, array("i", tail) + own, turn)
+        return self.insert(lease, tokens, position, tail + own, turn)
 
     def insert(
         self,

@@ -7,6 +7,7 @@ blocks for the whole prompt, and leaves room for everyone to grow: to their very
 What a model's states add to this is decided in `state_planner`.
 """
 
+from array import array
 from dataclasses import dataclass, field
 
 from warmfleet.worker.cache.attachments import HIDDEN
@@ -126,7 +127,7 @@ class Scheduler:
             pool = self.cache.pool
             pool.spend_if_useless(pool.node_at[seq.block_ids[seq.lease.num_shared - 1]])
         seq.num_seen = max(seq.num_seen, seq.num_computed)
-        seq.lease, seq.block_ids, seq.state_ids, self._stalled = None, [], (), None
+        seq.lease, seq.block_ids, seq.state_ids, self._stalled = None, array("i"), (), None
 
     def requeue(self, seq: Seq) -> None:
         self.withdraw(seq)

@@ -1,11 +1,12 @@
 """A request's state inside the engine: one `SeqGroup`, and one `Seq` for each of its choices."""
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Literal, overload
 
-from warmfleet.worker.cache.attachments import HIDDEN, NOTHING, Attachments
+from warmfleet.worker.cache.attachments import HIDDEN, NOTHING, Attachments, BlockIds
 from warmfleet.worker.cache.prefix import Lease
 from warmfleet.worker.cache.states import PendingSave
 from warmfleet.worker.protocol import Choice, Request, root_hash
@@ -67,6 +68,7 @@ class SeqGroup:
         self.packed_prompt: bytes | None = None  # Its key in a `PromptOrder`, once it has waited.
         self.next_score = 1  # The first prompt position whose score no step has been asked for.
         self.paused = False
+        self.has_nan = False  # Whether its logits had NaN, so that its KV may have too
 
     @property
     def lacks_scores(self) -> bool:
@@ -104,7 +106,7 @@ class Seq:
         self.num_overtaken = 0
         self.attached: list[Seq] = []
         self.lease: Lease | None = None
-        self.block_ids: list[int] = []  # The lease's own list.
+        self.block_ids: BlockIds = array("i")  # The lease's own array.
         self.state_ids: Sequence[int] = ()  # Likewise.
         self.saves: list[PendingSave] = []  # In order of position.
         self.keeps_hidden = False  # Whether the lease needs HIDDEN, which every step asks.
