@@ -70,7 +70,7 @@ def assemble_engine(
     config, block_size = replace(config, scheduler=scheduler), scheduler.block_size
     on_gpu, num_ranks = config.device == "cuda", config.tensor_parallel_size
     if graphs is None:  # Ranks on one GPU add up on the host, which a graph cannot capture.
-        graphs = on_gpu and not (followers and config.one_device)
+        graphs = on_gpu and not (config.enforce_eager or (followers and config.one_device))
     sampler = Sampler(config.folder, model.config.vocab_size, model.device, _sampling(config))
     new_runner = partial(_new_runner, model, sampler, followers)
 

@@ -41,6 +41,7 @@ class EngineConfig:
     kv_cache_dtype: KvCacheDtype = "auto"  # auto is `dtype`.
     tensor_parallel_size: int = 1  # Rank i takes GPU i of those that the process sees.
     one_device: bool = False  # All ranks take the first GPU. It is slow, and only for checks.
+    enforce_eager: bool = False  # On a GPU, launch every kernel by itself, with no graphs.
 
     @property
     def ranks_share_memory(self) -> bool:

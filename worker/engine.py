@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
+from math import isnan
 from typing import TYPE_CHECKING
 
 from warmfleet.worker.cache.attachments import STATE
@@ -23,6 +24,7 @@ from warmfleet.worker.cache.prefix import PrefixCache
 from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.protocol import (
+    NOT_FINITE,
     CacheEvents,
     Capacity,
     Failure,
@@ -306,7 +308,11 @@ class Engine:
         """Read the results of the oldest step in flight, and advance its sequences."""
         result = self.runner.collect()
         for (seq, scoring), scores in zip(schedule.scorings, result.scores, strict=True):
-            if any(other.state != "done" for other in seq.group.seqs.values()):
+            if all(other.state == "done" for other in seq.group.seqs.values()):
+                continue
+            if any(isnan(score.logprob) for score in scores):
+                self._fail(seq.group, NOT_FINITE)
+            else:
                 news = PromptScores(seq.group.id, scoring.start, scores)
                 self._progress.prompt_scores.append(news)
         drawn = iter(result.drawn)
@@ -361,9 +367,7 @@ class Engine:
         token, score, error = drawn
         group, tokens = seq.group, seq.tokens
         if error is not None:
-            self._progress.failures.append(Failure(group.id, "invalid", error))
-            self.abort(group.id)
-            return
+            return self._fail(group, error)
         tokens.generated.append(token)
         finish: FinishReason | None = None
         if token in group.stop_tokens:
@@ -373,6 +377,11 @@ class Engine:
         self._progress.outputs.append(Output(group.id, seq.choice, token, finish, score))
         if finish:
             self._end(seq)
+
+    def _fail(self, group: SeqGroup, message: str) -> None:
+        group.has_nan = message == NOT_FINITE
+        self._progress.failures.append(Failure(group.id, "invalid", message))
+        self.abort(group.id)
 
     def _end(self, seq: Seq) -> None:
         self.scheduler.withdraw(seq)
@@ -386,6 +395,8 @@ class Engine:
             return
         self.scheduler.release(seq)
         self.runner.release(seq.id)
+        if group.has_nan:  # If the cause was a passing one, the cache must not make it last.
+            self.cache.forget(group.root, seq.tokens)
         if heirs := [other for other in seq.attached if other.state != "done"]:
             heir, *heir.attached = heirs
             heir.num_seen = min(seq.num_seen, seq.tokens.num_prompt)

@@ -141,6 +141,13 @@ class Output(NamedTuple):
     score: Score | None = None
 
 
+# The message of a failure that is the model's fault, and not the request's.
+NOT_FINITE = (
+    "The model computed NaN or infinity for this request. "
+    "If its --dtype is float16, which overflows easily, bfloat16 may help."
+)
+
+
 class Failure(NamedTuple):
     """The worker has dropped a request."""
 

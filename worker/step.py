@@ -102,7 +102,7 @@ class Step(NamedTuple):
 class Drawn(NamedTuple):
     token: int
     score: Score | None = None
-    error: str | None = None  # This sequence's grammar failed; the token means nothing.
+    error: str | None = None  # Its grammar failed, or its logits had NaN. The token means nothing.
 
 
 class StepResult(NamedTuple):

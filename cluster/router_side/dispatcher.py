@@ -14,7 +14,7 @@ from warmfleet.router.backend import Refusal
 from warmfleet.router.counting.ledger import Ledger
 from warmfleet.router.routing.announcements import IndexFollower
 from warmfleet.router.routing.placement import Placer
-from warmfleet.worker.protocol import Failure
+from warmfleet.worker.protocol import NOT_FINITE, Failure
 
 # Silence is counted in beats, so that this router's own stalls blame nobody.
 _LOST_AFTER_BEATS = 12
@@ -236,7 +236,7 @@ class Dispatcher:
 
     def _take_failure(self, leg: Leg, failure: Failure) -> None:
         if failure.kind == "invalid":
-            leg.flight.fail(Refusal(400, failure.message))
+            leg.flight.fail(Refusal(500 if failure.message == NOT_FINITE else 400, failure.message))
             return
         leg.flight.refused_by.add(leg.worker.id)
         self.ground(leg.flight)

@@ -8,11 +8,12 @@ token. By then the next forward pass is queued, so the GPU has work.
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from warmfleet.worker.model.transformer import Transformer
@@ -30,10 +31,12 @@ if TYPE_CHECKING:
     from warmfleet.worker.runner.graphs import DecodeGraphs
 
 MAX_SCORED_LOGITS = 2**23  # A prompt is scored in chunks of this many logits: 32 MiB.
+# Tokens are sampled in slices of this many, so that choices cannot raise a step's peak memory.
+MAX_SAMPLED_ROWS = 256
 
 
 class InFlight(NamedTuple):
-    draws: PendingDraws | None
+    draws: list[PendingDraws]  # Each slice's
     scores: list[list[PendingScores]]  # Each scoring's chunks.
     done: Any  # The device's event.
 
@@ -84,7 +87,7 @@ class ModelRunner:
         if step.copies:
             self._part.copy(step.copies)
             self._hidden.copy(step.copies)
-        draws = self._draw(step.spans, self._compute(step.spans)) if step.spans else None
+        draws = self._draw(step.spans, self._compute(step.spans)) if step.spans else []
         scores = [self._score(scoring) for scoring in step.scorings]
         done = self._new_event()
         done.record()
@@ -95,7 +98,7 @@ class ModelRunner:
         done.synchronize()
         self._part.check()
         return StepResult(
-            draws.read() if draws else [],
+            [drawn for part in draws for drawn in part.read()],
             [[found for chunk in chunks for found in chunk.read()] for chunks in scores],
         )
 
@@ -142,27 +145,37 @@ class ModelRunner:
             return tokens
         return torch.where(tokens < 0, self._drawn[(~tokens).clamp(min=0)], tokens)
 
-    def _draw(self, spans: Sequence[Span], hidden: Tensor) -> PendingDraws | None:
+    def _draw(self, spans: Sequence[Span], hidden: Tensor) -> list[PendingDraws]:
         if not len(hidden):
-            return None
-        logits = self._model.logits(hidden).contiguous()
-        rows = [self._row(span, draw) for span in spans for draw in span.draws]
+            return []
+        draws = [(span, draw) for span in spans for draw in span.draws]
+        sources = np.arange(len(hidden)).repeat([len(span.draws) for span in spans if span.draws])
+        slices = [
+            self._draw_slice(hidden, sources[at:stop], draws[at:stop])
+            for at, stop in pairwise([*range(0, len(draws), MAX_SAMPLED_ROWS), len(draws)])
+        ]
+        tokens, pending = zip(*slices, strict=True)
+        self._drawn = torch.cat(tokens) if len(tokens) > 1 else tokens[0]
+        self._drawn_rows = {draw.sequence_id: row for row, (_, draw) in enumerate(draws)}
+        return list(pending)
+
+    def _draw_slice(
+        self, hidden: Tensor, sources: NDArray[np.intp], draws: Sequence[tuple[Span, Draw]]
+    ) -> tuple[Tensor, PendingDraws]:
+        """`sources` has each draw's row of `hidden`."""
+        logits = self._model.logits(hidden[sources[0] : sources[-1] + 1]).contiguous()
         # Sampling overwrites logits, so each choice of one prompt needs its own copy.
-        if len(rows) > len(logits):
-            sources = np.repeat(range(len(logits)), [len(s.draws) for s in spans if s.draws])
-            logits = logits[upload(sources, logits.device)]
-        self._drawn, pending = self._sampler.draw(logits, rows)
-        self._drawn_rows = {row.draw.sequence_id: index for index, row in enumerate(rows)}
-        return pending
+        if len(draws) > len(logits):
+            logits = logits[upload(sources - sources[0], logits.device)]
+        return self._sampler.draw(logits, [self._row(span, draw) for span, draw in draws])
 
     def _row(self, span: Span, draw: Draw) -> Row:
         if not draw.sampling.needs_history or len(span.tokens) >= span.stop:
             return Row(draw, span.stop, span.tokens)
         draws, _, done = self._in_flight[-1]
-        assert draws is not None
         done.synchronize()
-        newest = int(draws.tokens[self._drawn_rows[span.sequence_id]])
-        return Row(draw, span.stop, span.tokens, [newest])
+        part, row = divmod(self._drawn_rows[span.sequence_id], MAX_SAMPLED_ROWS)
+        return Row(draw, span.stop, span.tokens, [int(draws[part].tokens[row])])
 
     def _score(self, scoring: Scoring) -> list[PendingScores]:
         chunk_size = max(1, MAX_SCORED_LOGITS // self._model.config.vocab_size)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from warmfleet.kernels.sampling import SamplingKernels, noise_keys
-from warmfleet.worker.protocol import Sampling
+from warmfleet.worker.protocol import NOT_FINITE, Sampling
 from warmfleet.worker.runner.transfer import download, upload
 from warmfleet.worker.sampling.logprobs import PendingScores, score
 from warmfleet.worker.sampling.penalties import Penalties, apply_penalties, penalizes
@@ -46,13 +46,15 @@ class PendingDraws(NamedTuple):
     scores: PendingScores | None
     num_top: dict[int, int]  # For each row that is scored.
     errors: dict[int, str]
+    peaks: Tensor  # Each row's highest logit, which is NaN if any is
 
     def read(self) -> list[Drawn]:
         drawn = [Drawn(token) for token in self.tokens.tolist()]
         scores = self.scores.read() if self.scores else []
         for (row, num_top), found in zip(self.num_top.items(), scores, strict=True):
             drawn[row] = Drawn(drawn[row].token, found._replace(top=found.top[:num_top]))
-        for row, error in self.errors.items():
+        ruined = np.flatnonzero(~np.isfinite(self.peaks.numpy())).tolist()
+        for row, error in (self.errors | dict.fromkeys(ruined, NOT_FINITE)).items():
             drawn[row] = Drawn(drawn[row].token, error=error)
         return drawn
 
@@ -83,6 +85,7 @@ class Sampler:
 
     def draw(self, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, PendingDraws]:
         """Return the tokens on the device, and a copy for the host. It overwrites `logits`."""
+        peaks = download(logits.amax(1))
         wanted = (row.draw.sampling.logprobs for row in rows)
         num_top = {index: count for index, count in enumerate(wanted) if count is not None}
         if num_top:
@@ -93,7 +96,7 @@ class Sampler:
         errors = self._constrain(logits, rows)
         tokens = self._choose(logits, rows)
         scores = score(logprobs, tokens[scored], max(num_top.values())) if num_top else None
-        return tokens, PendingDraws(download(tokens), scores, num_top, errors)
+        return tokens, PendingDraws(download(tokens), scores, num_top, errors, peaks)
 
     def _penalize(self, logits: Tensor, rows: Sequence[Row]) -> None:
         states = {}
