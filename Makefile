@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: serve install test lint bench quantization-loss simulation chaos soak clients cluster-test mixture-test states-test gpu-check redis
+.PHONY: serve install test lint bench host-time quantization-loss simulation chaos soak clients cluster-test mixture-test states-test gpu-check redis
 
 serve: .venv/.serve
 	-@scripts/install-redis
@@ -25,6 +25,9 @@ lint: .venv/.test $(LINKS)
 
 bench: .venv/.test redis
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+host-time: .venv/.test
+	$(BIN)/python -m benchmarks.host_time $(ARGS)
 
 quantization-loss: .venv/.test
 	$(BIN)/python -m benchmarks.quantization_loss $(ARGS)
