@@ -1,0 +1,160 @@
+"""Puts the simulated device in the place of `torch.cuda` and of Triton's launcher."""
+
+import math
+import threading
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from functools import partialmethod
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.language import target_info
+from triton.runtime.interpreter import InterpretedFunction
+
+from tests.gpu.device.calls import Calls, place_of
+from tests.gpu.device.driver import CudaDriver
+from tests.gpu.device.graphs import GraphPool, SimulatedGraph
+from tests.gpu.device.launches import Launcher
+from tests.gpu.device.memory import Memory
+from tests.gpu.device.operations import Operators
+from tests.gpu.device.timeline import SimulatedEvent, SimulatedStream, Timeline
+
+
+class HostGenerator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        return super().__new__(cls, "cpu")
+
+
+class SimulatedGpu:
+    """A context manager. Inside it, and in threads that start there, there is one CUDA device."""
+
+    def __init__(
+        self,
+        seed=0,  # Decides which queries find their work done.
+        promptness=1 / 3,  # How many of them do. At 0, work ends only when it is waited for.
+        memory_bytes=2**28,
+        max_pinned_bytes=math.inf,  # Beyond this many, cudaHostRegister fails.
+        capability=(9, 0),
+        num_processors=2,
+        name="Simulated GPU",
+        interprets=False,  # Run kernels in Triton's interpreter, which is far slower.
+    ):
+        self.counts = Counter()
+        self._timeline = timeline = Timeline(seed, promptness, self.counts)
+        self._memory = memory = Memory(timeline, memory_bytes)
+        self._launcher = Launcher(timeline, memory, interprets)
+        self.driver = CudaDriver(timeline, memory, max_pinned_bytes)
+        self.event_waits = timeline.event_waits  # "module.function" of each that could have blocked
+        self._properties = SimpleNamespace(
+            name=name,
+            major=capability[0],
+            minor=capability[1],
+            multi_processor_count=num_processors,
+            total_memory=memory_bytes,
+        )
+
+    @contextmanager
+    def serving(self, is_serving=True):
+        """In here, a wait for anything but an event is a fault, and so is a compilation."""
+        before, self._timeline.is_serving = self._timeline.is_serving, is_serving
+        try:
+            yield
+        finally:
+            self._timeline.is_serving = before
+
+    def __enter__(self):
+        def launch(kernel, *args, **kwargs):
+            return self._launcher.launch(kernel, *args, **kwargs)
+
+        def run_thread(thread, run=threading.Thread._bootstrap_inner):
+            with self._intercepting():
+                run(thread)
+
+        with ExitStack() as stack:
+            for patcher in (
+                patch.multiple(torch.cuda, **self._streams(), **self._card()),
+                patch.object(torch, "Generator", HostGenerator),
+                patch.object(InterpretedFunction, "run", launch),
+                patch.object(triton.JITFunction, "run", launch),
+                patch.object(target_info, "current_target", lambda: None),
+                patch.object(threading.Thread, "_bootstrap_inner", run_thread),
+                self._intercepting(),
+            ):
+                stack.enter_context(patcher)
+            self._patches = stack.pop_all()
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        with self._patches:
+            if kind is None:
+                self._timeline.thread.capture = None
+                with self.serving(False):
+                    self._synchronize()
+                for fault in self.driver.late_faults:
+                    raise fault
+
+    @contextmanager
+    def _intercepting(self):
+        parts = self._timeline, self._memory, self.driver
+        with Operators(*parts) as operators, Calls(*parts, operators):
+            yield
+
+    def _synchronize(self, device=None):
+        self._timeline.stall("torch.cuda.synchronize", self._timeline.streams)
+
+    @contextmanager
+    def _capture(self, graph, pool=None, stream=None, capture_error_mode="global"):
+        self._synchronize()
+        self._empty_cache()
+        with self._timeline.using(stream or SimulatedStream(self._timeline)):
+            graph.capture_begin(pool, capture_error_mode)
+            try:
+                yield
+            finally:
+                graph.capture_end()
+
+    def _empty_cache(self):
+        self._timeline.stall("torch.cuda.empty_cache", self._timeline.streams)
+        self._memory.card.empty_cache()
+
+    def _streams(self):
+        timeline = self._timeline
+
+        def bound(kind, *parts):
+            return type(kind.__name__, (kind,), {"__init__": partialmethod(kind.__init__, *parts)})
+
+        return {
+            "Stream": bound(SimulatedStream, timeline),
+            "Event": bound(SimulatedEvent, timeline),
+            "CUDAGraph": bound(SimulatedGraph, timeline, self._memory),
+            "stream": timeline.using,
+            "current_stream": lambda device=None: timeline.current,
+            "default_stream": lambda device=None: timeline.default_stream,
+            "synchronize": self._synchronize,
+            "graph": self._capture,
+            "graph_pool_handle": GraphPool,
+            "is_current_stream_capturing": lambda: timeline.thread.capture is not None,
+            "cudart": lambda: self.driver,
+            "_cudart": self.driver,
+        }
+
+    def _card(self):
+        card, properties = self._memory.card, self._properties
+        return {
+            "is_available": lambda: True,
+            "device_count": lambda: 1,
+            "current_device": lambda: 0,
+            "set_device": place_of,
+            "get_device_properties": lambda device=None: properties,
+            "get_device_name": lambda device=None: properties.name,
+            "get_device_capability": lambda device=None: (properties.major, properties.minor),
+            "empty_cache": self._empty_cache,
+            "mem_get_info": lambda device=None: (card.total - card.reserved, card.total),
+            "memory_allocated": lambda device=None: card.allocated,
+            "memory_reserved": lambda device=None: card.reserved,
+            "max_memory_allocated": lambda device=None: card.peak_allocated,
+            "max_memory_reserved": lambda device=None: card.peak_reserved,
+            "reset_peak_memory_stats": lambda device=None: card.reset_peaks(),
+        }
