@@ -132,6 +132,7 @@ RENAMED = {
     "worker.scheduling.waiting:WaitingQueue.head": "worker.scheduling.waiting:WaitingQueue.first",
     "worker.scheduling.scheduler:Scheduler.plan": "worker.scheduling.scheduler:Scheduler.schedule",
     "router.text.formats:ToolFormat.head": "router.text.formats:ToolFormat.call_start",
+    "worker.runner.graphs:DecodeGraphs": "worker.runner.graphs:StepGraphs",
     "worker.engine:Engine.jobs": "worker.engine:Engine.groups",
     "worker.scheduling.sequence:Seq.job": "worker.scheduling.sequence:Seq.group",
     "worker.engine:Engine.num_plain_steps": "worker.scheduling.fast_forward:num_plain_steps",

@@ -24,12 +24,14 @@ from warmfleet.worker.ranks.processes import RankError
 from warmfleet.worker.runner.blueprint import Blueprint
 from warmfleet.worker.runner.fit import check_fit, measure_room
 from warmfleet.worker.runner.memory import free_host_bytes, grown_in_siblings, size_pools
-from warmfleet.worker.runner.runner import ModelRunner
+from warmfleet.worker.runner.runner import MAX_SAMPLED_ROWS, ModelRunner
+from warmfleet.worker.runner.selfcheck import check_logits
 from warmfleet.worker.runner.sizing import PoolSizes, StepGauge
 from warmfleet.worker.runner.warmup import BLOCKS, warm_up
 from warmfleet.worker.sampling.sampler import Sampler
 
 GPU_WARM_CONTEXT = 4096  # Long enough for attention to split contexts and to share prefixes.
+CPU_CHECKED_CONTEXT = 1024  # A longer one would slow the start.
 
 
 def build_engine(config: EngineConfig) -> Engine:
@@ -40,7 +42,7 @@ def build_engine(config: EngineConfig) -> Engine:
     with _loaded(blueprint) as (model, followers):
         # Between operations, torch's threads would spin on the kernels' cores.
         torch.set_num_threads(1)
-        return assemble_engine(config, model, followers=followers)
+        return assemble_engine(config, model, checks=True, followers=followers)
 
 
 def random_engine(
@@ -62,9 +64,10 @@ def assemble_engine(
     *,
     overlaps: bool | None = None,
     graphs: bool | None = None,
+    checks: bool | None = None,  # Whether to run the self-check
     followers: Followers | None = None,  # They hold the rest of a split model.
 ) -> Engine:
-    """Give a loaded model its pools and an engine. Both options default to on for a GPU alone."""
+    """Give a loaded model its pools and an engine. The options default to on for a GPU alone."""
     longest = model.config.limited_to(config.scheduler.max_model_len).max_model_len
     scheduler = replace(config.scheduler, max_model_len=longest)
     config, block_size = replace(config, scheduler=scheduler), scheduler.block_size
@@ -76,11 +79,19 @@ def assemble_engine(
 
     trial = new_runner(PoolSizes(block_size, len(BLOCKS), is_zeroed=True))
     free_gpu = _try_steps(config, trial, longest, followers)
+    if checks := on_gpu if checks is None else checks:
+        check_logits(trial, model.config, min(block_size, longest))
     num_blocks, num_host_blocks = size_pools(
         config, trial.block_bytes * num_ranks, free_host_bytes(), free_gpu, grown_in_siblings()
     )
-    limits = (scheduler.max_running, min(longest, num_blocks * block_size)) if graphs else None
-    sizes = PoolSizes(block_size, num_blocks, num_host_blocks, limits)
+    context = min(longest, num_blocks * block_size)
+    sizes = PoolSizes(block_size, num_blocks, num_host_blocks)
+    if graphs:
+        limits = scheduler.max_running, context, scheduler.max_batch_tokens
+        sizes = sizes._replace(graph_limits=limits)
+    if checks:
+        long = GPU_WARM_CONTEXT if on_gpu else CPU_CHECKED_CONTEXT
+        sizes = sizes._replace(checked_context=min(context, long))
     runner = new_runner(sizes, overlaps=on_gpu if overlaps is None else overlaps)
     return Engine(scheduler, runner, _layout(config, model, runner), followers=followers)
 
@@ -159,9 +170,9 @@ def _try_steps(
     if followers:
         followers.tell(Follower.start_gauge)
     context = min(longest, max(GPU_WARM_CONTEXT, limits.max_batch_tokens))
-    largest = limits.max_batch_tokens, limits.max_running, context
+    largest = limits.max_batch_tokens, limits.max_running, context, MAX_SAMPLED_ROWS
     if config.device == "cpu":  # Its kernels serve every size, so the smallest steps will do.
-        largest = 2, 2, min(2, longest)
+        largest = 2, 2, min(2, longest), 1
     try:
         warm_up(runner, limits.block_size, *largest)
     except torch.OutOfMemoryError as error:

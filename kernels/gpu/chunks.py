@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from warmfleet.kernels.gpu.buckets import Bucket
 from warmfleet.kernels.gpu.work import Ints
 from warmfleet.kernels.interface import Batch
 
@@ -22,10 +23,25 @@ class StateTables(NamedTuple, Generic[T]):
     requests: T  # (first token, tokens, start, first chunk, chunks)
     steps: T  # Like chunks
     chunks: T  # (request, first token within its span, tokens, the state to save to or -1)
+    scans: T  # (request): those that have chunks
     block_ids: T  # (block id): each state's, end to end
 
 
-STATE_COLUMNS = StateTables(requests=5, steps=4, chunks=4, block_ids=1)
+STATE_COLUMNS = StateTables(requests=5, steps=4, chunks=4, scans=1, block_ids=1)
+
+
+def state_bounds(bucket: Bucket, state_blocks: int) -> StateTables[int]:
+    """Return the most lines that `cut_into_chunks` makes of a batch in this bucket."""
+    num_tokens, num_prompts, num_requests = bucket
+    # A chunk is short only where a span ends or a state is saved.
+    chunks = min(num_tokens // CHUNK + num_prompts + bucket.num_saves, num_tokens)
+    return StateTables(
+        requests=num_requests,
+        steps=num_requests,
+        chunks=chunks if num_prompts else 0,
+        scans=num_prompts,
+        block_ids=(num_requests + bucket.num_saves) * state_blocks,
+    )
 
 
 def cut_into_chunks(batch: Batch) -> StateTables[Ints]:
@@ -50,4 +66,5 @@ def cut_into_chunks(batch: Batch) -> StateTables[Ints]:
     stepping = np.flatnonzero(requests[:, 4] == 0)
     steps = np.tile(np.array([0, 0, 1, -1], np.int32), (len(stepping), 1))
     steps[:, 0] = stepping
-    return StateTables(requests, steps, np.array(chunks, np.int32), block_ids.reshape(-1, 1))
+    scans = np.array(list(targets), np.int32)
+    return StateTables(requests, steps, np.array(chunks, np.int32), scans, block_ids.reshape(-1, 1))

@@ -7,9 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warmfleet.kernels.gpu.chunks import STATE_COLUMNS, StateTables, cut_into_chunks
+from warmfleet.kernels.gpu.buckets import Bucket
+from warmfleet.kernels.gpu.chunks import STATE_COLUMNS, StateTables, cut_into_chunks, state_bounds
 from warmfleet.kernels.gpu.tuning import Tuning
-from warmfleet.kernels.gpu.work import COLUMNS, Ints, Tables, decode_bounds, divide, divide_window
+from warmfleet.kernels.gpu.work import (
+    COLUMNS,
+    Ints,
+    Tables,
+    bounds,
+    divide,
+    divide_window,
+    window_bounds,
+)
 from warmfleet.kernels.interface import Batch, Heads
 from warmfleet.kernels.layout import PoolLayout
 
@@ -51,82 +60,90 @@ def make_plan(
     return plan
 
 
-class PaddedPlans:
-    """Plans for one-token spans whose addresses and grids depend only on a size, for CUDA graphs.
+class _Room(NamedTuple):
+    """The size of each of a bucket's tables."""
 
-    All sizes use the same buffers, so only the plan that was loaded last is valid.
+    full: Sequence[int]
+    num_partials: int
+    states: Sequence[int]
+    window: Sequence[int] = ()
+    window_partials: int = 0
+
+
+class PaddedPlans:
+    """Plans whose addresses and grids depend only on a bucket, for CUDA graphs.
+
+    All buckets use the same buffers, so only the plan that was loaded last is valid.
     """
 
     def __init__(
         self,
         heads: Heads,
         block_size: int,
-        max_size: int,
+        max_size: Bucket | int,  # It holds every bucket that will be used.
         max_model_len: int,
         tuning: Tuning,
         device: torch.device,
         layout: PoolLayout = PoolLayout(()),  # noqa: B008
     ) -> None:
-        self._heads, self._block_size, self._tuning, self._layout = (
-            heads,
-            block_size,
-            tuning,
-            layout,
-        )
-        self._max_blocks = -(-max_model_len // block_size)
-        self._full = _Buffer(self._full_sizes(max_size), OVERREAD, device).padded()
+        self._heads, self._tuning, self._layout = heads, tuning, layout
+        self._block_size, self._max_blocks = block_size, -(-max_model_len // block_size)
+        self._rooms: dict[Bucket, _Room] = {}
+        room = self._room(max_size)
+        self._full = _Buffer(room.full, OVERREAD, device).padded()
         if layout.window:
-            spare = OVERREAD * layout.row_blocks
-            self._window = _Buffer(self._window_sizes(max_size), spare, device).padded()
+            self._window = _Buffer(room.window, OVERREAD * layout.row_blocks, device).padded()
         if layout.recurrent_blocks:
-            self._states = _Buffer(self._state_sizes(max_size), 0, device).padded()
+            self._states = _Buffer(room.states, 0, device).padded()
 
-    def variants(self, size: int) -> dict[bool, GpuPlan]:
-        """Return a size's plans, by whether they share. Until the first `load`, all is padding."""
-        lines, num_partials = self._bounds(size)
-        tables, layout = Tables(*self._full.views(self._full_sizes(size))), self._layout
-        shared = GpuPlan(self._heads, self._tuning, tables, num_partials)
-        if layout.window_heads:
-            own = Tables(*self._window.views(self._window_sizes(size)))
-            num_items = len(own.narrow) // COLUMNS.narrow
-            windowed = GpuPlan(
-                layout.window_heads, self._tuning, own, num_items, layout.window, layout.row_blocks
-            )
-            shared = shared._replace(window=windowed)
+    def variants(self, size: Bucket | int) -> dict[bool, GpuPlan]:
+        """Return a bucket's plans, by whether they launch wide tiles.
+
+        Decoding needs those only for shared prefixes. Until the first `load`, all is padding.
+        """
+        room, layout = self._room(size), self._layout
+        tables = Tables(*self._full.views(room.full))
+        wide = GpuPlan(self._heads, self._tuning, tables, room.num_partials)
+        if heads := layout.window_heads:
+            own, window = Tables(*self._window.views(room.window)), layout.window
+            windowed = GpuPlan(heads, self._tuning, own, room.window_partials, window)
+            wide = wide._replace(window=windowed._replace(row_blocks=layout.row_blocks))
         if layout.recurrent_blocks:
-            states = StateTables(*self._states.views(self._state_sizes(size)))
-            shared = shared._replace(recurrent=states, state_blocks=layout.recurrent_blocks)
-        unshared = tables._replace(wide=tables.wide[:0])
-        plans = {False: shared._replace(tables=unshared, num_partials=lines.narrow)}
-        return plans | {True: shared} if lines.wide else plans
+            states = StateTables(*self._states.views(room.states))
+            wide = wide._replace(recurrent=states, state_blocks=layout.recurrent_blocks)
+        if Bucket.of(size).num_prompts:
+            return {True: wide}
+        narrow = wide._replace(
+            tables=tables._replace(wide=tables.wide[:0]),
+            num_partials=len(tables.narrow) // COLUMNS.narrow,
+        )
+        return {False: narrow, True: wide} if len(tables.wide) else {False: narrow}
 
-    def load(self, batch: Batch, size: int) -> bool:
-        """Fill the plans of this size with a batch, and say which of them to run."""
-        tables, _ = divide(batch, self._heads, self._block_size, self._tuning)
-        self._full.fill(tables, self._full_sizes(size))
+    def load(self, batch: Batch, size: Bucket | int) -> bool:
+        """Fill this bucket's plans with a batch, and say which of them to run."""
+        room = self._room(size)
+        tables, num_partials = divide(batch, self._heads, self._block_size, self._tuning)
+        assert num_partials <= room.num_partials, "plan overflows"
+        self._full.fill(tables, room.full)
         if batch.window:
-            windowed, _ = divide_window(batch, self._block_size, self._tuning)
-            self._window.fill(windowed, self._window_sizes(size))
+            windowed, num_partials = divide_window(batch, self._block_size, self._tuning)
+            assert num_partials <= room.window_partials, "plan overflows"
+            self._window.fill(windowed, room.window)
         if batch.recurrent:
-            self._states.fill(cut_into_chunks(batch), self._state_sizes(size))
-        return len(tables.wide) > 0
+            self._states.fill(cut_into_chunks(batch), room.states)
+        return len(tables.wide) > 0 or Bucket.of(size).num_prompts > 0
 
-    def _bounds(self, size: int) -> tuple[Tables[int], int]:
-        return decode_bounds(size, self._max_blocks, self._heads, self._tuning)
-
-    def _full_sizes(self, size: int) -> list[int]:
-        return _sizes(self._bounds(size)[0], COLUMNS)
-
-    def _window_sizes(self, size: int) -> list[int]:
-        layout = self._layout
-        assert layout.window_heads is not None
-        max_ids = (layout.window // self._block_size + 2) * layout.row_blocks
-        lines, _ = decode_bounds(size, max_ids, layout.window_heads, self._tuning)
-        return _sizes(lines._replace(wide=0), COLUMNS)
-
-    def _state_sizes(self, size: int) -> list[int]:
-        lines = StateTables(size, size, 0, size * self._layout.recurrent_blocks)
-        return _sizes(lines, STATE_COLUMNS)
+    def _room(self, size: Bucket | int) -> _Room:
+        bucket, layout = Bucket.of(size), self._layout
+        if bucket not in self._rooms:
+            lines, num_partials = bounds(bucket, self._max_blocks, self._heads, self._tuning)
+            states = _sizes(state_bounds(bucket, layout.recurrent_blocks), STATE_COLUMNS)
+            room = _Room(_sizes(lines, COLUMNS), num_partials, states)
+            if layout.window:
+                lines, num_partials = window_bounds(bucket, layout, self._block_size, self._tuning)
+                room = room._replace(window=_sizes(lines, COLUMNS), window_partials=num_partials)
+            self._rooms[bucket] = room
+        return self._rooms[bucket]
 
 
 def _sizes(lines: Sequence[int], columns: Sequence[int]) -> list[int]:

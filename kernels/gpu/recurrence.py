@@ -67,8 +67,10 @@ def recur(inputs: Tensor, recurrence: Recurrence, kv: Tensor, plan: GpuPlan) -> 
         _prepare[num_chunks, heads.num_value_heads](
             *work, *gates, shape, CHUNK, precision, num_warps=4
         )
-        _scan[tables.requests.numel() // STATE_COLUMNS.requests, *by_slice](
-            *work, read, *state, shape, COLUMNS, CHUNK, precision, num_warps=8, num_stages=1
+        _scan[tables.scans.numel(), *by_slice](
+            *(*work, tables.scans, read, *state, shape, COLUMNS, CHUNK, precision),
+            num_warps=8,
+            num_stages=1,
         )
     output = inputs.new_empty(len(inputs), heads.values)
     _norm_and_gate[len(inputs), -(-heads.num_value_heads // 8)](
@@ -173,8 +175,10 @@ def _prepare(
     PRECISION: tl.constexpr,
 ) -> None:
     """One program writes, for one head of one chunk, the inverse, the scores and the log fades."""
-    head = tl.program_id(1)
-    token, real = _tokens_of(requests, chunks + tl.program_id(0) * 4, CHUNK)
+    chunk, head = chunks + tl.program_id(0) * 4, tl.program_id(1)
+    if tl.load(chunk) < 0:
+        return
+    token, real = _tokens_of(requests, chunk, CHUNK)
     strength, log_fade = _gates((inputs, rates, biases), token, head, SHAPE)
     strength = tl.where(real, strength, 0.0)  # A spare token neither writes nor fades.
     # Below this floor nothing is left anyway, and larger sums would round their differences.
@@ -215,6 +219,7 @@ def _scan(
     triangles: tl.tensor,
     requests: tl.tensor,
     chunks: tl.tensor,
+    scans: tl.tensor,
     read: tl.tensor,
     pool: tl.tensor,
     block_ids: tl.tensor,
@@ -225,11 +230,11 @@ def _scan(
     PRECISION: tl.constexpr,
 ) -> None:
     """One program takes some columns of one head's S through all of one request's chunks."""
-    request, head = tl.program_id(0), tl.program_id(1)
+    request, head = tl.load(scans + tl.program_id(0)), tl.program_id(1)
+    if request < 0:
+        return
     line = requests + request * 5
     first_chunk, num_chunks = tl.load(line + 3), tl.load(line + 4)
-    if num_chunks <= 0:
-        return
     index, depth = tl.arange(0, CHUNK), tl.arange(0, SHAPE.width)[None, :]
     square = index[:, None] * CHUNK + index[None, :]
     column = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]

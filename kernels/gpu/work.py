@@ -12,10 +12,11 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from warmfleet.kernels.gpu.buckets import Bucket
 from warmfleet.kernels.gpu.sharing import Sharing, find_sharing, max_shared_tiles
 from warmfleet.kernels.gpu.tuning import Tile, Tuning
 from warmfleet.kernels.interface import Batch, Heads
-from warmfleet.kernels.layout import window_origins
+from warmfleet.kernels.layout import PoolLayout, window_origins
 
 Ints = NDArray[np.integer]
 T = TypeVar("T")
@@ -101,21 +102,52 @@ def divide_window(batch: Batch, block_size: int, tuning: Tuning) -> tuple[Tables
     return tables._replace(block_ids=rows.reshape(-1, 1)), num_partials
 
 
+def bounds(
+    bucket: Bucket, max_blocks: int, heads: Heads, tuning: Tuning
+) -> tuple[Tables[int], int]:
+    """Return the most lines and partials that `divide` makes of a batch in this bucket."""
+
+    def max_splits(num_tiles: int, tile: Tile) -> int:
+        """The most items that splitting adds to so many tiles."""
+        programs = tuning.num_processors * tile.num_resident * tile.max_waves
+        return min(num_tiles * (tuning.max_parts - 1), programs // heads.num_kv_heads)
+
+    (num_tokens, num_prompts, num_requests), tile_tokens = bucket, tuning.wide.tokens(heads)
+    shared = max_shared_tiles(num_requests, tuning)
+    # Only the last of a prompt's tiles is less than full.
+    tiles = shared + (num_prompts + num_tokens // tile_tokens if num_prompts else 0)
+    narrow_splits, wide_splits = (
+        max_splits(num_requests, tuning.narrow),
+        max_splits(tiles, tuning.wide),
+    )
+    lines = Tables(
+        tokens=num_tokens,
+        rows=num_tokens + num_requests,
+        narrow=num_requests + narrow_splits,
+        wide=tiles + wide_splits,
+        merges=num_tokens,
+        block_ids=num_requests * max_blocks,
+    )
+    return lines, num_tokens + narrow_splits + (shared + wide_splits) * min(num_tokens, tile_tokens)
+
+
+def window_bounds(
+    bucket: Bucket, layout: PoolLayout, block_size: int, tuning: Tuning
+) -> tuple[Tables[int], int]:
+    """`bounds` for `divide_window`."""
+    assert layout.window_heads is not None
+    alone = tuning._replace(min_sharers=bucket.num_requests + 1)
+    lines, num_partials = bounds(bucket, 0, layout.window_heads, alone)
+    # A span has the rows of its window and of its own tokens, and a part of one at each end.
+    num_rows = (bucket.num_requests * layout.window + bucket.num_tokens) // block_size
+    num_rows += 2 * bucket.num_requests
+    return lines._replace(block_ids=num_rows * layout.row_blocks), num_partials
+
+
 def decode_bounds(
     num_requests: int, max_blocks: int, heads: Heads, tuning: Tuning
 ) -> tuple[Tables[int], int]:
-    """Return the most lines and partials that `divide` makes of so many one-token spans."""
-
-    def max_items(num_tiles: int, tile: Tile) -> int:
-        programs = tuning.num_processors * tile.num_resident * tile.max_waves
-        return min(num_tiles * tuning.max_parts, num_tiles + programs // heads.num_kv_heads)
-
-    narrow = max_items(num_requests, tuning.narrow)
-    wide = max_items(max_shared_tiles(num_requests, tuning), tuning.wide)
-    lines = Tables(
-        num_requests, 2 * num_requests, narrow, wide, num_requests, num_requests * max_blocks
-    )
-    return lines, narrow + wide * min(num_requests, tuning.wide.tokens(heads))
+    return bounds(Bucket.of(num_requests), max_blocks, heads, tuning)
 
 
 def _list_reads(

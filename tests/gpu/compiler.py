@@ -26,6 +26,7 @@ from benchmarks.gpu_check.common import DEVICE, GEMMA4_31B, LLAMA_8B, QWEN35_27B
 from benchmarks.gpu_check.quantized import LAYOUTS
 from benchmarks.gpu_check.states import Tables
 from warmfleet.kernels.gpu.backend import TritonKernels
+from warmfleet.kernels.gpu.buckets import Bucket
 from warmfleet.kernels.gpu.plan import PaddedPlans
 from warmfleet.kernels.gpu.sampling import pick
 from warmfleet.kernels.gpu.tuning import tuning_for
@@ -45,6 +46,7 @@ EVERY_TYPE = [
 ]
 # The smallest and a large step, as a worker's warm-up has them
 FIRST_BATCHES = [make_batch([(4000, 4001)], 16), make_batch([(4000, 4001), (0, 2047)], 16)]
+MIXED = Bucket(48, 4, 7)
 LATER_BATCHES = [
     make_batch([(0, 1)], 16),
     make_batch([(16, 32), (31, 32), (50_000, 50_003)], 16),
@@ -83,12 +85,13 @@ def launch_steps(kernels, config, dtype, compiled):
     with torch.device("meta"), patch.object(Loader, "number", lambda *_: 1.0):
         model = Transformer(config, lambda _, shape: torch.empty(shape, dtype=dtype), kernels)
     kv, layout = model.new_kv(1, 16), model.layout(16)
-    padded = PaddedPlans(model.heads, 16, 7, 1000, kernels.tuning, DEVICE, layout)
+    padded = PaddedPlans(model.heads, 16, MIXED, 1000, kernels.tuning, DEVICE, layout)
     first, later = (
         [kernels.plan(Tables(layout).add_states(batch), model.heads, 16) for batch in batches]
         for batches in (FIRST_BATCHES, LATER_BATCHES)
     )
-    for plans in first, [*later, *padded.variants(1).values(), *padded.variants(7).values()]:
+    later += [plan for size in (1, 7, MIXED) for plan in padded.variants(size).values()]
+    for plans in first, later:
         num_warm = len(compiled)
         for plan in plans:
             tokens = torch.empty(plan.tables.tokens.numel() // 2, dtype=torch.int64, device="meta")

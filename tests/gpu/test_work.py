@@ -2,12 +2,19 @@
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.gpu_check.common import Share, eager_tuning, make_batch
+from warmfleet.kernels.gpu.buckets import Bucket
+from warmfleet.kernels.gpu.chunks import cut_into_chunks
+from warmfleet.kernels.gpu.plan import PaddedPlans
 from warmfleet.kernels.gpu.sharing import find_sharing
 from warmfleet.kernels.gpu.tuning import tuning_for
-from warmfleet.kernels.gpu.work import decode_bounds, divide
+from warmfleet.kernels.gpu.work import bounds, divide, divide_window
 from warmfleet.kernels.interface import Heads
+from warmfleet.kernels.layout import PoolLayout
+from warmfleet.worker.runner.batch import make_batch as runner_batch
+from warmfleet.worker.step import Save, Span
 
 H100, HEADS = tuning_for((9, 0), 132), Heads(32, 8, 128)
 
@@ -66,18 +73,42 @@ def check_tables(batch, tables, num_partials, block_size):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_every_key_is_read_once_and_decoding_fits_a_graph(seed):
+def test_every_key_is_read_once_and_the_tables_fit_a_graph(seed):
     random = np.random.default_rng(seed)
-    block_size, only_decodes = int(random.choice([4, 16, 16, 24, 256])), seed % 3 > 0
+    block_size, only_decodes = int(random.choice([4, 16, 16, 24, 256])), seed % 3 == 0
     heads = [HEADS, Heads(14, 2, 64), Heads(4, 4, 64), Heads(24, 1, 128)][random.integers(4)]
     tuning = H100 if seed % 2 else eager_tuning(132)
     batch = random_batch(random, block_size, only_decodes)
     tables, num_partials = divide(batch, heads, block_size, tuning)
     check_tables(batch, tables, num_partials, block_size)
-    if only_decodes:
-        lines, max_partials = decode_bounds(*batch.block_ids.shape, heads, tuning)
-        assert all(len(table) <= most for table, most in zip(tables, lines, strict=True))
-        assert num_partials <= (max_partials if len(tables.wide) else lines.narrow)
+    lines, max_partials = bounds(Bucket.around(batch), batch.block_ids.shape[1], heads, tuning)
+    assert all(len(table) <= most for table, most in zip(tables, lines, strict=True))
+    assert num_partials <= (max_partials if len(tables.wide) else lines.narrow)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_windows_and_saved_states_fit_the_least_bucket_that_holds_them(seed):
+    random = np.random.default_rng(seed)
+    window = int(random.choice([2, 17, 128, 4096]))
+    layout = PoolLayout((1, 2, 8, 16, 128), 2, window, 3, Heads(32, 16, 256))
+    for _ in range(20):
+        spans = []
+        for index in range(random.choice([1, 2, 9, 40])):
+            start = int(random.integers(random.choice([1, 40, 6000])))
+            stop = start + int(random.choice([1, 1, 2, 31, 33, 65, 500]))
+            saves = np.unique(random.integers(start + 1, stop + 1, random.choice([0, 0, 1, 7])))
+            state, saves = [1] * 3000, [Save(at, [1, 1]) for at in saves.tolist()]
+            spans.append(Span(index, (), start, stop, range(500), state_ids=state, saves=saves))
+        batch = runner_batch(spans, layout, 16)
+        bucket, longest = Bucket.around(batch), int(batch.spans.max())
+        plans = PaddedPlans(HEADS, 16, bucket, longest, H100, torch.device("cpu"), layout)
+        plan = plans.variants(bucket)[plans.load(batch, bucket)]
+        for padded, exact in [
+            (plan.window.tables, divide_window(batch, 16, H100)[0]),
+            (plan.recurrent, cut_into_chunks(batch)),
+        ]:
+            for found, table in zip(padded, exact, strict=True):
+                assert np.array_equal(found[: table.size], table.ravel())
 
 
 def test_a_prefix_that_64_requests_share_is_read_once_a_tile():

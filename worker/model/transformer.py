@@ -23,7 +23,7 @@ class Transformer:
         self.kernels = kernels
         census = weights if isinstance(weights, Census) else take_census(config, weights)
         rank, fp8_kv = census.form.rank, census.form.kv_cache_dtype == "fp8"
-        self.heads = rank.heads(heads_of(config))
+        self.rank, self.heads = rank, rank.heads(heads_of(config))
         load = Loader(census, kernels)
         family = find_family(config.model_type)(config, load)
         self.dtype, self.device = load.dtype, load.device

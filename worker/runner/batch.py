@@ -1,5 +1,6 @@
 """Gathers a step's spans into the tables from which a back end plans its work."""
 
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,13 +12,11 @@ from warmfleet.worker.step import Span, StateShape
 
 
 def make_batch(spans: Sequence[Span], layout: PoolLayout, block_size: int) -> Batch:
-    widths = [-(-span.stop // block_size) for span in spans]
-    block_ids = np.zeros((len(spans), max(widths)), np.int32)
-    for row, (span, width) in enumerate(zip(spans, widths, strict=True)):
-        block_ids[row, :width] = span.block_ids[:width]
+    places = np.array([place for span in spans for place in (span.start, span.stop)], np.int32)
+    widths = (-(-places[1::2] // block_size)).tolist()
     return Batch(
-        np.array([(span.start, span.stop) for span in spans], np.int32),
-        block_ids,
+        places.reshape(-1, 2),
+        _stack([span.block_ids[:width] for span, width in zip(spans, widths, strict=True)]),
         _window_rows(spans, widths, layout, block_size) if layout.window else None,
         _recurrent_states(spans, layout.recurrent_blocks) if layout.recurrent_blocks else None,
     )
@@ -38,9 +37,7 @@ def _window_rows(
         (width - shape.first_row(span.start, block_size)) * row_blocks
         for span, width in zip(spans, widths, strict=True)
     ]
-    block_ids = np.zeros((len(spans), max(counts)), np.int32)
-    for row, (span, count) in enumerate(zip(spans, counts, strict=True)):
-        block_ids[row, :count] = span.state_ids[-count:]
+    block_ids = _stack([span.state_ids[-count:] for span, count in zip(spans, counts, strict=True)])
     rows = block_ids.reshape(len(spans), -1, row_blocks)
     return WindowRows(layout.window, layout.window_heads, rows)
 
@@ -49,4 +46,14 @@ def _recurrent_states(spans: Sequence[Span], num_blocks: int) -> RecurrentStates
     saves = [(request, save) for request, span in enumerate(spans) for save in span.saves]
     states = [span.state_ids[:num_blocks] for span in spans] + [it.block_ids for _, it in saves]
     places = np.array([(request, save.position) for request, save in saves], np.int32)
-    return RecurrentStates(np.array(states, np.int32), places.reshape(-1, 2))
+    return RecurrentStates(_stack(states), places.reshape(-1, 2))
+
+
+def _stack(rows: Sequence[Sequence[int]]) -> NDArray[np.int32]:
+    """Rows of block ids, padded with 0. The scheduler's are arrays, which copy as plain memory."""
+    width = max(map(len, rows))
+    table, padding = array("i"), array("i", [0]) * width
+    for row in rows:
+        table.extend(row)
+        table += padding[len(row) :]
+    return np.frombuffer(table, np.int32).reshape(len(rows), width)

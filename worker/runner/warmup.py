@@ -19,15 +19,19 @@ EVERY_SETTING = Sampling(
 
 
 def warm_up(
-    runner: Runner, block_size: int, num_tokens: int, num_running: int, context: int
+    runner: Runner,
+    block_size: int,
+    num_tokens: int,
+    num_running: int,
+    context: int,
+    num_choices: int = 1,  # Of one prompt
 ) -> None:
     """Run steps of up to `num_tokens` tokens and `num_running` sequences of `context` tokens.
 
     Every sequence reads and writes the same few `BLOCKS` over and over, which must start as 0.
     """
-    for step in _steps(
-        runner.state_shape, block_size, num_tokens, min(num_running, num_tokens), context
-    ):
+    sizes = num_tokens, min(num_running, num_tokens), context, num_choices
+    for step in _steps(runner.state_shape, block_size, *sizes):
         runner.launch(step)
         runner.collect()
     for sequence_id in range(num_running):
@@ -35,7 +39,12 @@ def warm_up(
 
 
 def _steps(
-    shape: StateShape, block_size: int, num_tokens: int, num_running: int, context: int
+    shape: StateShape,
+    block_size: int,
+    num_tokens: int,
+    num_running: int,
+    context: int,
+    num_choices: int,
 ) -> Iterator[Step]:
     tokens, block_ids = [0] * (context + 1), [KV_BLOCK] * -(-context // block_size)
     recurrent = [RECURRENT_BLOCK] * shape.recurrent_blocks
@@ -60,6 +69,9 @@ def _steps(
     scored = min(block_size, context)
     first = spans([scored], scored)[0]._replace(keep_hidden=True, saves=[Save(1, recurrent)])
     yield Step([], [first], [Scoring(tokens, 1, context + 1, block_ids, 1)])
+    # Sampling takes the most memory when only some of its rows want logprobs.
+    [forked], plain = spans([1], context), Draw(0, 0, context, Sampling(max_tokens=1))
+    yield Step([], [forked._replace(draws=[*forked.draws] * (num_choices - 1) + [plain])], [])
     prefill = min(num_tokens, context)
     yield Step([], spans([prefill], prefill), [])
     yield Step([], spans([1], context), [])
