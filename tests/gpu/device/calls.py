@@ -9,36 +9,42 @@ from tests.gpu.device.faults import WrongDevice
 from tests.gpu.device.footprints import footprint_of
 from tests.gpu.device.memory import is_on_device
 
-CUDA, HOST = torch.device("cuda", 0), "pageable"
-DEVICE_PROPERTIES = {"device": CUDA, "is_cuda": True, "is_cpu": False}
+CUDA, HOST = torch.device("cuda"), "pageable"
 FROM_DATA = ("tensor", "as_tensor", "asarray", "new_tensor")
 
 
-def place_of(device):
-    """None for a device that is not simulated."""
-    device = CUDA if isinstance(device, int) else torch.device(device)
-    if device.type == "cuda" and device.index:
-        raise WrongDevice(f"there is no {device}")
+def place_of(device, own):
+    """None for a kind of device that is not simulated."""
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if device.type == "cuda" and device.index not in (None, own.index):
+        raise WrongDevice(f"{device} is used by the process that has {own}")
     return {"cuda": DEVICE, "cpu": HOST}.get(device.type)
 
 
+def record_stream(tensor, stream):
+    if not is_on_device(tensor):
+        raise WrongDevice("record_stream is for the device's tensors")
+    tensor.untyped_storage().allocation.protected.add(stream)
+
+
 class Calls(TorchFunctionMode):
-    def __init__(self, timeline, memory, driver, operators):
+    def __init__(self, timeline, memory, driver, operators, device):
         super().__init__()
         self._timeline, self._memory, self._driver = timeline, memory, driver
-        self._operators = operators
+        self._operators, self._device = operators, device
+        self._properties = {"device": device, "is_cuda": True, "is_cpu": False}
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, kwargs or {}
         if name == "__get__":
             field = getattr(function.__self__, "__name__", None)
-            if field in DEVICE_PROPERTIES and is_on_device(args[0]):
-                return DEVICE_PROPERTIES[field]
+            if field in self._properties and is_on_device(args[0]):
+                return self._properties[field]
             return function(*args)
         if special := getattr(self, f"_call_{name}", None):
             return special(*args, **kwargs)
         place = DEVICE if any(isinstance(it, Tensor) and is_on_device(it) for it in args) else None
-        if kwargs.get("device") is not None and (place := place_of(kwargs["device"])):
+        if kwargs.get("device") is not None and (place := place_of(kwargs["device"], self._device)):
             kwargs = kwargs | {"device": "cpu"}
         if kwargs.get("pin_memory"):
             if place == DEVICE:
@@ -63,7 +69,7 @@ class Calls(TorchFunctionMode):
             args = (CUDA if is_on_device(args[0]) else args[0].device, args[0].dtype, *args[1:])
         device, dtype, non_blocking, _ = torch._C._nn._parse_to(*args, **kwargs)
         here = DEVICE if is_on_device(tensor) else HOST
-        there = here if device is None else place_of(device)
+        there = here if device is None else place_of(device, self._device)
         if there is None or tensor.is_meta:
             return tensor.to(*args, copy=copy, **kwargs)
         if there == here:
@@ -89,11 +95,6 @@ class Calls(TorchFunctionMode):
         if allocation := getattr(storage, "allocation", None):
             return allocation.place == PINNED
         return any(it.start <= storage.data_ptr() < it.stop for it in self._memory.registered)
-
-    def _call_record_stream(self, tensor, stream):
-        if not is_on_device(tensor):
-            raise WrongDevice("record_stream is for the device's tensors")
-        tensor.untyped_storage().allocation.protected.add(stream)
 
     def _call_data_ptr(self, tensor):
         self._driver.note_address(tensor.untyped_storage())

@@ -13,11 +13,12 @@ import triton
 from triton.language import target_info
 from triton.runtime.interpreter import InterpretedFunction
 
-from tests.gpu.device.calls import Calls, place_of
+from tests.gpu.device.calls import Calls, place_of, record_stream
 from tests.gpu.device.driver import CudaDriver
 from tests.gpu.device.graphs import GraphPool, SimulatedGraph
 from tests.gpu.device.launches import Launcher
 from tests.gpu.device.memory import Memory
+from tests.gpu.device.nccl import SimulatedNccl
 from tests.gpu.device.operations import Operators
 from tests.gpu.device.timeline import SimulatedEvent, SimulatedStream, Timeline
 
@@ -25,6 +26,11 @@ from tests.gpu.device.timeline import SimulatedEvent, SimulatedStream, Timeline
 class HostGenerator(torch.Generator):
     def __new__(cls, device="cpu"):
         return super().__new__(cls, "cpu")
+
+
+def _bound(kind, *parts):
+    """A subclass that takes the arguments of PyTorch's class."""
+    return type(kind.__name__, (kind,), {"__init__": partialmethod(kind.__init__, *parts)})
 
 
 class SimulatedGpu:
@@ -39,9 +45,12 @@ class SimulatedGpu:
         capability=(9, 0),
         num_processors=2,
         name="Simulated GPU",
+        index=0,  # Of the one GPU that this process may use
+        num_devices=1,
         interprets=False,  # Run kernels in Triton's interpreter, which is far slower.
     ):
         self.counts = Counter()
+        self._device, self._num_devices = torch.device("cuda", index), num_devices
         self._timeline = timeline = Timeline(seed, promptness, self.counts)
         self._memory = memory = Memory(timeline, memory_bytes)
         self._launcher = Launcher(timeline, memory, interprets)
@@ -72,9 +81,12 @@ class SimulatedGpu:
             with self._intercepting():
                 run(thread)
 
+        nccl = _bound(SimulatedNccl, self._timeline, self._memory)
         with ExitStack() as stack:
             for patcher in (
                 patch.multiple(torch.cuda, **self._streams(), **self._card()),
+                patch.object(torch.distributed, "ProcessGroupNCCL", nccl, create=True),
+                patch.object(torch.Tensor, "record_stream", record_stream),
                 patch.object(torch, "Generator", HostGenerator),
                 patch.object(InterpretedFunction, "run", launch),
                 patch.object(triton.JITFunction, "run", launch),
@@ -89,7 +101,6 @@ class SimulatedGpu:
     def __exit__(self, kind, error, traceback):
         with self._patches:
             if kind is None:
-                self._timeline.thread.capture = None
                 with self.serving(False):
                     self._synchronize()
                 for fault in self.driver.late_faults:
@@ -98,7 +109,7 @@ class SimulatedGpu:
     @contextmanager
     def _intercepting(self):
         parts = self._timeline, self._memory, self.driver
-        with Operators(*parts) as operators, Calls(*parts, operators):
+        with Operators(*parts) as operators, Calls(*parts, operators, self._device):
             yield
 
     def _synchronize(self, device=None):
@@ -122,13 +133,10 @@ class SimulatedGpu:
     def _streams(self):
         timeline = self._timeline
 
-        def bound(kind, *parts):
-            return type(kind.__name__, (kind,), {"__init__": partialmethod(kind.__init__, *parts)})
-
         return {
-            "Stream": bound(SimulatedStream, timeline),
-            "Event": bound(SimulatedEvent, timeline),
-            "CUDAGraph": bound(SimulatedGraph, timeline, self._memory),
+            "Stream": _bound(SimulatedStream, timeline),
+            "Event": _bound(SimulatedEvent, timeline),
+            "CUDAGraph": _bound(SimulatedGraph, timeline, self._memory),
             "stream": timeline.using,
             "current_stream": lambda device=None: timeline.current,
             "default_stream": lambda device=None: timeline.default_stream,
@@ -144,9 +152,9 @@ class SimulatedGpu:
         card, properties = self._memory.card, self._properties
         return {
             "is_available": lambda: True,
-            "device_count": lambda: 1,
-            "current_device": lambda: 0,
-            "set_device": place_of,
+            "device_count": lambda: self._num_devices,
+            "current_device": lambda: self._device.index,
+            "set_device": lambda device: place_of(device, self._device),
             "get_device_properties": lambda device=None: properties,
             "get_device_name": lambda device=None: properties.name,
             "get_device_capability": lambda device=None: (properties.major, properties.minor),
