@@ -13,10 +13,11 @@ from itertools import count
 from math import isnan
 from typing import TYPE_CHECKING
 
+from warmfleet.worker import pulls
 from warmfleet.worker.cache.attachments import STATE
 from warmfleet.worker.cache.codec import Codec
 from warmfleet.worker.cache.conversations import ConversationPolicy
-from warmfleet.worker.cache.exchange import Exchange
+from warmfleet.worker.cache.exchange import ArrivingState, Exchange
 from warmfleet.worker.cache.hottest import hottest_prefixes
 from warmfleet.worker.cache.order import Policy
 from warmfleet.worker.cache.pool import BlockPool
@@ -37,7 +38,7 @@ from warmfleet.worker.protocol import (
 )
 from warmfleet.worker.scheduling.scheduler import Schedule, Scheduler
 from warmfleet.worker.scheduling.sequence import Seq, SeqGroup
-from warmfleet.worker.step import STATELESS, Drawn, Place, Runner, Span, Step
+from warmfleet.worker.step import STATELESS, Drawn, Parcel, Runner, Span, Step
 
 if TYPE_CHECKING:
     from warmfleet.worker.ranks.leader import Followers
@@ -69,6 +70,7 @@ class Engine:
         states = StateCache(self.cache, shape) if self.pool.has_states else None
         self.scheduler = Scheduler(config, self.cache, policy, runner, states)
         self.runner = runner
+        self.parcels: Sequence[Parcel] = getattr(runner, "parcels", ())
         self.layout = layout
         num_tokens = num_blocks * config.block_size
         max_model_len = min(config.max_model_len or num_tokens, num_tokens)
@@ -172,6 +174,12 @@ class Engine:
         progress, self._progress = self._progress, Progress([], [], [], [], [])
         return progress
 
+    def settle(self, with_copies: bool = False) -> None:
+        """Land the steps in flight, and perhaps one more that makes the listed copies."""
+        self._land_all()
+        if with_copies and self._launch(Schedule(0, 0)):
+            self._land_all()
+
     def take_events(self) -> CacheEvents:
         return self.pool.journal.take()
 
@@ -190,12 +198,12 @@ class Engine:
         hashes: Sequence[int],
         first_block: int,
         max_blocks: int,
+        into: Parcel | None = None,
     ) -> tuple[int, bytes]:
-        """Return how many of these blocks are here, and their KV."""
-        self._make_copies()
-        stop = min(first_block + max_blocks, len(hashes))
-        nodes = self._exchange.path(root, tokens, stop)[first_block:]
-        return self._read([self.pool.place(node) for node in nodes])
+        """Return how many of these blocks are here, and their KV unless it goes into a parcel."""
+        pulls.make_copies(self)
+        wanted = range(first_block, min(first_block + max_blocks, len(hashes)))
+        return pulls.read(self, self._exchange.places(root, tokens, wanted), into)
 
     def import_blocks(
         self,
@@ -204,49 +212,46 @@ class Engine:
         hashes: Sequence[int],
         first_block: int,
         num_blocks: int,
-        data: bytes,
+        data: bytes | Parcel,
         request_id: int | None,
     ) -> int:
         """Cache those of a peer's blocks that are missing and fit, and return their number."""
-        size, end = self.capacity.block_size, first_block + num_blocks
-        in_prompt = 0 <= first_block < end <= min(len(hashes), len(tokens) // size)
-        if not in_prompt or len(data) % num_blocks:
-            raise ValueError(f"{len(data)} bytes are not {num_blocks} blocks of this prompt")
-        self._land_all()
-        stride = len(data) // num_blocks
-
-        def fill(block_ids: Sequence[int], start: int) -> None:
-            skipped = (start - first_block) * stride
-            self._write(block_ids, data[skipped : skipped + len(block_ids) * stride])
-
-        wanted = range(first_block, end)
-        return self._exchange.take_blocks(root, tokens, hashes, wanted, fill, request_id)
+        offered = range(first_block, first_block + num_blocks)
+        fill = pulls.writer(self, data, offered)
+        return self._exchange.take_blocks(root, tokens, hashes, offered, fill, request_id)
 
     def resumable_tokens(self, root: bytes, tokens: Sequence[int]) -> int:
         """The position of the deepest state within these tokens, or 0. Changes nothing."""
         return self.cache.match(root, tokens, len(tokens), STATE).num_tokens
 
     def export_state(
-        self, root: bytes, tokens: Sequence[int], first_block: int, max_blocks: int
+        self,
+        root: bytes,
+        tokens: Sequence[int],
+        first_block: int,
+        max_blocks: int,
+        into: Parcel | None = None,
     ) -> tuple[int, bytes]:
         """Return some blocks of the state that follows exactly these tokens, if it is here."""
-        self._make_copies()
+        pulls.make_copies(self)
         places = self._exchange.state_places(root, tokens)
-        return self._read(places[first_block : first_block + max_blocks])
+        return pulls.read(self, places[first_block : first_block + max_blocks], into)
+
+    def import_state_part(self, state: ArrivingState, part: range, data: bytes | Parcel) -> bool:
+        """Keep the next blocks of a peer's state. Say whether all so far are here."""
+        return self._exchange.take_state_part(state, part, pulls.writer(self, data, part))
 
     def import_state(
         self,
         root: bytes,
         tokens: Sequence[int],
         hashes: Sequence[int],
-        data: bytes,
+        data: bytes | ArrivingState,
         request_id: int | None,
     ) -> bool:
         """Cache a peer's whole state, if its KV is here and it fits. Say whether it is here now."""
-        self._land_all()
-        return self._exchange.take_state(
-            root, tokens, hashes, lambda block_ids, _: self._write(block_ids, data), request_id
-        )
+        source = data if isinstance(data, ArrivingState) else pulls.writer(self, data)
+        return self._exchange.take_state(root, tokens, hashes, source, request_id)
 
     def drop_stateless(self, root: bytes, tokens: Sequence[int], first_block: int) -> None:
         """Undo a pull whose state did not come: forget its KV, unless something else needs it."""
@@ -273,20 +278,6 @@ class Engine:
             message = f"The worker's queue is full: it holds {self._config.max_waiting} requests."
             return Failure(request.id, "overloaded", message)
         return None
-
-    def _read(self, places: Sequence[Place]) -> tuple[int, bytes]:
-        return len(places), self.runner.read_blocks(places) if places else b""
-
-    def _write(self, block_ids: Sequence[int], data: bytes) -> None:
-        self._make_copies()
-        self.runner.write_blocks(block_ids, data)
-
-    def _make_copies(self) -> None:
-        """Make the listed copies now, since a peer's read or write does not wait for a step."""
-        if self.pool.copies:
-            self._land_all()
-            self._launch(Schedule(0, 0))
-            self._land_all()
 
     def _launch(self, schedule: Schedule) -> bool:
         self._progress.admitted.extend(schedule.admitted)

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 from warmfleet.worker.protocol import Sampling, Score
 
 Tier = Literal["device", "host"]
+Bytes = bytes | memoryview
 
 
 class Place(NamedTuple):
@@ -111,7 +112,12 @@ class StepResult(NamedTuple):
 
 
 class Runner(Protocol):
-    """Holds the tensors and does the arithmetic."""
+    """Holds the tensors and does the arithmetic.
+
+    It may also have `is_copying(block_ids)`, which says whether those device blocks are still being
+    copied, and a `hidden_store`, as in `cache/hidden_budget.py`. Without the first, a prompt waits
+    one step for its copies. Without the second, hidden states have no bound.
+    """
 
     num_blocks: int
     num_host_blocks: int
@@ -135,3 +141,38 @@ class Runner(Protocol):
 
     def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None:
         """Fill device blocks from a peer's `read_blocks`. A wrong size is a ValueError."""
+
+
+class Parcel(Protocol):
+    """A buffer for blocks on their way to or from a peer. It has one user at a time.
+
+    Its methods wait until the device is done with it, so they are for another thread than the
+    engine's.
+    """
+
+    max_blocks: int
+    block_bytes: int
+
+    def fill(self, num_blocks: int, data: Bytes) -> None:
+        """Put in what a peer has sent. A wrong size is a ValueError."""
+
+    def take(self, num_blocks: int) -> Bytes:
+        """Return a copy of the blocks that were packed."""
+
+
+class ParcelRunner(Runner, Protocol):
+    """A runner through which a pull waits for nothing. One that lacks `parcels` is not.
+
+    These methods only queue work, in order with the steps, and may be called with one in flight.
+    """
+
+    parcels: Sequence[Parcel]
+
+    def copy_blocks(self, copies: Sequence[Copy], overwritten: Sequence[int]) -> None:
+        """Make copies outside a step. `overwritten` are the device blocks that are written next."""
+
+    def pack(self, places: Sequence[Place], parcel: Parcel) -> None:
+        """Copy blocks to the start of a parcel."""
+
+    def unpack(self, block_ids: Sequence[int], parcel: Parcel, first: int) -> None:
+        """Fill device blocks from a parcel, starting at its block `first`."""

@@ -5,13 +5,14 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
 from warmfleet.cluster.worker_side.rates import TimedRunner
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import CacheEvents, Load, Progress, Request
+from warmfleet.worker.step import Parcel
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class EngineThread:
         self._on_failure = on_failure
         self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Callable[[Engine], object] | None] = queue.SimpleQueue()
+        self.parcels: Sequence[Parcel] = ()  # The engine's, which any thread may fill and take
         self._received: list[int] = []
         self._step_started_s: float | None = None
         self._failure: BaseException | None = None
@@ -73,7 +75,10 @@ class EngineThread:
         self.post(work)
 
     async def call(self, work: Callable[[Engine], T]) -> T:
-        """Post work and return its result. A ValueError is the caller's; others stop the engine."""
+        return await self.ask(work)
+
+    def ask(self, work: Callable[[Engine], T]) -> asyncio.Future[T]:
+        """Post work now, for its result. A ValueError is the caller's; others stop the engine."""
         result: Future[T] = Future()
 
         def run(engine: Engine) -> None:
@@ -84,7 +89,7 @@ class EngineThread:
                     result.set_exception(error)
 
         self.post(run)
-        return await asyncio.wrap_future(result)
+        return asyncio.wrap_future(result)
 
     def _run(self, build: Callable[[], Engine], built: Future[Engine]) -> None:
         try:
@@ -108,6 +113,7 @@ class EngineThread:
     def _time(self, engine: Engine) -> Engine:
         max_batch_tokens = engine.scheduler.config.max_batch_tokens
         engine.runner = self._timed = TimedRunner(engine.runner, max_batch_tokens, self.clock)
+        self.parcels = engine.parcels
         return engine
 
     def _take_work(self, engine: Engine) -> bool:

@@ -1,21 +1,22 @@
 """Moves KV between workers: a pull before a request, and a leaving worker's hottest prefixes.
 
 If the model has states, a pull moves one state and the KV before it. Either is useless without the
-other, so the state is fetched first and stored last, and KV whose state did not come is dropped.
+other, so the state is fetched first and known last, and KV whose state did not come is dropped.
 """
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from warmfleet.cluster.link.connection import LINK_ERRORS, Credentials, Link, connect
 from warmfleet.cluster.link.messages import (
     ADOPTED,
-    BLOCKS,
     WANT_BLOCKS,
     Address,
     Adopt,
@@ -25,15 +26,19 @@ from warmfleet.cluster.link.messages import (
     WantBlocks,
     WantState,
 )
+from warmfleet.cluster.worker_side.chunks import CHUNKS_AHEAD, ChunkReader
 from warmfleet.cluster.worker_side.engine_thread import EngineThread
 from warmfleet.cluster.worker_side.rates import PullRate
+from warmfleet.cluster.worker_side.staging import Staging
+from warmfleet.worker.cache.exchange import ArrivingState
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Capacity, Request, hash_blocks
+from warmfleet.worker.step import Parcel
 
 log = logging.getLogger(__name__)
 
-_CHUNK_BYTES = 16 << 20  # Each chunk holds up the holder's steps while it is read.
-_FIRST_CHUNK_BLOCKS = 8  # Its size tells how many blocks make a chunk.
+# Each has chunks in the links' buffers. The bound is by holder, so a frozen one delays no other.
+_MAX_PULLS_FROM_ONE_HOLDER = 4
 _ADOPT_TIMEOUT_S = 10.0
 
 
@@ -76,6 +81,8 @@ class Transfers:
         self._capacity = capacity
         self._layout = layout
         self._credentials = credentials
+        self._staging = Staging(engine)
+        self._turns: WeakValueDictionary[Address, asyncio.Semaphore] = WeakValueDictionary()
         self.rate = PullRate()
 
     async def pull(
@@ -88,8 +95,9 @@ class Transfers:
             return
         clock = asyncio.get_running_loop().time
         started_s, fetch = clock(), self._fetch_resumable if self._state_blocks else self._fetch_kv
+        turn = self._turns.setdefault(holder, asyncio.Semaphore(_MAX_PULLS_FROM_ONE_HOLDER))
         try:
-            async with asyncio.timeout(timeout_s):
+            async with asyncio.timeout(timeout_s), turn:
                 with closing(await connect(holder, self._credentials)) as link:
                     link.send(Pull(self._layout, prefix.root, prefix.tokens))
                     await fetch(link, prefix, first, request_id, tally)
@@ -103,19 +111,18 @@ class Transfers:
     async def _fetch_kv(
         self, link: Link, prefix: Prefix, first: int, request_id: int | None, tally: _Tally
     ) -> None:
-        wanted = _FIRST_CHUNK_BLOCKS
-        while (start := first + tally.taken) < len(prefix.hashes):
-            link.send(WantBlocks(start, min(wanted, len(prefix.hashes) - start)))
-            blocks = await link.receive(BLOCKS)
-            if not blocks.count:
-                return
-            held = await self._engine.call(
-                partial(_import_blocks, prefix, start, blocks, request_id)
-            )
+        def store(part: range, data: bytes | Parcel, engine: Engine) -> bool:
+            taken = engine.import_blocks(*prefix, part.start, len(part), data, request_id)
+            # What it did not take may be here already, brought by another pull.
+            held = part.stop if taken == len(part) else engine.cached_blocks(*prefix)
             tally.taken = max(held - first, tally.taken)
-            if held < start + blocks.count:
-                return
-            wanted = _chunk_blocks(blocks)
+            return held >= part.stop
+
+        chunks = ChunkReader(link, WantBlocks, range(first, len(prefix.hashes)))
+        writes: list[asyncio.Future[bool]] = []
+        while _none_failed(writes) and (chunk := await chunks.read()) and chunk[1].count:
+            writes += await self._staging.write(*chunk, store)
+        await _all_stored(writes)
 
     async def _fetch_resumable(
         self, link: Link, prefix: Prefix, first: int, request_id: int | None, tally: _Tally
@@ -124,36 +131,52 @@ class Transfers:
         if own // self._capacity.block_size == len(prefix.hashes):
             tally.wanted = 0  # Another pull has brought it.
             return
-        position, num_blocks, data = await self._fetch_state(link, len(prefix.tokens), own)
-        if position <= own:
-            return
-        prefix = prefix.cut(position, self._capacity.block_size)
-        tally.wanted = max(len(prefix.hashes) - first, 0) + num_blocks
+        state = ArrivingState()
+        try:
+            if position := await self._fetch_state(link, state, len(prefix.tokens), own):
+                prefix = prefix.cut(position, self._capacity.block_size)
+                await self._complete(link, prefix, state, first, request_id, tally)
+        finally:
+            self._engine.post(lambda engine: engine.cache.discard(state.root))
+
+    async def _fetch_state(self, link: Link, state: ArrivingState, limit: int, own: int) -> int:
+        """Fetch the holder's deepest state past `own`, and return its position, or else 0."""
+
+        def store(part: range, data: bytes | Parcel, engine: Engine) -> bool:
+            return engine.import_state_part(state, part, data)
+
+        # Once its position is known, `limit` names this one state.
+        chunks = ChunkReader(link, lambda *part: WantState(limit, *part), range(self._state_blocks))
+        writes: list[asyncio.Future[bool]] = []
+        while _none_failed(writes) and (chunk := await chunks.read()):
+            first, blocks = chunk
+            if not own < blocks.position <= limit or (first and blocks.position < limit):
+                return 0  # It has none, or has evicted it since the last chunk.
+            limit = blocks.position
+            if blocks.count:
+                writes += await self._staging.write(first, blocks, store)
+        return limit if await _all_stored(writes) else 0
+
+    async def _complete(
+        self,
+        link: Link,
+        prefix: Prefix,
+        state: ArrivingState,
+        first: int,
+        request_id: int | None,
+        tally: _Tally,
+    ) -> None:
+        """Fetch the KV before a state that has come, and make the state known."""
+        tally.wanted = max(len(prefix.hashes) - first, 0) + state.num_blocks
         try:
             await self._fetch_kv(link, prefix, first, request_id, _Tally(tally.wanted))
             if await self._engine.call(
-                lambda engine: engine.import_state(*prefix, data, request_id)
+                lambda engine: engine.import_state(*prefix, state, request_id)
             ):
                 tally.taken = tally.wanted
         finally:
             if not tally.taken:
                 self._engine.post(lambda engine: engine.drop_stateless(*prefix[:2], first))
-
-    async def _fetch_state(self, link: Link, limit: int, own: int) -> tuple[int, int, bytes]:
-        """Return the position, size and bytes of the holder's deepest state past `own`, if any."""
-        chunks: list[bytes] = []
-        num_blocks, wanted = 0, _FIRST_CHUNK_BLOCKS
-        while num_blocks <= self._state_blocks:
-            link.send(WantState(limit, num_blocks, wanted))
-            blocks = await link.receive(BLOCKS)
-            if not own < blocks.position <= limit or (chunks and blocks.position < limit):
-                break  # It has none, or has evicted it since the last chunk.
-            chunks.append(blocks.data)
-            limit, num_blocks = blocks.position, num_blocks + blocks.count
-            if blocks.count < wanted:
-                return limit, num_blocks, b"".join(chunks)
-            wanted = _chunk_blocks(blocks)
-        return 0, 0, b""
 
     async def serve_pull(self, link: Link, pull: Pull) -> None:
         """Answer a peer's requests for chunks until it hangs up. The engine compares the tokens."""
@@ -161,10 +184,28 @@ class Transfers:
             log.warning("A peer wants KV laid out as %r, not %r", pull.layout, self._layout)
             return
         prefix = self._prefix(pull.root, pull.tokens)
-        while True:
-            async with asyncio.timeout(_ADOPT_TIMEOUT_S):
-                wanted = await link.receive(WANT_BLOCKS)
-            link.send(await self._engine.call(partial(_export_blocks, prefix, wanted)))
+        answers: deque[asyncio.Task[None]] = deque()
+
+        async def answer(wanted: WantBlocks | WantState, before: asyncio.Task[None] | None) -> None:
+            part = range(wanted.first, wanted.first + wanted.count)
+            blocks = await self._staging.read(part, partial(_export_blocks, prefix, wanted))
+            if before:
+                await before
+            link.send(blocks)
+
+        try:
+            while True:
+                async with asyncio.timeout(_ADOPT_TIMEOUT_S):
+                    wanted = await link.receive(WANT_BLOCKS)
+                if len(answers) == CHUNKS_AHEAD:
+                    await answers[0]
+                    answers.popleft()
+                answers.append(
+                    asyncio.create_task(answer(wanted, answers[-1] if answers else None))
+                )
+        finally:
+            for task in answers:
+                task.cancel()
 
     async def serve_adopt(self, link: Link, adopt: Adopt) -> None:
         await self.pull(
@@ -198,21 +239,22 @@ class Transfers:
         return Prefix(root, tokens, hash_blocks(root, tokens, self._capacity.block_size))
 
 
-def _chunk_blocks(last: Blocks) -> int:
-    return max(_CHUNK_BYTES * last.count // max(len(last.data), 1), 1)
-
-
-def _export_blocks(prefix: Prefix, wanted: WantBlocks | WantState, engine: Engine) -> Blocks:
+def _export_blocks(
+    prefix: Prefix, wanted: WantBlocks | WantState, part: range, into: Parcel | None, engine: Engine
+) -> Blocks:
     if isinstance(wanted, WantBlocks):
-        return Blocks(*engine.export_blocks(*prefix, wanted.first, wanted.count))
+        return Blocks(*engine.export_blocks(*prefix, part.start, len(part), into))
     position = engine.resumable_tokens(prefix.root, prefix.tokens[: wanted.num_tokens])
     tokens = prefix.tokens[:position]
-    return Blocks(*engine.export_state(prefix.root, tokens, wanted.first, wanted.count), position)
+    return Blocks(*engine.export_state(prefix.root, tokens, part.start, len(part), into), position)
 
 
-def _import_blocks(
-    prefix: Prefix, first: int, blocks: Blocks, request_id: int | None, engine: Engine
-) -> int:
-    """Return how many of the prefix's blocks are now here, whichever pull brought them."""
-    engine.import_blocks(*prefix, first, blocks.count, blocks.data, request_id)
-    return engine.cached_blocks(*prefix)
+def _none_failed(writes: Sequence[asyncio.Future[bool]]) -> bool:
+    return all(write.result() for write in writes if write.done())
+
+
+async def _all_stored(writes: Sequence[asyncio.Future[bool]]) -> bool:
+    """A write that was cancelled would free its parcel while the engine may be reading it."""
+    if writes:
+        await asyncio.wait(writes)
+    return _none_failed(writes)

@@ -66,6 +66,15 @@ async def test_request_that_kills_workers_fails_alone(rig):
     assert len((await fleet.stats(None))["workers"]) == 2
 
 
+async def test_nan_is_the_servers_error_and_a_retry_succeeds(rig):
+    await rig.start()
+    rig.engines["w0"].runner.nan_after = 20
+    with pytest.raises(Refusal, match="NaN") as refusal:
+        await rig.ask(prompt(0, 40))
+    assert refusal.value.status == 500
+    await rig.ask(prompt(0, 40))
+
+
 async def test_leaving_worker_hands_over_its_requests_and_its_prefixes(rig):
     fleet = await rig.start(workers=3)
     prompts = [prompt(seed, 97) for seed in range(18)]

@@ -29,7 +29,11 @@ async def test_a_pull_whose_state_does_not_fit_leaves_no_kv_behind(rig, shape, m
     await rig.ask(tokens)
     await until(rig.index_agrees)
     brought = []
-    monkeypatch.setattr(Engine, "import_state", lambda it, *_: brought.append(it.pool.num_cached))
+
+    def refuse(engine, root, tokens, hashes, *_):
+        brought.append(engine.cached_blocks(root, tokens, hashes))
+
+    monkeypatch.setattr(Engine, "import_state", refuse)
     sources = (await rig.ask(tokens)).sources
     assert brought == [43] and (sources.cached, sources.stateless, sources.elsewhere) == (0, 0, 688)
 

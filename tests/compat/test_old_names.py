@@ -24,6 +24,7 @@ REPLACED = {
     "router.text.reasoning": {"ReasoningParser"},
     "router.text.tools_parser": {"PUNCTUATION"},
     "worker.model.config": {"DEFAULTS"},
+    "worker.runner.blocks": {"merge_copies"},
 }
 
 

@@ -47,6 +47,7 @@ class VirtualLoop(asyncio.BaseEventLoop):
         super().__init__()
         self.now_s = 0.0
         self.network = None
+        self.thread_delay_s = lambda: 0.0
         self.processes, self.errors = [], []
         self._timers, self._order = [], count()
         self._tasks = []  # A collected task would run its `finally` blocks at a random moment.
@@ -83,6 +84,21 @@ class VirtualLoop(asyncio.BaseEventLoop):
 
     async def create_server(self, protocol_factory, host, port):
         return self.network.listen(protocol_factory, (host, 1))
+
+    def run_in_executor(self, executor, work, *arguments):
+        """Another thread does the work a while later, whatever has become of its future."""
+        result = self.create_future()
+
+        def run():
+            try:
+                finish, outcome = result.set_result, work(*arguments)
+            except ValueError as error:
+                finish, outcome = result.set_exception, error
+            if not result.cancelled():
+                finish(outcome)
+
+        self.call_later(self.thread_delay_s(), run)
+        return result
 
     def _write_to_self(self):
         """No other thread needs to wake this loop."""

@@ -7,6 +7,7 @@ from math import inf
 
 from tests.simulation.clients import VOCAB_SIZE
 from tests.simulation.loop import SimulatedProcess
+from tests.simulation.parcels import WithParcels
 from tests.worker.toy import ToyRunner
 from warmfleet.cluster.link.connection import Credentials
 from warmfleet.cluster.link.messages import Process
@@ -19,7 +20,7 @@ CREDENTIALS = Credentials(b"secret", "toy")
 DECODE_STEP_S = 0.06
 
 
-class PacedRunner(ToyRunner):
+class PacedRunner(WithParcels, ToyRunner):
     """The toy model on a device of a known speed, for which `collect` waits."""
 
     def __init__(self, worker, *arguments):
@@ -105,6 +106,8 @@ class Worker(Member):
         if any(shape):  # Room for the longest prompt beside its states
             sizes = sizes[0] + 30, sizes[1]
         self.runner = PacedRunner(self, settings.block_size, *sizes, overlaps, VOCAB_SIZE, shape)
+        if world.pipelines and world.staging.random() < 0.8:  # The rest are as a user may write.
+            self.runner.add_parcels(world.staging.choice([1, 3, 8]), world.staging.choice([2, 5]))
         self.runner.on_launch = self._check_turns
         layout = name if world.pulls == "are refused" else "toy"
         self.engine = Engine(settings.scheduler, self.runner, layout)

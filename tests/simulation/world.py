@@ -21,6 +21,7 @@ from tests.simulation.network import Network
 from tests.simulation.redis_model import RedisHost
 from warmfleet.cluster.router_side import flight
 from warmfleet.cluster.settings import parse_settings
+from warmfleet.cluster.worker_side import chunks
 from warmfleet.router.counting.ledger import add_up
 from warmfleet.router.routing import announcements
 from warmfleet.worker.step import StateShape
@@ -49,6 +50,10 @@ class World:
         self.state_shape = STATE_SHAPES[mode]
         self.loop = VirtualLoop()
         self.network = self.loop.network = Network(self.loop, Random(seed))
+        # In most seeds a pull has many chunks, which go through parcels on threads of their own.
+        self.staging = Random(f"staging {seed}")
+        self.pipelines = seed % 4 != 1
+        self.loop.thread_delay_s = lambda: self.staging.choice([1e-4] * 9 + [0.01])
         self.redis = RedisHost(SimulatedProcess(self.loop, "redis"), self.network)
         # Long prefixes that go to each worker in turn are pulled, or fail to be in one of two ways.
         self.pulls = random.choice(["rare"] * 6 + ["common", "common", "time out", "are refused"])
@@ -97,6 +102,7 @@ class World:
                 "failovers": counts["failovers"],
                 "preemptions": counts["preemptions"],
                 "pulled tokens": counts["peer"],
+                "parcels": sum(it.num_uses for w in self.all_workers for it in w.engine.parcels),
                 "stateless tokens": counts["stateless"],
                 "refusals": sum(client.refusal is not None for client in self.clients),
                 "requests lost with a router": sum(c.ended_s is None for c in self.clients),
@@ -198,6 +204,7 @@ class World:
         with (
             patch.object(flight, "_MAX_UNREAD_OUTPUTS", 6),
             patch.object(announcements, "MAX_BATCH_HASHES", self.random.choice([8, 8192, 8192])),
+            patch.object(chunks, "CHUNK_BYTES", 400 if self.pipelines else chunks.CHUNK_BYTES),
         ):
             yield
 

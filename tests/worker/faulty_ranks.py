@@ -4,6 +4,7 @@ import ctypes
 import os
 
 from warmfleet.kernels.reference import ReferenceKernels
+from warmfleet.worker.runner import blocks, shelves
 
 
 class _Placed(ReferenceKernels):
@@ -19,6 +20,17 @@ class FailsToLoad(_Placed):
     def build(self, definition):
         if self.in_follower:
             raise OSError("the disk is gone")
+        return super().build(definition)
+
+
+class PinsLittle(_Placed):
+    NUM_BLOCKS = 5
+
+    def build(self, definition):
+        if self.in_follower:
+            blocks.HostTier = lambda count, *rest: shelves.HostTier(
+                min(count, self.NUM_BLOCKS), *rest
+            )
         return super().build(definition)
 
 

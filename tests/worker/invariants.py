@@ -2,8 +2,9 @@
 
 from collections import Counter
 
-from tests.worker.toy import entries_of, state_of
+from tests.worker.toy import NAN, entries_of, state_of
 from warmfleet.worker.cache.attachments import HIDDEN
+from warmfleet.worker.cache.pool import SOUND
 from warmfleet.worker.cache.tree import NONE
 
 
@@ -31,6 +32,7 @@ def snapshot(engine):
     """All that a question must leave alone."""
     pool = engine.pool
     orders = [list(order.newest_first()) for order in (pool.unheld, pool.unheld_host)]
+    orders += [list(pool.evictor.leaving), list(pool.scored), list(pool.evictor.aside)]
     return orders, pool.ref_counts[:], pool.node_at[:], pool.copies[:], engine.load()
 
 
@@ -60,17 +62,20 @@ def check_blocks(engine):
     states = [pool.states[node] for node in on_device if node in pool.states]
     in_states = Counter(block for state in states for block in state.block_ids)
     assert in_states == {block: count for block, count in enumerate(pool.state_counts) if count}
+    free, leaving = [*pool.free, *pool.evictor.aside], pool.evictor.leaving
     unheld = [block for block in [*kv, *in_states] if block not in held]
-    assert sorted([*held, *unheld, *pool.free]) == list(range(pool.num_blocks))
-    assert pool.num_available == len(unheld) + len(pool.free)
+    assert sorted([*held, *unheld, *free]) == list(range(pool.num_blocks))
+    reserved = sum(seq.lease.num_reserved for seq in seqs if seq.lease)
+    assert pool.num_available == len(unheld) + len(free) - reserved >= 0, "over-admitted"
     host_blocks = [place.block_id for node in on_host for place in pool.places(node)]
+    host_blocks += [block for blocks in leaving.values() for block in blocks]
     assert sorted([*host_blocks, *pool.free_host]) == list(range(pool.num_host_blocks))
-    evictable = len(states) + sum(block not in held for block in kv)
+    evictable = len(states) + sum(block not in held for block in kv) - len(leaving)
     assert (pool.unheld.size, pool.unheld_host.size) == (evictable, len(on_host))
     retained = sum(len(pool.places(node)) for node in pool.retention.until_s)
     assert retained <= engine.scheduler.config.retained_share * pool.num_blocks
     load = engine.load()
-    assert load.held_blocks == len(held)
+    assert load.held_blocks == len(held) + reserved
     assert (load.cached_blocks, load.host_blocks) == (len(kv) + len(in_states), len(host_blocks))
     assert load.num_waiting == sum(seq.state == "waiting" for seq in seqs)
     if planner := engine.scheduler.states:
@@ -87,8 +92,43 @@ def check_blocks(engine):
             -(-seq.max_computed // size) - len(seq.block_ids) for seq in engine.scheduler.running
         ]
         saving = sum(len(save.block_ids) for seq in seqs for save in seq.saves)
-        assert sum(owed) <= pool.num_available + saving, "over-admitted"
+        assert sum(owed) <= pool.num_available + saving + reserved, "over-admitted"
         assert load.total_preemptions == 0
+
+
+def check_leaving(engine):
+    """Duplicates are few and true, and a node is never due to leave before its children."""
+    pool, kv, planner = engine.pool, engine.runner.kv, engine.scheduler.copies
+    evictor, gone = pool.evictor, set()
+    assert evictor.num_leaving == sum(map(len, evictor.leaving.values()))
+    if planner:
+        assert evictor.num_leaving <= pool.num_host_blocks // 8, "too many duplicates"
+    for node, host_blocks in evictor.leaving.items():
+        assert not pool.is_held(node) and not pool.on_host[node], "a leaving node is in use"
+        for child in pool.tree.children(node):
+            assert pool.on_host[child] or child in gone, "it would leave before its child"
+        gone.add(node)
+        if node not in pool.states and not pool.copies:
+            assert kv["host"][host_blocks[0]] == kv["device"][pool.block_of[node]], "stale KV"
+
+
+def check_hidden(engine):
+    """The runner stores no more than it allows, unless one prompt alone has needed more."""
+    pool, store = engine.pool, engine.runner.hidden
+    marked = {node for node in live_nodes(engine) if pool.has(node, HIDDEN)}
+    assert set(pool.scored) == {node for node in marked if pool.tree.keys[node]}
+    if budget := engine.scheduler.hidden:
+        seqs = [seq for group in engine.groups.values() for seq in group.seqs.values()]
+        assert budget.keepers == {seq.lease for seq in seqs if seq.lease and seq.keeps_hidden}
+        assert len(budget.keepers) <= 1 or store.max_blocks >= sum(
+            len(seq.block_ids) for seq in engine.scheduler.prefilling if seq.keeps_hidden
+        ), "too many hidden states were promised"
+
+
+def matches(found, wanted, is_poisoned):
+    """Whether a block starts with these values, or with NaN where that is allowed."""
+    pairs = zip(found[: len(wanted)], wanted, strict=True)
+    return all(value == right or (is_poisoned and value == NAN) for value, right in pairs)
 
 
 def check_contents(engine):
@@ -105,9 +145,9 @@ def check_contents(engine):
         places = pool.places(node)
         if node in pool.states and not pending.isdisjoint(places):
             continue
+        in_doubt = engine.runner.nan_after is not None and pool.doubted_s[node] != SOUND
         for (tier, block), values in zip(places, wanted, strict=True):
-            assert engine.runner.kv[tier][block][: len(values)] == values, "stale KV or state"
+            assert matches(engine.runner.kv[tier][block], values, in_doubt), "stale KV or state"
         if pool.has(node, HIDDEN) and tree.keys[node] and places[0] not in pending:
-            tier, block = places[0]
-            stored = engine.runner.hidden[tier][block]
-            assert stored[: len(wanted[0])] == wanted[0], "stale hidden state"
+            stored = engine.runner.hidden.read(places[0])
+            assert matches(stored, wanted[0], in_doubt), "stale hidden state"

@@ -4,18 +4,19 @@ from collections import Counter
 from random import Random
 
 from tests.worker import invariants
-from tests.worker.invariants import common_length, live_nodes, snapshot, spell
+from tests.worker.invariants import common_length, live_nodes, matches, snapshot, spell
 from tests.worker.toy import (
     BROKEN_GRAMMAR,
     Client,
     entries_of,
+    from_bytes,
     random_shape,
     state_of,
     to_bytes,
     uncached_scores,
 )
 from warmfleet.worker.cache.codec import Codec
-from warmfleet.worker.protocol import Choice
+from warmfleet.worker.protocol import NOT_FINITE, Choice
 
 VOCAB_SIZE = 5  # So that unrelated sequences often start alike.
 ROOTS = [b"a", b"a", b"a", b"b"]
@@ -36,9 +37,11 @@ class Simulation(Client):
         super().__init__(
             num_blocks=random.choice([4, 6, 8, 12, 16, 64]) * (1 + 2 * self.has_states)
             + for_states,
-            num_host_blocks=random.choice([0, 0, 1, 5, 16]) * (1 + 2 * self.has_states),
+            num_host_blocks=random.choice([0, 0, 1, 5, 16, 16, 48]) * (1 + 2 * self.has_states),
             state_shape=shape,
-            overlaps=random.random() < 0.5,
+            overlaps=random.random() < 0.6,
+            copy_steps=random.choice([None, 1, 3]),
+            max_hidden_blocks=random.choice([None, 1, 6, 16]),
             vocab_size=VOCAB_SIZE,
             codec=CollidingCodec() if self.collides else None,
             block_size=random.choice([1, 2, 3, 4, 4, 8]),
@@ -57,6 +60,10 @@ class Simulation(Client):
             policy.worth = lambda *args: random.random()
         self.runner.on_launch = self._check_step
         self._watch_allocations()
+        self._watch_claims()
+        self._has_nan = random.random() < 0.25
+        self._ruined = []  # The requests that NaN has failed.
+        self._longest_scored = 0  # In blocks
         self.seen = Counter()  # What has happened, to show that the seeds reach it all.
         self._texts = [[]]
         self._open = {}  # Request id -> the choices that are neither finished nor aborted.
@@ -70,6 +77,8 @@ class Simulation(Client):
         self._reached = Counter()  # By request for its prompt, and by (request, choice).
         self._recomputed = Counter()
         self._pulled = Counter()
+        self._arrives = Counter()  # By device block, the step by which its restore has ended.
+        self._started = set()  # The leases that have had a span.
 
     def hashes(self, root, tokens):
         hashes = super().hashes(root, tokens)
@@ -77,13 +86,37 @@ class Simulation(Client):
 
     def _watch_allocations(self):
         """Memory has run out when a block is evicted, or when a spare state may not fit."""
-        pool, allocate = self.engine.pool, self.engine.pool.allocate
+        pool, evictor = self.engine.pool, self.engine.pool.evictor
+        next_free, write_ahead = pool.next_free, evictor.write_ahead
 
-        def watched():
-            self._ever_full |= len(pool.free) <= 1 + self.shape.recurrent_blocks
-            return allocate()
+        def watched(count):
+            left = len(pool.free) - pool.num_reserved - count
+            self._ever_full |= count and left <= self.shape.recurrent_blocks
+            return next_free(count)
 
-        pool.allocate = watched
+        def watched_ahead(*args):
+            self._ever_full = True
+            write_ahead(*args)
+
+        pool.next_free, evictor.write_ahead = watched, watched_ahead
+
+    def _watch_claims(self):
+        """A hit is on the host if and only if something is copied from there."""
+        door, pool = self.engine.scheduler._door, self.engine.pool
+        claim = door.claim
+
+        def watched(schedule, seq, match):
+            num_copies, num_admitted = len(pool.copies), len(schedule.admitted)
+            self.seen.update(caught_leaving=any(n in pool.evictor.leaving for n in match.path))
+            claim(schedule, seq, match)
+            restores = any(copy.source.tier == "host" for copy in pool.copies[num_copies:])
+            for hit in schedule.admitted[num_admitted:]:
+                is_plain = not (hit.peer or seq.tokens.generated)
+                assert bool(hit.host) == restores or not is_plain, "the source is not true"
+            if seq.keeps_hidden:
+                self._longest_scored = max(self._longest_scored, door.num_blocks(seq))
+
+        door.claim = watched
 
     def run(self, num_steps=80):
         actions = [self._arrive, self._abort, self._pause, self._pull, self._ask, self._reset, None]
@@ -93,18 +126,23 @@ class Simulation(Client):
                     action()
             if self.random.random() < 0.2:
                 self.runner.compiling.clear()
+            if self._has_nan and self.random.random() < 0.05:
+                self.runner.nan_after = self.random.randrange(12)
             self.step()
         invariants.check_contents(self.engine)
         self.runner.compiling.clear()
         for request_id in self._open:
             self.engine.pause(request_id, False)
         self.drain()
+        self._retry()
         self._check_end()
         return self.seen
 
     def step(self):
         progress = super().step()
         invariants.check_blocks(self.engine)
+        invariants.check_leaving(self.engine)
+        self._check_hidden()
         self._check_index()
         for admitted in progress.admitted:
             self._check_hit(admitted)
@@ -113,6 +151,20 @@ class Simulation(Client):
         for failure in progress.failures:
             self._check_failure(failure)
         return progress
+
+    def _retry(self):
+        """NaN may have been left where others held it. If so, one failure is enough to clear it."""
+        for request in self._ruined[-3:]:
+            self.runner.nan_after = -1
+            for _ in range(2):
+                again = request._replace(id=next(self.ids), choices=request.choices[:1])
+                answer = self.send(again)
+                self._expect(again)
+                self.drain()
+                if not answer.failure or answer.failure.message != NOT_FINITE:
+                    break
+            else:
+                raise AssertionError("a retry did not heal")
 
     def _prompt(self):
         random = self.random
@@ -152,8 +204,12 @@ class Simulation(Client):
             marks=self._marks(tokens),
         ).request
         self._texts.append(tokens)
-        self._open[request.id] = {choice.number for choice in choices}
-        for choice in choices:
+        self._expect(request)
+
+    def _expect(self, request):
+        tokens, root = request.tokens, request.root
+        self._open[request.id] = {choice.number for choice in request.choices}
+        for choice in request.choices:
             self._expected[request.id, choice.number] = self.expected(request, choice)
         owed = (
             self._resumable(tokens, text)
@@ -238,7 +294,8 @@ class Simulation(Client):
         tokens, root = self._prompt(), self.random.choice(ROOTS)
         hashes = self.hashes(root, tokens)
         num_blocks, data = engine.export_blocks(root, tokens, hashes, 0, 99)
-        assert data == to_bytes(entries_of(tokens)[: num_blocks * size])
+        assert len(data) == 8 * size * num_blocks
+        assert matches(from_bytes(data), entries_of(tokens)[: num_blocks * size], self._has_nan)
         if self.has_states:
             self._check_export(root, tokens[: engine.resumable_tokens(root, tokens)])
         before = snapshot(engine)
@@ -263,7 +320,8 @@ class Simulation(Client):
             )
             for index, block in enumerate(wanted):
                 count, data = self.engine.export_state(root, tokens, index, 1)
-                assert (count, len(data)) == (1, 8 * size) and data.startswith(to_bytes(block))
+                assert (count, len(data)) == (1, 8 * size)
+                assert matches(from_bytes(data), block, self._has_nan)
             assert self.engine.export_state(root, tokens, len(wanted), 1) == (0, b"")
 
     def _check_step(self, step):
@@ -272,16 +330,12 @@ class Simulation(Client):
         spent = sum(span.stop - span.start for span in step.spans)
         assert spent <= budget
         assert sum(scoring.stop - scoring.start for scoring in step.scorings) <= budget
-        restores = any(copy.source.tier == "host" for copy in step.copies)
+        waits = any(seq.num_waits for seq in scheduler.prefilling)
+        self._check_waits(step)
         planned = {span.sequence_id: span for span in step.spans}
         invariants.check_windows(self.engine, step)
         lacks_rows = self.engine.pool.num_available < self.shape.row_blocks
-        if (
-            planned
-            and spent < budget
-            and not (restores and self.runner.overlaps)
-            and not lacks_rows
-        ):
+        if planned and spent < budget and not waits and not lacks_rows:
             assert not scheduler.can_admit, "compute was left unspent"
             for seq in scheduler.prefilling:
                 served = seq.num_launched >= seq.prefill_stop or seq.group.lacks_scores
@@ -299,9 +353,33 @@ class Simulation(Client):
             own = max(self._reached[request.id, seq.choice], seq.num_launched)
             self._reached[request.id, seq.choice] = own
         self.seen.update(
+            waited=waits,
             overlapped=bool(self.runner.in_flight),
             forked=any(len(span.draws) > 1 for span in step.spans),
         )
+
+    def _check_waits(self, step):
+        """A prompt's first chunk joins others only once its restored blocks have arrived."""
+        runner, size, now = self.runner, self.config.block_size, len(self.runner.steps)
+        for source, target, _ in step.copies:
+            if target.tier == "device":
+                self._arrives[target.block_id] = (
+                    now + max(runner.copy_steps, 1) if source.tier == "host" else 0
+                )
+        seqs = {seq.id: seq for seq in self.engine.scheduler.running}
+        for index, span in enumerate(step.spans):
+            lease = seqs[span.sequence_id].lease
+            if index and runner.overlaps and lease not in self._started:
+                blocks = span.block_ids[: -(-span.start // size)]
+                assert all(self._arrives[block] <= now for block in blocks), "others had to wait"
+            self._started.add(lease)
+
+    def _check_hidden(self):
+        invariants.check_hidden(self.engine)
+        store = self.runner.hidden
+        if store.max_blocks is not None:
+            most = max(store.max_blocks, self._longest_scored + 1)
+            assert store.num_blocks <= most, "too many hidden states are stored"
 
     def _check_index(self):
         stored, evicted = self.engine.take_events()
@@ -343,12 +421,18 @@ class Simulation(Client):
             # With overlap, a state may have taken in the stop token before that was known.
             if not (self.has_states and self.runner.overlaps and finish == "stop"):
                 self._owed.append((request.root, text[:-1] if tokens else [], False))
+            keeps_scores = scored and self.runner.hidden.max_blocks is None
             if not self.has_states or answer.cached < len(request.tokens) - 1:
-                self._owed.append((request.root, request.tokens[:-1], scored))
+                self._owed.append((request.root, request.tokens[:-1], keeps_scores))
 
     def _check_failure(self, failure):
         answer = self.answers[failure.request_id]
-        if answer.request.sampling.grammar != BROKEN_GRAMMAR:
+        if failure.message == NOT_FINITE:
+            self._ruined.append(answer.request)
+            self._owed.clear()  # As after a reset, since its prefix is forgotten.
+            self._num_resets += 1
+            self.seen.update(ruined=1)
+        elif answer.request.sampling.grammar != BROKEN_GRAMMAR:
             assert answer.admitted is None
             resumed = max(len(choice.resumed) for choice in answer.request.choices)
             too_long = len(answer.request.tokens) + resumed >= self.engine.capacity.max_model_len

@@ -1,12 +1,21 @@
+import platform
+from pathlib import Path
 from random import Random
 
 import numpy as np
 import pytest
 import torch
 
-from warmfleet.worker.runner.blocks import BlockStore, merge_copies
+from warmfleet.kernels.interface import Batch, Heads, RecurrentStates, WindowRows
+from warmfleet.worker.config import EngineConfig
+from warmfleet.worker.runner.blocks import BlockStore
+from warmfleet.worker.runner.footprint import blocks_read, blocks_written
 from warmfleet.worker.runner.hidden import HiddenStore
+from warmfleet.worker.runner.memory import size_pools
+from warmfleet.worker.runner.waves import group_copies
 from warmfleet.worker.step import Copy, Place
+
+WSL = "5.15.167.4-microsoft-standard-WSL2"
 
 
 def device(block_id):
@@ -23,7 +32,7 @@ def new_store(num_blocks=6):
 
 
 @pytest.mark.parametrize("seed", range(50))
-def test_merged_copies_act_as_if_made_one_by_one(seed):
+def test_grouped_copies_act_as_if_made_one_by_one(seed):
     random, store = Random(seed), new_store()
     store.copy([Copy(device(5 - n), host(n)) for n in range(6)])
     places = [tier(n) for tier in (device, host) for n in range(6)]
@@ -40,28 +49,43 @@ def test_merged_copies_act_as_if_made_one_by_one(seed):
     assert store.read(places) == b"".join(expected.values())
 
 
-def test_swapping_neighbouring_blocks_takes_two_transfers():
-    swaps = [(Copy(device(n), host(n)), Copy(host(50 + n), device(n))) for n in range(20)]
-    merged = merge_copies([copy for swap in swaps for copy in swap])
-    assert list(merged) == [(device(0), host(0), 20), (host(50), device(0), 20)]
+def test_copies_are_grouped_by_what_needs_them():
+    swaps = [(Copy(device(n), host(9 - n)), Copy(host(50 + n), device(n))) for n in (4, 0, 2)]
+    copies = [
+        *(copy for swap in swaps for copy in swap),
+        *(Copy(device(n), host(n)) for n in (1, 3)),
+    ]
+    groups = group_copies(copies, overwritten=np.array([3]), max_blocks=2)
+    assert [(it.source, it.source_ids.tolist(), it.needed_by) for it in groups] == [
+        ("device", [4, 0], "copies"),
+        ("device", [2], "copies"),
+        ("device", [1], "nothing"),
+        ("device", [3], "a pass"),
+        ("host", [54, 50], None),
+        ("host", [52], None),
+    ]
 
 
-def test_streams_wait_for_each_other_only_over_the_same_blocks(monkeypatch):
-    waits = []
+def test_a_pass_writes_only_where_its_tokens_lie_and_reads_no_padding():
+    rows = np.int32([[[20, 21], [22, 23], [24, 25]], [[30, 31], [0, 0], [0, 0]]])
+    batch = Batch(
+        np.int32([(11, 13), (3, 4)]),
+        np.int32([[1, 2, 3, 4], [5, 0, 0, 0]]),
+        WindowRows(6, Heads(1, 1, 2), rows),
+        RecurrentStates(np.int32([[40], [41], [42]]), np.int32([(0, 12)])),
+    )
+    assert blocks_read(batch, 4).tolist() == [1, 2, 3, 4, 5, *range(20, 26), 30, 31]
+    assert blocks_written(batch, 4).tolist() == [3, 4, 5, *range(22, 26), 30, 31, 40, 41, 42]
 
-    def note_wait(stream, other):
-        waits.append("compute" if stream is torch.cpu.current_stream() else "copies")
 
-    monkeypatch.setattr(torch.cpu.Stream, "wait_stream", note_wait)
-    store = new_store()
-    store.use(np.array([[1, 2]]))
-    store.copy([Copy(device(3), host(1))])
-    store.use(np.array([[1, 2]]))
-    assert waits == []
-    store.use(np.array([[1, 3]]))
-    assert waits == ["compute"]
-    store.copy([Copy(host(1), device(3))])
-    assert waits == ["compute", "copies"]
+@pytest.mark.parametrize(
+    ("release", "asked", "num_blocks"),
+    [("6.8.0-generic", None, 400), (WSL, None, 0), (WSL, 160, 10)],
+)
+def test_wsl_has_a_host_tier_only_if_asked(release, asked, num_blocks, monkeypatch):
+    monkeypatch.setattr(platform, "release", lambda: release)
+    config = EngineConfig(Path(), host_cache_tokens=asked)
+    assert size_pools(config, 1, 10_000, free_gpu=100) == (100, num_blocks)
 
 
 def test_blocks_reach_a_peer_bit_for_bit_and_a_wrong_size_changes_nothing():

@@ -17,9 +17,11 @@ from warmfleet.worker import build
 from warmfleet.worker.build import build_engine, random_engine
 from warmfleet.worker.config import EngineConfig, SchedulerConfig
 from warmfleet.worker.model.config import ModelConfig
-from warmfleet.worker.protocol import Sampling
+from warmfleet.worker.protocol import Choice, Sampling
 from warmfleet.worker.runner.memory import GIB, free_host_bytes, size_pools
+from warmfleet.worker.runner.runner import MAX_SAMPLED_ROWS
 from warmfleet.worker.runner.warmup import warm_up
+from warmfleet.worker.sampling.sampler import Sampler
 
 MIB = 2**20
 
@@ -76,6 +78,29 @@ def test_warming_up_reaches_the_largest_step_in_a_pool_of_one_block(config, num_
     warm_up(runner, 16, 40, num_running, context)
     sizes = {(sum(s.stop - s.start for s in step.spans), len(step.spans)) for step in steps}
     assert max(sizes) == (40, min(num_running, 40))
+
+
+def test_choices_are_sampled_in_bounded_slices_and_as_they_would_be_alone(config, monkeypatch):
+    sizes, draw = [], Sampler.draw
+    monkeypatch.setattr(Sampler, "draw", lambda *given: sizes.append(len(given[1])) or draw(*given))
+    engine = build_engine(
+        replace(config, cache_tokens=16384, scheduler=SchedulerConfig(max_running=600))
+    )
+    engine.runner.overlaps = True  # A penalty then looks for its last token among the slices.
+    sampling = Sampling(3, temperature=1.0, presence_penalty=1.0, logprobs=1)
+    choices = list(map(Choice, range(100)))
+
+    def by_choice(answer):
+        outputs = sorted(answer.outputs, key=lambda output: output.choice)
+        return [it.token for it in outputs], [it.score.logprob for it in outputs]
+
+    prompts = [[1, 2, 3 + index] for index in range(6)]
+    answers = run(engine, [request(prompt, sampling, choices=choices) for prompt in prompts])
+    assert [256, 256, 88] in [sizes[at : at + 3] for at in range(len(sizes))]
+    assert max(sizes) == MAX_SAMPLED_ROWS
+    for prompt, answer in zip(prompts, answers, strict=True):
+        tokens, logprobs = by_choice(*run(engine, [request(prompt, sampling, choices=choices)]))
+        assert by_choice(answer) == (tokens, pytest.approx(logprobs, abs=1e-4))
 
 
 def test_a_model_or_a_cache_too_large_for_memory_is_refused_with_its_size(config):

@@ -1,5 +1,6 @@
 """A model that is split over processes, through the real engine, with gloo between the ranks."""
 
+import asyncio
 import gc
 import os
 import pickle
@@ -19,11 +20,13 @@ import pytest
 import torch
 
 from benchmarks.gpu_check.common import DEVICE, eager_tuning
+from benchmarks.pulls import Peer
 from tests.harness import is_alive, wait_until
 from tests.stateful import FULL, GPT_OSS, QWEN_NEXT, RECURRENT, layers
 from tests.tiny import save_tiny_model
-from tests.worker.faulty_ranks import FailsToLoad, SlowFollower
+from tests.worker.faulty_ranks import FailsToLoad, PinsLittle, SlowFollower
 from tests.worker.real import BLOCK_SIZE, ROOT, request, run
+from warmfleet.cluster.worker_side.transfer import Prefix
 from warmfleet.kernels.reference import ReferenceKernels
 from warmfleet.worker import build
 from warmfleet.worker.build import assemble_engine, build_engine, random_engine
@@ -172,6 +175,24 @@ def test_graphs_and_a_token_that_is_still_being_drawn_reach_every_rank():
     options = {"overlaps": True, "graphs": DEVICE.type == "cpu"}
     with closing(random_engine(config, SHAPE, TritonKernels(eager_tuning()), **options)) as engine:
         assert_alike(answer(engine, prompts), answer(whole, prompts), 1e-3)
+
+
+async def test_ranks_keep_the_least_host_tier_and_pulls_reach_every_rank():
+    config, prompt = replace(TWO_RANKS, host_cache_tokens=1024), text(0, 400)
+    prefix = Prefix(ROOT, prompt, hash_blocks(ROOT, prompt, BLOCK_SIZE))
+    with closing(random_engine(config, SHAPE, PinsLittle())) as engine:
+        assert engine.capacity.num_host_blocks == PinsLittle.NUM_BLOCKS
+        answer(engine, [prompt])
+        exported = engine.export_blocks(*prefix, 0, 99)
+        await (peer := Peer()).start(engine)
+        # The same blocks go out and come in, under other names. Several pulls share the parcels.
+        others = [Prefix(bytes([n]), *prefix[1:]).cut(160, BLOCK_SIZE) for n in range(3)]
+        export_blocks = engine.export_blocks
+        engine.export_blocks = lambda _, *arguments: export_blocks(ROOT, *arguments)
+        await asyncio.gather(*(peer.transfers.pull(peer.address, it, None, 60) for it in others))
+        found = await peer.thread.call(lambda _: [export_blocks(*it, 0, 99) for it in others])
+        peer.close()
+    assert found == [(10, exported[1][: 10 * 8192])] * 3
 
 
 def test_ranks_share_the_memory_listen_on_loopback_and_end_with_their_engine(monkeypatch):

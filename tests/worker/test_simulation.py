@@ -5,12 +5,15 @@ import pytest
 
 from tests.worker.simulation import Simulation
 from tests.worker.toy import MODES
-from warmfleet.worker.cache.attachments import NOTHING
+from warmfleet.worker.cache.attachments import HIDDEN, NOTHING
+from warmfleet.worker.cache.evictor import Evictor
+from warmfleet.worker.cache.hidden_budget import HiddenBudget
 from warmfleet.worker.cache.pool import BlockPool
 from warmfleet.worker.cache.prefix import PrefixCache
 from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.protocol import Admitted
-from warmfleet.worker.scheduling.scheduler import Scheduler
+from warmfleet.worker.scheduling.admission import Doorkeeper
+from warmfleet.worker.scheduling.copy_planner import CopyPlanner
 
 NUM_SEEDS = int(os.environ.get("WARMFLEET_SEEDS", 100))
 
@@ -32,6 +35,7 @@ def test_no_traffic_breaks_an_invariant(mode):
     assert set(run_seeds(NUM_SEEDS, mode)) == {
         *("device", "host", "peer"),
         *("overlapped", "forked", "preempted", "recomputed", "finished"),
+        *("waited", "caught_leaving", "ruined"),
         *(["stateless"] if mode != "attention" else []),
     }
 
@@ -55,9 +59,9 @@ def erase_the_other_conversations_tail(original, self, match, *args):
 
 
 def charge_unheld_blocks_as_work(original, self, plan, seq, match):
-    unheld = sum(not self.cache.pool.is_held(node) for node in match.path)
+    unheld = sum(not self._cache.pool.is_held(node) for node in match.path)
     original(self, plan, seq, match)
-    plan.budget = max(plan.budget - unheld * self.config.block_size, 1)
+    plan.budget = max(plan.budget - unheld * self._size, 1)
 
 
 def credit_unheld_blocks_to_memory(original, self, match, num_blocks):
@@ -71,19 +75,62 @@ def score_from_blocks_that_have_no_logits(original, self, root, tokens, needs):
 def trust_a_recycled_nodes_logits(original, self, block, parent, key, block_hash, attached):
     stale = self.attached[:]
     node = original(self, block, parent, key, block_hash, attached)
-    self.attached[node] |= stale[node]
+    self.attach(node, attached | stale[node])
     return node
+
+
+def write_ahead_in_name_only(original, self, count, max_leaving):
+    num_copies = len(self._pool.copies)
+    original(self, count, max_leaving)
+    del self._pool.copies[num_copies:]
+
+
+def write_ahead_without_a_bound(original, self, count, max_leaving):
+    original(self, count, self._pool.num_host_blocks)
+
+
+def make_streams_wait_for_a_restore(original, self, seq, num_new):
+    return False
+
+
+def never_drop_hidden_states(original, self, spans):
+    pass
+
+
+def drop_hidden_states_and_keep_the_mark(original, self, num_spared, held):
+    scored = list(self._pool.scored)
+    places = original(self, num_spared, held)
+    for node in scored:
+        self._pool.attach(node, self._pool.attached[node] | HIDDEN)
+    return places
+
+
+def drop_hidden_states_that_are_being_copied(original, self, spans):
+    copies = self._pool.take_copies()
+    original(self, spans)
+    self._pool.copies = copies
+
+
+def keep_what_gave_nan(original, self, root, tokens):
+    pass
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "symptom"),
     [
-        (Scheduler, "_has_room", count_a_hit_at_every_check, "counted once|not true"),
+        (Doorkeeper, "has_room", count_a_hit_at_every_check, "counted once|not true"),
         (PrefixCache, "claim", erase_the_other_conversations_tail, "although there was room"),
-        (Scheduler, "_claim", charge_unheld_blocks_as_work, "compute was left unspent"),
+        (Doorkeeper, "claim", charge_unheld_blocks_as_work, "compute was left unspent"),
         (PrefixCache, "memory_cost", credit_unheld_blocks_to_memory, "for room|over-admitted"),
         (PrefixCache, "lookup", score_from_blocks_that_have_no_logits, "scores|hidden"),
         (BlockPool, "insert", trust_a_recycled_nodes_logits, "scores|hidden"),
+        (Evictor, "write_ahead", write_ahead_in_name_only, "wrong |stale KV"),
+        (Evictor, "write_ahead", write_ahead_without_a_bound, "too many duplicates"),
+        (CopyPlanner, "must_wait", make_streams_wait_for_a_restore, "had to wait"),
+        (HiddenBudget, "make_room", never_drop_hidden_states, "too many hidden"),
+        (HiddenBudget, "_trim", drop_hidden_states_and_keep_the_mark, "scores|hidden"),
+        (HiddenBudget, "make_room", drop_hidden_states_that_are_being_copied, "scores|hidden"),
+        (PrefixCache, "forget", keep_what_gave_nan, "did not heal"),
     ],
 )
 def test_simulation_finds_a_planted_fault(monkeypatch, owner, method, fault, symptom):
@@ -98,11 +145,13 @@ def plant(monkeypatch, owner, method, fault):
     monkeypatch.setattr(Simulation, "_ask", lambda self: None)
 
 
-def restore_a_stale_state(original, self, node, sources):
+def restore_a_stale_state(original, self, nodes, room):
     """The host tier keeps only a state's first block."""
     num_copies = len(self.copies)
-    original(self, node, sources)
-    del self.copies[num_copies + 1 :]
+    moved = original(self, nodes, room)
+    firsts = {blocks[0] for blocks in moved if blocks}
+    self.copies[num_copies:] = [c for c in self.copies[num_copies:] if c.target.block_id in firsts]
+    return moved
 
 
 def let_choices_share_a_state(original, self, match, *args):
@@ -137,7 +186,7 @@ def restore_a_state_without_its_kv(original, self, path, node):
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "symptom"),
     [
-        (BlockPool, "_list_copies", restore_a_stale_state, "wrong |stale KV or state"),
+        (BlockPool, "list_moves", restore_a_stale_state, "wrong |stale KV or state"),
         (StateCache, "claim", let_choices_share_a_state, "wrong |write to one|stale KV"),
         (BlockPool, "hold_state", restore_a_state_without_its_kv, "wrong |stale KV"),
     ],

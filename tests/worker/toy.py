@@ -2,18 +2,21 @@
 
 With a state shape it also has recurrent layers, window layers or both. Each of their blocks holds
 a value that follows from the KV entry of the same position, and one that does not ruins the output.
+A NaN, in KV or in a state, spreads to all that is computed from it.
 """
 
 from collections import defaultdict, deque
 from itertools import count
+from math import nan
 
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.engine import Engine
-from warmfleet.worker.protocol import Choice, Request, Sampling, Score, hash_blocks
-from warmfleet.worker.step import STATELESS, Drawn, StateShape, StepResult
+from warmfleet.worker.protocol import NOT_FINITE, Choice, Request, Sampling, Score, hash_blocks
+from warmfleet.worker.step import STATELESS, Drawn, Place, StateShape, StepResult
 
 ROOT = b"root"
 BROKEN_GRAMMAR = "broken"  # Fails at the third token.
+NAN = -1  # No hash has this value.
 MODES = ("attention", "recurrent", "windowed")
 
 
@@ -40,7 +43,7 @@ def draw_token(entry, sampling, choice, vocab_size):
 
 
 def score_token(entry, token):
-    return Score(-float(hash((entry, token)) % 1_000_003))
+    return Score(nan if entry == NAN else -float(hash((entry, token)) % 1_000_003))
 
 
 def uncached_scores(tokens):
@@ -63,12 +66,16 @@ def to_bytes(entries):
     return b"".join(entry.to_bytes(8, signed=True) for entry in entries)
 
 
+def from_bytes(data):
+    return [int.from_bytes(data[at : at + 8], signed=True) for at in range(0, len(data), 8)]
+
+
 def recurrent_block(entry, index, size):
-    return [hash((entry, 0, index))] * size
+    return [NAN if entry == NAN else hash((entry, 0, index))] * size
 
 
 def window_value(entry, index):
-    return hash((entry, 1, index))
+    return NAN if entry == NAN else hash((entry, 1, index))
 
 
 def state_of(tokens, shape, size):
@@ -82,6 +89,33 @@ def state_of(tokens, shape, size):
     return blocks
 
 
+class ToyHidden:
+    """A block's copies share its list of hidden states, until one of them is written."""
+
+    def __init__(self, block_size, max_blocks):
+        self.block_size, self.max_blocks = block_size, max_blocks
+        self.rows = {}  # By place
+
+    @property
+    def num_blocks(self):
+        return len(set(map(id, self.rows.values())))
+
+    def keep_only(self, places):
+        self.rows = {place: rows for place, rows in self.rows.items() if place in places}
+
+    def copy(self, source, target, hidden):
+        if hidden and source in self.rows:
+            self.rows[target] = self.rows[source]
+        else:
+            self.rows.pop(target, None)
+
+    def write(self, block, offset, entry):
+        self.rows[Place("device", block)] = [*self.read(("device", block))[:offset], entry]
+
+    def read(self, place):
+        return [*self.rows.get(place, ()), *[0] * self.block_size][: self.block_size]
+
+
 class ToyRunner:
     def __init__(
         self,
@@ -91,6 +125,8 @@ class ToyRunner:
         overlaps=False,
         vocab_size=1000,
         state_shape=STATELESS,
+        max_hidden_blocks=None,
+        copy_steps=None,  # How many later launches a copy to or from the host outlasts
     ):
         self.state_shape = state_shape
         self.block_size, self.vocab_size = block_size, vocab_size
@@ -98,7 +134,14 @@ class ToyRunner:
         self.overlaps = overlaps
         sizes = {"device": num_blocks, "host": num_host_blocks}
         self.kv = {tier: [[0] * block_size for _ in range(n)] for tier, n in sizes.items()}
-        self.hidden = {tier: [[0] * block_size for _ in range(n)] for tier, n in sizes.items()}
+        self.hidden = ToyHidden(block_size, max_hidden_blocks)
+        if max_hidden_blocks is not None:
+            self.hidden_store = self.hidden
+        self.copy_steps = copy_steps or 0
+        if copy_steps is not None:
+            self.is_copying = self._is_copying
+        self.last_moved = {}  # For each device block, the step that copied it to or from the host
+        self.nan_after = None  # The KV of the token that is computed after this many is NaN.
         self.in_flight = deque()  # Each step's result, and which sequence writes to which block.
         self.steps = []
         self.compiling = set()  # Grammars that are not ready.
@@ -119,8 +162,10 @@ class ToyRunner:
         for source, target, hidden in step.copies:
             assert target.tier == "host" or target.block_id not in busy
             self.kv[target.tier][target.block_id] = self.kv[source.tier][source.block_id][:]
-            states = self.hidden[source.tier][source.block_id] if hidden else [0] * self.block_size
-            self.hidden[target.tier][target.block_id] = states[:]
+            self.hidden.copy(source, target, hidden)
+            if source.tier != target.tier:
+                moved = source if source.tier == "device" else target
+                self.last_moved[moved.block_id] = len(self.steps)
         writers, drawn = {}, {}
         for span in step.spans:
             size = self.block_size
@@ -153,24 +198,36 @@ class ToyRunner:
     def write_blocks(self, block_ids, data):
         if len(data) != 8 * self.block_size * len(block_ids):
             raise ValueError("wrong size")
-        entries = (int.from_bytes(data[at : at + 8], signed=True) for at in range(0, len(data), 8))
+        entries = iter(from_bytes(data))
         for block in block_ids:
             self.kv["device"][block] = [next(entries) for _ in range(self.block_size)]
-            self.hidden["device"][block] = [0] * self.block_size
+            self.hidden.rows.pop(("device", block), None)
+
+    def _is_copying(self, block_ids):
+        newest = max((self.last_moved.get(block, -1) for block in block_ids), default=-1)
+        return newest >= 0 and len(self.steps) < newest + self.copy_steps
 
     def _compute(self, span):
         tokens = list(span.tokens[span.start : span.stop])
         if len(span.tokens) < span.stop:
             tokens.append(self._last_drawn[span.sequence_id].token)
-        kv, hidden = self.kv["device"], self.hidden["device"]
+        kv = self.kv["device"]
         entries = [entry for block in span.block_ids for entry in kv[block]][: span.start]
-        if span.start and not self._state_fits(span, entries):
-            entries[-1] += 1
+        if span.start:
+            found, wanted = self._read_state(span, entries)
+            if NAN in found or NAN in entries:
+                entries[-1] = NAN
+            elif found != wanted:
+                entries[-1] += 1
         for position, token in zip(range(span.start, span.stop), tokens, strict=True):
-            entries.append(hash((token, *entries)))
+            is_nan = entries[-1:] == [NAN] or self.nan_after == 0
+            if self.nan_after is not None:
+                self.nan_after -= 1
+            entries.append(NAN if is_nan else hash((token, *entries)))
             block, offset = span.block_ids[position // self.block_size], position % self.block_size
             kv[block][offset] = entries[-1]
-            hidden[block][offset] = entries[-1] if span.keep_hidden else 0
+            if span.keep_hidden:
+                self.hidden.write(block, offset, entries[-1])
         self._write_state(span, entries)
         return entries[-1]
 
@@ -186,16 +243,16 @@ class ToyRunner:
             for index in range(row_blocks)
         }
 
-    def _state_fits(self, span, entries):
+    def _read_state(self, span, entries):
+        """The values of the state that a span starts from, and those that its KV calls for."""
         shape, size, kv = self.state_shape, self.block_size, self.kv["device"]
         seen = self._window_slots(span, max(span.start - shape.window + 1, 0), span.start)
-        return all(
-            kv[block] == recurrent_block(entries[-1], index, size)
-            for index, block in enumerate(span.state_ids[: shape.recurrent_blocks])
-        ) and all(
-            kv[block][position % size] == window_value(entries[position], index)
-            for (position, index), block in seen.items()
-        )
+        found = [kv[block][position % size] for (position, _), block in seen.items()]
+        wanted = [window_value(entries[position], index) for position, index in seen]
+        for index, block in enumerate(span.state_ids[: shape.recurrent_blocks]):
+            found += kv[block]
+            wanted += recurrent_block(entries[-1], index, size)
+        return found, wanted
 
     def _write_state(self, span, entries):
         shape, size, kv = self.state_shape, self.block_size, self.kv["device"]
@@ -213,12 +270,14 @@ class ToyRunner:
     def _draw(self, span, draw, entry):
         assert self.ready(draw.sampling)
         self.sampling_state.add(draw.sequence_id)
+        if entry == NAN:
+            return Drawn(0, error=NOT_FINITE)
         if draw.sampling.grammar == BROKEN_GRAMMAR and span.stop - draw.num_prompt_tokens >= 2:
             return Drawn(0, error="The grammar failed.")
         return Drawn(draw_token(entry, draw.sampling, draw.choice, self.vocab_size))
 
     def _score(self, scoring):
-        states = [state for block in scoring.block_ids for state in self.hidden["device"][block]]
+        states = [it for block in scoring.block_ids for it in self.hidden.read(("device", block))]
         positions = range(scoring.start, scoring.stop)
         return [score_token(states[at - 1], scoring.tokens[at]) for at in positions]
 
@@ -249,9 +308,10 @@ class Client:
     def __init__(self, num_blocks=256, num_host_blocks=0, overlaps=False, **config):
         vocab_size, codec = config.pop("vocab_size", 1000), config.pop("codec", None)
         shape = config.pop("state_shape", STATELESS)
+        options = {name: config.pop(name, None) for name in ("max_hidden_blocks", "copy_steps")}
         self.config = SchedulerConfig(**config)
         sizes = self.config.block_size, num_blocks, num_host_blocks
-        self.runner = ToyRunner(*sizes, overlaps, vocab_size, shape)
+        self.runner = ToyRunner(*sizes, overlaps, vocab_size, shape, **options)
         self.engine = Engine(self.config, self.runner, codec=codec)
         self.answers = {}
         self.now_s = 0.0
@@ -266,7 +326,11 @@ class Client:
         fields.setdefault("choices", [Choice(number) for number in range(n)])
         sampling = Sampling(max_tokens, **(sampling or {}))
         hashes = self.hashes(root, tokens)
-        request = Request(root=root, tokens=tokens, hashes=hashes, sampling=sampling, **fields)
+        return self.send(
+            Request(root=root, tokens=tokens, hashes=hashes, sampling=sampling, **fields)
+        )
+
+    def send(self, request):
         self.answers[request.id] = Answer(request)
         self.engine.submit(request)
         return self.answers[request.id]

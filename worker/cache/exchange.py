@@ -1,8 +1,12 @@
-"""The cache's side of a pull: what a peer may read, and what becomes of the blocks it sends."""
+"""The cache's side of a pull: what a peer may read, and what becomes of the blocks it sends.
+
+Nothing is held between calls, so a pull takes no memory from requests, and may break off anywhere.
+"""
 
 from collections.abc import Callable, Sequence
+from itertools import count
 
-from warmfleet.worker.cache.attachments import STATE, TurnStates
+from warmfleet.worker.cache.attachments import STATE, BlockIds, TurnStates
 from warmfleet.worker.cache.order import AWAITED
 from warmfleet.worker.cache.prefix import Match, PrefixCache
 from warmfleet.worker.cache.states import StateCache
@@ -12,8 +16,22 @@ from warmfleet.worker.step import Place
 Fill = Callable[[Sequence[int], int], None]
 
 
+class ArrivingState:
+    """A peer's state, which may be far too large to keep in buffers until all of it has come.
+
+    Its parts wait in the cache like the KV of a prompt that nobody else knows, and are evicted as
+    that would be. Whoever began it must `PrefixCache.discard` its root in the end.
+    """
+
+    _numbers = count()
+
+    def __init__(self) -> None:
+        self.root = b"arriving state %d" % next(self._numbers)
+        self.num_blocks = 0  # Those that have come
+
+
 class Exchange:
-    """No step may be in flight while blocks are taken. `fill` may raise, and then none is kept."""
+    """`fill` may raise, and then no block is kept."""
 
     def __init__(self, cache: PrefixCache, states: StateCache | None) -> None:
         self._cache, self._pool, self._states = cache, cache.pool, states
@@ -21,6 +39,10 @@ class Exchange:
 
     def path(self, root: bytes, tokens: Sequence[int], max_blocks: int) -> list[int]:
         return self._cache.path(root, tokens, min(len(tokens), max_blocks * self._size))
+
+    def places(self, root: bytes, tokens: Sequence[int], wanted: range) -> list[Place]:
+        nodes = self.path(root, tokens, wanted.stop)[wanted.start :]
+        return [self._pool.place(node) for node in nodes]
 
     def state_places(self, root: bytes, tokens: Sequence[int]) -> list[Place]:
         """The blocks of the state that follows exactly these tokens, if there is one."""
@@ -31,12 +53,16 @@ class Exchange:
         self,
         root: bytes,
         tokens: Sequence[int],
-        hashes: Sequence[int],
+        hashes: Sequence[int] | None,  # None keeps the blocks from routers.
         offered: range,
         fill: Fill,
         request_id: int | None,
     ) -> int:
         """Cache those of the offered blocks that are missing and fit, and return their number."""
+        if offered.stop > len(tokens) // self._size or (
+            hashes is not None and offered.stop > len(hashes)
+        ):
+            raise ValueError(f"this prompt has fewer than {offered.stop} blocks")
         cache, pool, path = self._cache, self._pool, self.path(root, tokens, offered.stop)
         start = len(path)
         match = Match(path, None, start * self._size)
@@ -54,12 +80,17 @@ class Exchange:
             cache.release(lease)
         return stop - start
 
+    def take_state_part(self, state: ArrivingState, part: range, fill: Fill) -> bool:
+        tokens = [0] * (part.stop * self._size)
+        state.num_blocks = part.stop
+        return self.take_blocks(state.root, tokens, None, part, fill, None) == len(part)
+
     def take_state(
         self,
         root: bytes,
         tokens: Sequence[int],
         hashes: Sequence[int],
-        fill: Fill,
+        source: Fill | ArrivingState,
         request_id: int | None,
     ) -> bool:
         """Cache the state that follows these tokens, and return whether it is here now."""
@@ -69,14 +100,21 @@ class Exchange:
         if self.state_places(root, tokens):
             return True
         path, size = self.path(root, tokens, position), states.num_blocks(position)
+        if isinstance(source, ArrivingState) and source.num_blocks != size:
+            raise ValueError(f"this state takes {size} blocks, not {source.num_blocks}")
         match = Match(path, None, len(path) * self._size)
         lacks_kv = len(path) < position // self._size
         if lacks_kv or cache.memory_cost(match, len(path) + size) > pool.num_available:
             return False
         lease = cache.claim(match, len(path), root, hashes)
         try:
-            lease.state_ids += pool.allocate_many(size)
-            fill(lease.state_ids, 0)
+            if not isinstance(source, ArrivingState):
+                lease.state_ids += pool.allocate_many(size)
+                source(lease.state_ids, 0)
+            elif (blocks := self._hold_parts(source)) is not None:
+                lease.state_ids += blocks
+            else:
+                return False
             turn = TurnStates(position)
             state = states.insert(lease, tokens, position, lease.state_ids[:], turn)
             assert state is not None
@@ -94,3 +132,14 @@ class Exchange:
             if pool.tree.children(node) or pool.is_held(node):
                 return
             pool.remove(node)
+
+    def _hold_parts(self, state: ArrivingState) -> "BlockIds | None":
+        """Take a state's blocks from the nodes in which they waited, unless some were dropped."""
+        size = state.num_blocks
+        path = self.path(state.root, [0] * (size * self._size), size)
+        if len(path) < size:
+            return None
+        lease = self._cache.claim(Match(path, None, size * self._size), size, state.root, None)
+        for node in reversed(path):
+            self._pool.remove(node)
+        return lease.block_ids

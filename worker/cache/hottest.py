@@ -1,8 +1,9 @@
 """Which prefixes a worker that leaves should hand on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 
+from warmfleet.worker.cache.order import SPENT
 from warmfleet.worker.cache.prefix import PrefixCache
 from warmfleet.worker.cache.tree import NONE, Parent
 
@@ -20,7 +21,7 @@ def _choose(cache: PrefixCache, max_blocks: int) -> dict[int, None]:
     pool, tree = cache.pool, cache.pool.tree
     held = (node for node in pool.node_at if node != NONE and pool.is_held(node))
     chosen: dict[int, None] = {}
-    for node in chain(held, pool.unheld.newest_first(), pool.unheld_host.newest_first()):
+    for node in chain(held, _unheld(cache)):
         if len(chosen) >= max_blocks:
             break
         missing = []
@@ -36,20 +37,25 @@ def _choose_states(cache: PrefixCache, max_blocks: int) -> list[int]:
     pool, tree = cache.pool, cache.pool.tree
     chosen: list[int] = []
     covered: set[int] = set()
-    for order in (pool.unheld, pool.unheld_host):
-        for node in order.newest_first():
-            if node not in pool.states or not tree.announced[node] or order.is_spent(node):
-                continue
-            missing, parent = [], tree.parents[node]
-            while parent != NONE and parent not in covered:
-                missing.append(parent)
-                parent = tree.parents[parent]
-            max_blocks -= len(missing) + len(pool.states[node].block_ids)
-            if max_blocks < 0:
-                return chosen
-            chosen.append(node)
-            covered.update(missing)
+    for node in _unheld(cache):
+        if node not in pool.states or not tree.announced[node] or pool.kind(node) == SPENT:
+            continue
+        missing, parent = [], tree.parents[node]
+        while parent != NONE and parent not in covered:
+            missing.append(parent)
+            parent = tree.parents[parent]
+        max_blocks -= len(missing) + len(pool.states[node].block_ids)
+        if max_blocks < 0:
+            break
+        chosen.append(node)
+        covered.update(missing)
     return chosen
+
+
+def _unheld(cache: PrefixCache) -> Iterator[int]:
+    pool = cache.pool
+    leaving = reversed(pool.evictor.leaving)
+    return chain(pool.unheld.newest_first(), leaving, pool.unheld_host.newest_first())
 
 
 def _spell(cache: PrefixCache, node: Parent) -> tuple[bytes, Sequence[int]]:

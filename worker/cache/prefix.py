@@ -15,7 +15,7 @@ from typing import NamedTuple
 from warmfleet.worker.cache.attachments import HIDDEN, NOTHING, STATE, Attachments, BlockIds
 from warmfleet.worker.cache.codec import Codec
 from warmfleet.worker.cache.order import AWAITED
-from warmfleet.worker.cache.pool import BlockPool
+from warmfleet.worker.cache.pool import SOUND, BlockPool
 from warmfleet.worker.cache.tree import NONE, Parent
 
 # Siblings are sorted, so the best partial match lies next to the key. A scoring request needs one
@@ -32,7 +32,7 @@ class Match(NamedTuple):
     num_stateless: int = 0  # How much further the cached KV matches, with no state to resume.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Lease:
     """The blocks that one sequence holds."""
 
@@ -44,6 +44,7 @@ class Lease:
     num_shared: int  # The leading whole blocks that are in the tree.
     state_ids: BlockIds = field(default_factory=lambda: array("i"))  # As `StateShape` orders them.
     num_rows: int = 0  # The window's rows so far, those that it has slid past included.
+    num_reserved: int = 0  # Blocks for its prompt that it was promised, and has yet to take.
 
 
 class PrefixCache:
@@ -167,6 +168,17 @@ class PrefixCache:
         blocks += self.pool.allocate_many(num_blocks - len(blocks))
         return Lease(root, hashes, needs, self.epoch, blocks, len(match.path))
 
+    def reserve(self, lease: Lease, num_blocks: int) -> None:
+        """Make sure of `num_blocks` in all, but evict nothing for them until `extend`."""
+        lease.num_reserved = num_blocks - len(lease.block_ids)
+        self.pool.reserve(lease.num_reserved)
+
+    def extend(self, lease: Lease, count: int) -> None:
+        """Take some of the reserved blocks."""
+        lease.num_reserved -= count
+        self.pool.reserve(-count)
+        lease.block_ids += self.pool.allocate_many(count)
+
     def publish(self, lease: Lease, tokens: Sequence[int], stop: int) -> None:
         """Offer the first `stop` tokens, which are computed, to later lookups."""
         if lease.epoch != self.epoch:
@@ -204,30 +216,46 @@ class PrefixCache:
             self.pool.touch(node)
 
     def release(self, lease: Lease, kind: int = AWAITED) -> None:
+        self.pool.reserve(-lease.num_reserved)
         self.pool.release(lease.state_ids, kind)
         self.pool.release(lease.block_ids, kind)
 
     def discard(self, root: bytes) -> None:
         """Remove everything under a root, none of which may be held."""
-        nodes = list(self.pool.tree.children(root))
-        for node in nodes:
-            nodes += self.pool.tree.children(node)
-        for node in reversed(nodes):
-            self.pool.remove(node)
+        self._prune(list(self.pool.tree.children(root)))
+
+    def vouch(self, lease: Lease, stop: int, claimed_s: float) -> None:
+        """Note that finite logits have come of a lease's first `stop` positions."""
+        if lease.epoch == self.epoch:
+            doubted_s, node_at = self.pool.doubted_s, self.pool.node_at
+            for block in lease.block_ids[: min(stop // self.block_size, lease.num_shared)]:
+                if doubted_s[node := node_at[block]] < claimed_s:
+                    doubted_s[node] = SOUND
 
     def forget(self, root: bytes, tokens: Sequence[int]) -> None:
-        """Remove what is cached of these tokens, back to where other prompts branch off or hold."""
+        """Remove the KV that may have given these tokens NaN, but for what is held.
+
+        That is their own tail, and whatever they could hit that nobody has vouched for, with all
+        that follows it. So a prompt that always fails cannot clear a prefix that serves others.
+        """
         pool, tree, size = self.pool, self.pool.tree, self.block_size
         parents: list[Parent] = [root, *self.path(root, tokens, len(tokens))]
         for depth, parent in reversed(list(enumerate(parents))):
             key = self.codec.pack(tokens, depth * size, min((depth + 1) * size, len(tokens)))
             for node in list(tree.children(parent)):
-                theirs = tree.keys[node]
-                is_ours = self.codec.common(key, theirs) == self.codec.count(theirs)
-                if is_ours and not (tree.children(node) or pool.is_held(node)):
-                    pool.remove(node)
-            if tree.children(parent):
-                return
+                num_common = self.codec.common(key, tree.keys[node])
+                is_ours = num_common == self.codec.count(tree.keys[node])
+                is_suspect = pool.doubted_s[node] != SOUND and (is_ours or num_common or not key)
+                if is_suspect or (is_ours and not tree.children(node)):
+                    self._prune([node])
+
+    def _prune(self, nodes: list[int]) -> None:
+        """Remove these nodes and all below them, except the held ones."""
+        for node in nodes:
+            nodes += self.pool.tree.children(node)
+        for node in reversed(nodes):
+            if not (self.pool.is_held(node) or self.pool.tree.children(node)):
+                self.pool.remove(node)
 
     def _closest(self, parent: Parent, key: bytes, needs: Attachments) -> tuple[int | None, int]:
         tree = self.pool.tree
@@ -266,7 +294,7 @@ class PrefixCache:
         for node in pool.tree.around(parent, key, 1):
             other = pool.tree.keys[node]
             covered = self.codec.common(key, other) == self.codec.count(other)
-            wanted = pool.is_held(node) or node in pool.retention.until_s
+            wanted = pool.is_held(node) or pool.is_retained(node)
             if covered and not wanted and not pool.attached[node] & ~attached:
                 pool.remove(node)
 

@@ -21,7 +21,7 @@ from warmfleet.worker.cache.order import AWAITED
 from warmfleet.worker.cache.prefix import Lease, Match, PrefixCache
 from warmfleet.worker.cache.tree import Parent
 from warmfleet.worker.protocol import state_hash
-from warmfleet.worker.step import Copy, Place, Save, StateShape
+from warmfleet.worker.step import Place, Save, StateShape
 
 
 class PendingSave(NamedTuple):
@@ -69,8 +69,8 @@ class StateCache:
             own, has_tail = saved[:], bool(match.num_tokens % self._size)
             written = [*range(has_tail + shape.recurrent_blocks)]
             written += range(len(saved) - has_tail * shape.row_blocks, len(saved))
-            for index in written:
-                own[index] = pool.allocate()
+            for index, block in zip(written, pool.allocate_many(len(written)), strict=True):
+                own[index] = block
                 self._copy(saved[index], own[index], needs & HIDDEN if index < has_tail else 0)
             pool.release([saved[index] for index in written], AWAITED)
             if has_tail:
@@ -174,6 +174,4 @@ class StateCache:
         return lease.state_ids[first : first + count]
 
     def _copy(self, source: int, target: int, hidden: Attachments) -> None:
-        self._pool.copies.append(
-            Copy(Place("device", source), Place("device", target), bool(hidden))
-        )
+        self._pool.copies.duplicate(Place("device", source), target, bool(hidden))

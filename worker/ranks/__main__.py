@@ -5,8 +5,10 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
+from collections.abc import Callable
 from select import PIPE_BUF
 
 from warmfleet.worker.ranks.wire import PATIENCE_S, RankWire
@@ -14,13 +16,25 @@ from warmfleet.worker.ranks.wire import PATIENCE_S, RankWire
 _PR_SET_PDEATHSIG = 1  # From <linux/prctl.h>
 
 
-def main(index: int, parent_id: int, wire_file: int, errors_file: int) -> None:
-    try:
+def main(index: int, parent_id: int, errors_file: int, *wire_files: int) -> None:
+    def start(job: Callable[[], None]) -> None:
+        threading.Thread(target=_report, args=(job, index, errors_file), daemon=True).start()
+
+    def run() -> None:
         _end_with(parent_id)
         from warmfleet.worker.ranks.follower import follow
 
         # It may stay idle for any length of time, but not for longer than its parent lives.
-        follow(index, RankWire(socket.socket(fileno=wire_file), timeout_s=None))
+        orders, freight = (RankWire(socket.socket(fileno=it), timeout_s=None) for it in wire_files)
+        follow(index, orders, freight, start)
+
+    _report(run, index, errors_file)
+
+
+def _report(job: Callable[[], None], index: int, errors_file: int) -> None:
+    """Do a job, and tell rank 0 if it fails."""
+    try:
+        job()
     except Exception as error:
         traceback.print_exc()
         cause = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"

@@ -6,18 +6,19 @@ from concurrent import futures
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from warmfleet.kernels.interface import Batch
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.ranks.collectives import Collectives, new_meeting_file
 from warmfleet.worker.ranks.follower import Follower
+from warmfleet.worker.ranks.freight import SplitParcel
 from warmfleet.worker.ranks.processes import RankError, RankProcesses
 from warmfleet.worker.ranks.wire import PATIENCE_S, encode
-from warmfleet.worker.runner.blocks import check_size
 from warmfleet.worker.runner.blueprint import Blueprint
+from warmfleet.worker.runner.parcels import read_through, write_through
 from warmfleet.worker.runner.part import RankPart, Rows
+from warmfleet.worker.runner.shelves import Ids
 from warmfleet.worker.step import Copy, Place
 
 Order = Callable[..., Any]  # A method of `Follower`
@@ -41,17 +42,18 @@ class Followers:
             return self._blueprint.load(self.collectives.rank)
 
     def lead(self, own: RankPart) -> "AllParts":
+        """Each rank has made its part. All keep as much of a host tier as the least has."""
         self._own = own
+        least = min(own.num_host_blocks, *self.ask(Follower.count_host_blocks))
+        self.tell(Follower.shrink_host_tier, least)
+        own.blocks.host.shrink(least)
         return AllParts(own, self)
 
     def tell(self, order: Order, *arguments: object) -> None:
-        self._send([encode((order, arguments, False))] * len(self.processes.wires))
-
-    def tell_each(self, order: Order, arguments: Sequence[tuple[object, ...]]) -> None:
-        self._send([encode((order, own, False)) for own in arguments])
+        self._send(encode((order, arguments, False)))
 
     def ask(self, order: Order, *arguments: object) -> list[Any]:
-        self._send([encode((order, arguments, True))] * len(self.processes.wires))
+        self._send(encode((order, arguments, True)))
         with self.processes.explained():
             return [wire.receive() for wire in self.processes.wires]
 
@@ -71,9 +73,9 @@ class Followers:
             self._own.graphs = None  # NCCL does not let go while a graph holds its kernels.
         self.processes.close()
 
-    def _send(self, messages: Sequence[bytes]) -> None:
+    def _send(self, message: bytes) -> None:
         with self.processes.explained():
-            for wire, message in zip(self.processes.wires, messages, strict=True):
+            for wire in self.processes.wires:
                 wire.send(message)
 
     def _join(self) -> None:
@@ -95,18 +97,19 @@ class Followers:
 class AllParts:
     """Stands for rank 0's `RankPart`, and has the followers do the same to theirs.
 
-    All pools have the same blocks, so a block's id means the same everywhere. Only a read waits for
-    an answer. The sums keep the ranks in step: a pass's last one follows all its uses of the pool,
-    so a pass that has ended on rank 0 is done with every rank's blocks.
+    All pools have the same blocks, so a block's id means the same everywhere. No order waits for an
+    answer: each rank orders its own streams, by its own events.
     """
 
     def __init__(self, own: RankPart, followers: Followers) -> None:
         self._own, self._followers = own, followers
         self.check = followers.processes.check
+        parcels = enumerate([*own.parcels, own.blocks.spare_parcel])
+        *self.parcels, self._spare = (SplitParcel(*it, followers.processes) for it in parcels)
 
-    def copy(self, copies: Sequence[Copy]) -> None:
-        self._followers.tell(Follower.copy, copies)
-        self._own.copy(copies)
+    def copy(self, copies: Sequence[Copy], overwritten: Ids) -> None:
+        self._followers.tell(Follower.copy, copies, overwritten)
+        self._own.copy(copies, overwritten)
 
     def forward(self, tokens: Tensor, batch: Batch, rows: Rows) -> Tensor:
         self._followers.tell(Follower.forward, batch, rows)
@@ -115,16 +118,18 @@ class AllParts:
             self._followers.collectives.broadcast(tokens)
             return self._own.forward(tokens, batch, rows)
 
+    def pack(self, places: Sequence[Place], parcel: SplitParcel) -> None:
+        self._followers.tell(Follower.pack, places, parcel.index)
+        parcel.num_orders += 1
+        self._own.pack(places, parcel.own)
+
+    def unpack(self, block_ids: Sequence[int], parcel: SplitParcel, first: int) -> None:
+        self._followers.tell(Follower.unpack, block_ids, parcel.index, first)
+        parcel.num_orders += 1
+        self._own.unpack(block_ids, parcel.own, first)
+
     def read(self, places: Sequence[Place]) -> bytes:
-        """Each block's bytes are its parts, in the order of the ranks."""
-        parts = [self._own.read(places), *self._followers.ask(Follower.read, places)]
-        by_block = [np.frombuffer(part, np.uint8).reshape(len(places), -1) for part in parts]
-        return np.hstack(by_block).tobytes()
+        return read_through(self._spare, self.pack, places)
 
     def write(self, block_ids: Sequence[int], data: bytes) -> None:
-        count, part_bytes = self._followers.collectives.rank.count, self._own.block_bytes
-        check_size(data, len(block_ids), count * part_bytes)
-        blocks = np.frombuffer(data, np.uint8).reshape(len(block_ids), count, part_bytes)
-        own, *others = (blocks[:, index].tobytes() for index in range(count))
-        self._followers.tell_each(Follower.write, [(block_ids, part) for part in others])
-        self._own.write(block_ids, own)
+        write_through(self._spare, self.unpack, block_ids, data)

@@ -34,8 +34,10 @@ class RankError(RuntimeError):
 class RankProcesses:
     def __init__(self, count: int, shared_file: int, on_end: Callable[[], None]) -> None:
         """Start ranks 1 to `count` - 1. `on_end` runs once they have been killed."""
-        pairs = [socket.socketpair() for _ in range(count - 1)]
-        self.wires = [RankWire(near, PATIENCE_S) for near, _ in pairs]
+        pairs = [socket.socketpair() for _ in range(2 * (count - 1))]
+        wires = [RankWire(near, PATIENCE_S) for near, _ in pairs]
+        self.wires, self.freight_wires = wires[::2], wires[1::2]  # For orders, and for parcels
+        self.freight_lock = threading.Lock()
         self.failure: futures.Future[str] = futures.Future()  # Its result is the cause.
         self._closing = threading.Event()
         arguments = ([far for _, far in pairs], shared_file, on_end)
@@ -61,7 +63,7 @@ class RankProcesses:
         self._closing.set()
         if threading.current_thread() is not self._thread:  # The collector runs on any thread.
             self._thread.join(_END_TIMEOUT_S)
-        for wire in self.wires:
+        for wire in (*self.wires, *self.freight_wires):
             wire.close()
 
     def _keep(
@@ -72,8 +74,9 @@ class RankProcesses:
         try:
             with ExitStack() as stack:
                 stack.callback(os.close, their_errors)
-                for index, end in enumerate([stack.enter_context(it) for it in ends], 1):
-                    children.append(_start(index, end.fileno(), their_errors, shared_file))
+                files = [stack.enter_context(end).fileno() for end in ends]
+                for index, wires in enumerate(zip(files[::2], files[1::2], strict=True), 1):
+                    children.append(_start(index, wires, their_errors, shared_file))
             cause = self._watch(children, errors)
         except Exception as error:
             cause = f"the ranks could not be run: {error}"
@@ -108,12 +111,14 @@ class RankProcesses:
         return None
 
 
-def _start(index: int, wire: int, errors: int, shared_file: int) -> subprocess.Popen[bytes]:
-    arguments = map(str, (index, os.getpid(), wire, errors))
+def _start(
+    index: int, wires: tuple[int, int], errors: int, shared_file: int
+) -> subprocess.Popen[bytes]:
+    arguments = map(str, (index, os.getpid(), errors, *wires))
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __package__, *arguments],
         stdin=subprocess.DEVNULL,
-        pass_fds=(wire, errors, shared_file),
+        pass_fds=(*wires, errors, shared_file),
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
 

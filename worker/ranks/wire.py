@@ -1,4 +1,4 @@
-"""The connection between rank 0 and one follower. It is a socket pair, which has no address."""
+"""A connection between rank 0 and one follower. It is a socket pair, which has no address."""
 
 import pickle
 import socket
@@ -18,11 +18,16 @@ class RankWire:
         end.settimeout(timeout_s)
         self._end, self._reader = end, end.makefile("rb")
 
-    def send(self, encoded: bytes) -> None:
+    def send(self, encoded: bytes | memoryview) -> None:
         self._end.sendall(encoded)
 
     def receive(self) -> Any:
         return pickle.load(self._reader)
+
+    def receive_into(self, buffer: memoryview) -> None:
+        """Receive bytes that were sent as they are."""
+        if self._reader.readinto(buffer) < buffer.nbytes:
+            raise EOFError("the other rank has closed the wire")
 
     def close(self) -> None:
         self._reader.close()

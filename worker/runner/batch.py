@@ -22,12 +22,6 @@ def make_batch(spans: Sequence[Span], layout: PoolLayout, block_size: int) -> Ba
     )
 
 
-def blocks_of(batch: Batch) -> NDArray[np.int32]:
-    """Every block that a forward pass may touch."""
-    states = [part.block_ids.ravel() for part in (batch.window, batch.recurrent) if part]
-    return np.concatenate([batch.block_ids.ravel(), *states]) if states else batch.block_ids
-
-
 def _window_rows(
     spans: Sequence[Span], widths: list[int], layout: PoolLayout, block_size: int
 ) -> WindowRows:

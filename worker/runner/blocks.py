@@ -1,104 +1,152 @@
-"""The KV blocks of both tiers, and the copies between them.
+"""The KV blocks of both tiers, the copies between them, and the streams on which those run.
 
-Copies run in order on a stream of their own. That stream and the one that computes wait for each
-other only when they touch the same device blocks, so a step's copies run beside the step before.
+Each kind of copy has a stream of its own, so that none queues behind a kind that is less urgent.
+`hazards` makes streams wait for each other, only where their work conflicts.
 """
 
 import weakref
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from warmfleet.worker.runner.hazards import Hazards, Lane, Queued, Touch
+from warmfleet.worker.runner.parcels import (
+    NUM_PARCELS,
+    PinnedParcel,
+    parcel_blocks,
+    read_through,
+    write_through,
+)
+from warmfleet.worker.runner.shelves import BlockShelf, HostTier, Ids
+from warmfleet.worker.runner.waves import CopyGroup, group_copies
 from warmfleet.worker.step import Copy, Place, Tier
+
+# The most that one launch copies, and so the most that a pass waits for on account of one block.
+GROUP_BYTES = 128 << 20
+# A copy over the bus is slow, and each of its programs keeps a processor from the forward pass.
+BACKGROUND_PROGRAMS = 2
+URGENT_PROGRAMS = 8
+DEVICE_PROGRAMS = 512
+
+NO_BLOCKS = np.empty(0, np.intp)
+
+
+class Lanes(NamedTuple):
+    compute: Lane  # Forward passes, and copies within the device, which take microseconds
+    restore: Lane  # From the host, with the copies that make room for those or must follow them
+    evict: Lane  # To the host, of blocks that this step's pass overwrites
+    background: Lane  # To the host, ahead of need
+    peer: Lane  # To and from parcels
 
 
 class BlockStore:
-    def __init__(self, kv: Tensor, num_host_blocks: int) -> None:
-        self._device = torch.get_device_module(kv.device)
-        self._stream = self._device.Stream()
-        host = torch.empty(num_host_blocks, *kv.shape[1:], dtype=kv.dtype)
-        self._pools: dict[Tier, Tensor] = {"device": kv, "host": host}
-        self._computing = np.empty(0, np.int32)  # The blocks of the last forward pass.
-        self._moving: set[int] = set()  # Blocks in copies that no forward pass has waited for.
-        if kv.is_cuda and num_host_blocks:
-            self._pin(host)
+    def __init__(self, kv: Tensor, num_host_blocks: int, num_ranks: int = 1) -> None:
+        device, pool = torch.get_device_module(kv.device), BlockShelf(kv, kv.device)
+        size = pool.block_bytes
+        # These are pinned first, so that it is the host tier that meets any limit.
+        shape = parcel_blocks(len(kv), size * num_ranks), size, kv.device
+        *self.parcels, self.spare_parcel = (PinnedParcel(*shape) for _ in range(NUM_PARCELS + 1))
+        self.host = HostTier(num_host_blocks, size, kv.device)
+        self._shelves: dict[Tier, BlockShelf] = {"device": pool, "host": self.host}
+        self._group_blocks = max(GROUP_BYTES // size, 1)
+        streams = [None, *(device.Stream(priority=priority) for priority in (-1, -1, 0, 0))]
+        self._lanes = Lanes(*map(Lane, streams))
+        sizes = {tier: len(shelf) for tier, shelf in self._shelves.items()}
+        self._hazards = Hazards(device, sizes, list(self._lanes))
+        weakref.finalize(self, _let_go, self._lanes, pool, self.host).atexit = False
+        if kv.is_cuda:
+            device.synchronize()  # What has touched the pool so far is unknown to the hazards.
+            self.read([Place("device", 0)])  # Compiles the kernel.
 
-    def copy(self, copies: Sequence[Copy]) -> None:
-        ends = (place for copy in copies for place in (copy.source, copy.target))
-        block_ids = [place.block_id for place in ends if place.tier == "device"]
-        if np.isin(block_ids, self._computing).any():
-            self._stream.wait_stream(self._device.current_stream())
-        with self._device.stream(self._stream):
-            for source, target, count in merge_copies(copies):
-                self._blocks(target, count).copy_(self._blocks(source, count), non_blocking=True)
-        self._moving.update(block_ids)
+    def copy(self, copies: Sequence[Copy], overwritten: Ids = NO_BLOCKS) -> None:
+        """`overwritten` are the device blocks that are written next. Their copies go first."""
+        lanes = self._lanes
+        for group in group_copies(copies, overwritten, self._group_blocks):
+            if group.needed_by == "nothing":
+                self._copy(group, lanes.background, BACKGROUND_PROGRAMS)
+            elif group.needed_by == "a pass":
+                self._copy(group, lanes.evict, URGENT_PROGRAMS)
+            elif "host" in (group.source, group.target):
+                self._copy(group, lanes.restore, URGENT_PROGRAMS)
+            else:
+                self._copy_within_device(group)
 
-    def use(self, block_ids: NDArray[np.int32]) -> None:
-        """Announce a forward pass. Every pass before the last one announced must have ended."""
-        if self._moving and np.isin(list(self._moving), block_ids).any():
-            self._device.current_stream().wait_stream(self._stream)
-            self._moving.clear()
-        self._computing = block_ids
+    def is_copying(self, block_ids: Sequence[int]) -> bool:
+        """Whether copies may still hold up a pass over these device blocks. It never waits."""
+        ids, lanes = np.asarray(block_ids, np.intp), self._lanes
+        read, write = _touch("device", False, ids), _touch("device", True, ids)
+        # What a peer reads is cached, and so is not written.
+        asked = [
+            (lanes.peer, read),
+            *((lane, write) for lane in (lanes.restore, lanes.evict, lanes.background)),
+        ]
+        return any(lane.blocked(touch).any() for lane, touch in asked)
+
+    def computing(
+        self, reads: Callable[[], Ids], writes: Callable[[], Ids]
+    ) -> AbstractContextManager[Queued]:
+        """Queue a forward pass in the body. Its blocks are asked for only if they matter."""
+        touches = [Touch("device", False, reads), Touch("device", True, writes)]
+        return self._hazards.queue(self._lanes.compute, touches)
+
+    def pack(self, places: Sequence[Place], parcel: PinnedParcel) -> None:
+        block_ids = np.array([place.block_id for place in places])
+        for tier, shelf in self._shelves.items():
+            if len(rows := np.flatnonzero([place.tier == tier for place in places])):
+                copy = partial(shelf.copy_to, parcel.shelf, block_ids[rows], rows)
+                self._use(parcel, _touch(tier, False, block_ids[rows]), copy)
+
+    def unpack(self, block_ids: Sequence[int], parcel: PinnedParcel, first: int) -> None:
+        assert 0 <= first <= parcel.max_blocks - len(block_ids), "the parcel has no such blocks"
+        targets, rows = np.array(block_ids, np.intp), np.arange(first, first + len(block_ids))
+        copy = partial(parcel.shelf.copy_to, self._shelves["device"], rows, targets)
+        self._use(parcel, _touch("device", True, targets), copy)
 
     def read(self, places: Sequence[Place]) -> bytes:
-        self._device.synchronize()
-        blocks = (self._blocks(place).cpu().view(torch.uint8).numpy().data for place in places)
-        return b"".join(blocks)
+        return read_through(self.spare_parcel, self.pack, places)
 
     def write(self, block_ids: Sequence[int], data: bytes) -> None:
-        size = self._pools["device"][0].nbytes
-        check_size(data, len(block_ids), size)
-        self._device.synchronize()
-        for index, block_id in enumerate(block_ids):
-            block = self._blocks(Place("device", block_id))
-            piece = bytearray(memoryview(data)[index * size : (index + 1) * size])
-            block.copy_(torch.frombuffer(piece, dtype=block.dtype).view_as(block))
+        write_through(self.spare_parcel, self.unpack, block_ids, data)
 
-    def _blocks(self, first: Place, count: int = 1) -> Tensor:
-        return self._pools[first.tier].narrow(0, first.block_id, count)
+    def _copy_within_device(self, group: CopyGroup) -> None:
+        """Those that must wait for the bus stay off the passes' stream, which they would stall."""
+        compute, *others = self._lanes
+        waits = np.any([lane.blocked(it) for lane in others for it in _touches(group)], axis=0)
+        for lane, chosen in (compute, ~waits), (self._lanes.restore, waits):
+            if chosen.any():
+                sources, targets = group.source_ids[chosen], group.target_ids[chosen]
+                self._copy(
+                    group._replace(source_ids=sources, target_ids=targets), lane, DEVICE_PROGRAMS
+                )
 
-    def _pin(self, pool: Tensor) -> None:
-        """Pin in place, since `pin_memory` would round the size up to a power of two."""
-        runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(pool.data_ptr(), pool.nbytes, 0))
-        weakref.finalize(self, lambda: runtime.cudaHostUnregister(pool.data_ptr()))
+    def _copy(self, group: CopyGroup, lane: Lane, num_programs: int) -> None:
+        source, target = self._shelves[group.source], self._shelves[group.target]
+        with self._hazards.queue(lane, _touches(group)) as work:
+            work.kept = source.copy_to(target, group.source_ids, group.target_ids, num_programs)
 
-
-def check_size(data: bytes, num_blocks: int, block_bytes: int) -> None:
-    if len(data) != (size := num_blocks * block_bytes):
-        raise ValueError(f"{num_blocks} blocks take {size} bytes, not {len(data)}")
-
-
-def merge_copies(copies: Sequence[Copy]) -> Iterator[tuple[Place, Place, int]]:
-    """Turn copies into fewer runs of neighbouring blocks, (source, target, count), to one effect.
-
-    A copy goes in the first wave after those that it depends on, and order is free within a wave.
-    """
-    waves: defaultdict[int, list[Copy]] = defaultdict(list)
-    read: dict[Place, int] = {}
-    written: dict[Place, int] = {}
-    for copy in copies:
-        source, target = copy.source, copy.target
-        wave = 1 + max(written.get(source, 0), written.get(target, 0), read.get(target, 0))
-        read[source], written[target] = max(wave, read.get(source, 0)), wave
-        waves[wave].append(copy)
-    for wave in sorted(waves):
-        first, *others = sorted(waves[wave])
-        count = 1
-        for copy in others:
-            if _follows(copy.source, first.source, count) and _follows(
-                copy.target, first.target, count
-            ):
-                count += 1
-            else:
-                yield first.source, first.target, count
-                first, count = copy, 1
-        yield first.source, first.target, count
+    def _use(self, parcel: PinnedParcel, touch: Touch, copy: Callable[[int], object]) -> None:
+        with self._hazards.queue(self._lanes.peer, [touch]) as work:
+            work.kept = copy(BACKGROUND_PROGRAMS), parcel.shelf
+        parcel.last_use = work.done
 
 
-def _follows(place: Place, first: Place, count: int) -> bool:
-    return place == (first.tier, first.block_id + count)
+def _touch(tier: Tier, writes: bool, block_ids: Ids) -> Touch:
+    return Touch(tier, writes, lambda: block_ids)
+
+
+def _touches(group: CopyGroup) -> tuple[Touch, Touch]:
+    source, target, source_ids, target_ids, _ = group
+    return _touch(source, False, source_ids), _touch(target, True, target_ids)
+
+
+def _let_go(lanes: Lanes, pool: BlockShelf, host: HostTier) -> None:
+    """Keep both tiers until the last copy has ended, since torch knows nothing of our streams."""
+    for lane in lanes:
+        if copies := [work for work in lane.pending if work.kept is not None]:
+            copies[-1].done.synchronize()
+    host.shrink(0)

@@ -61,7 +61,8 @@ class StepGraphs:
         max_batch_tokens: int = 0,  # 0 captures only steps that decode.
     ) -> None:
         """Capture every bucket. The pool is left as it is."""
-        assert isinstance(kernels := model.kernels, TritonKernels)
+        kernels = model.kernels
+        assert isinstance(kernels, TritonKernels)
         self.buckets = list_buckets(max_running, max_batch_tokens)
         self._max_model_len = max_model_len
         largest, layout = (

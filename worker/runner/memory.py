@@ -1,6 +1,7 @@
 """How much memory there is, and how many blocks of each tier to take from it."""
 
 import os
+import platform
 import tempfile
 from contextlib import suppress
 from functools import cache
@@ -126,10 +127,15 @@ def size_pools(
     advice = "lower --cache-tokens or --max-batch-tokens, or raise --gpu-memory-utilization"
     require("the KV cache", least * block_bytes, free_gpu, "GPU memory", advice)
     if config.host_cache_tokens is None:
-        num_host_blocks = min(share, HOST_TIER_RATIO * num_blocks)
+        num_host_blocks = 0 if is_wsl() else min(share, HOST_TIER_RATIO * num_blocks)
     advice = "lower --host-cache-tokens"
     require("the host tier", num_host_blocks * block_bytes, free_host, "memory", advice)
     return num_blocks, num_host_blocks
+
+
+def is_wsl() -> bool:
+    """Windows lets its Linux pin little memory, so a host tier there must be asked for."""
+    return "microsoft" in platform.release().lower()
 
 
 def require(what: str, needed: int, free: int, memory: str, advice: str) -> None:

@@ -6,6 +6,7 @@ for results: in `collect`, or a little sooner when a penalty or a grammar must s
 token. By then the next forward pass is queued, so the GPU has work.
 """
 
+import logging
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -16,19 +17,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from warmfleet.kernels.interface import Batch
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.protocol import Sampling
 from warmfleet.worker.runner.batch import make_batch
+from warmfleet.worker.runner.blocks import NO_BLOCKS
+from warmfleet.worker.runner.footprint import blocks_written
 from warmfleet.worker.runner.hidden import HiddenStore
 from warmfleet.worker.runner.part import RankPart
+from warmfleet.worker.runner.shelves import Ids
 from warmfleet.worker.runner.transfer import upload
 from warmfleet.worker.sampling.logprobs import PendingScores, score
 from warmfleet.worker.sampling.sampler import PendingDraws, Row, Sampler
-from warmfleet.worker.step import Draw, Place, Scoring, Span, StateShape, Step, StepResult
+from warmfleet.worker.step import Copy, Draw, Place, Scoring, Span, StateShape, Step, StepResult
 
 if TYPE_CHECKING:
     from warmfleet.worker.ranks.leader import Followers
-    from warmfleet.worker.runner.graphs import DecodeGraphs
+    from warmfleet.worker.runner.graphs import StepGraphs
+
+log = logging.getLogger(__name__)
 
 MAX_SCORED_LOGITS = 2**23  # A prompt is scored in chunks of this many logits: 32 MiB.
 # Tokens are sampled in slices of this many, so that choices cannot raise a step's peak memory.
@@ -56,12 +63,11 @@ class ModelRunner:
         sampler: Sampler,
         *,
         num_host_blocks: int = 0,
-        graphs: "DecodeGraphs | None" = None,
+        graphs: "StepGraphs | None" = None,
         overlaps: bool = False,
         followers: "Followers | None" = None,  # They have pools of the same sizes.
     ) -> None:
         self.num_blocks = len(kv)
-        self.num_host_blocks = num_host_blocks
         self.overlaps = overlaps
         self._layout = layout = model.layout(block_size)
         self.state_shape = StateShape(layout.recurrent_blocks, layout.window, layout.row_blocks)
@@ -69,10 +75,22 @@ class ModelRunner:
         self._kv = kv
         self._block_size = block_size
         self._sampler = sampler
-        own = RankPart(model, kv, block_size, num_host_blocks, graphs)
-        self._part = followers.lead(own) if followers else own
+        num_ranks = followers.collectives.rank.count if followers else 1
+        own = RankPart(model, kv, block_size, num_host_blocks, graphs, num_ranks)
+        self._part = part = followers.lead(own) if followers else own
+        self.parcels, self.pack, self.unpack = part.parcels, part.pack, part.unpack
+        self.is_copying = own.blocks.is_copying  # The other ranks make the same copies.
+        self.num_host_blocks = own.num_host_blocks
+        if self.num_host_blocks < num_host_blocks:
+            log.warning(
+                "The host tier holds %d tokens, not %d, since the system would pin no more "
+                "memory. Set --host-cache-tokens to ask for less.",
+                self.num_host_blocks * block_size,
+                num_host_blocks * block_size,
+            )
         self.block_bytes = own.block_bytes  # On each rank
-        self._hidden = HiddenStore(block_size, kv.device)
+        row_bytes = model.config.hidden_size * model.dtype.itemsize
+        self.hidden_store = self._hidden = HiddenStore(block_size, kv.device, row_bytes)
         self._new_event = torch.get_device_module(kv.device).Event
         self._in_flight: deque[InFlight] = deque()
         self._drawn = torch.empty(0)  # The last step's tokens, on the device,
@@ -84,10 +102,11 @@ class ModelRunner:
     @torch.inference_mode()
     def launch(self, step: Step) -> None:
         assert len(self._in_flight) < 2, "two steps are uncollected"
+        spans, size = step.spans, self._block_size
+        batch = make_batch(spans, self._layout, size) if spans else None
         if step.copies:
-            self._part.copy(step.copies)
-            self._hidden.copy(step.copies)
-        draws = self._draw(step.spans, self._compute(step.spans)) if step.spans else []
+            self._copy(step.copies, blocks_written(batch, size) if batch else NO_BLOCKS)
+        draws = self._draw(spans, self._compute(spans, batch)) if batch else []
         scores = [self._score(scoring) for scoring in step.scorings]
         done = self._new_event()
         done.record()
@@ -112,9 +131,16 @@ class ModelRunner:
     def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None:
         self._part.write(block_ids, data)
 
-    def _compute(self, spans: Sequence[Span]) -> Tensor:
+    def copy_blocks(self, copies: Sequence[Copy], overwritten: Sequence[int]) -> None:
+        self._copy(copies, np.array(overwritten, np.intp))
+
+    def _copy(self, copies: Sequence[Copy], overwritten: Ids) -> None:
+        self._part.copy(copies, overwritten)
+        self._hidden.copy(copies)
+
+    def _compute(self, spans: Sequence[Span], batch: Batch) -> Tensor:
         """Run the forward pass, and return the last hidden state of each span that draws."""
-        tokens, batch = self._input_tokens(spans), make_batch(spans, self._layout, self._block_size)
+        tokens = self._input_tokens(spans)
         ends = list(accumulate(span.stop - span.start for span in spans))
         wanted = [end - 1 for span, end in zip(spans, ends, strict=True) if span.draws]
         rows = np.array(wanted, np.int64) if len(wanted) < len(tokens) else None

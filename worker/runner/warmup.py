@@ -72,6 +72,7 @@ def _steps(
     # Sampling takes the most memory when only some of its rows want logprobs.
     [forked], plain = spans([1], context), Draw(0, 0, context, Sampling(max_tokens=1))
     yield Step([], [forked._replace(draws=[*forked.draws] * (num_choices - 1) + [plain])], [])
+    yield Step([], [forked._replace(draws=[])], [])  # The last layer then has no token to finish.
     prefill = min(num_tokens, context)
     yield Step([], spans([prefill], prefill), [])
     yield Step([], spans([1], context), [])

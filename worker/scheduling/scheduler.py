@@ -1,21 +1,22 @@
 """Decides what each step computes: continuous batching, with chunked prefill.
 
 Running streams get their one token first. What is left of the step's token budget goes to prompts,
-in order of rank, whether they are running already or can be admitted now. Admission takes the
-blocks for the whole prompt, and leaves room for everyone to grow: to their very end under
-`reserve`, and by a few tokens under `optimistic`, which preempts when that turns out too little.
-What a model's states add to this is decided in `state_planner`.
+in order of rank, whether they are running already or `admission` lets them start now. What a
+model's states add to this is decided in `state_planner`, and what a host tier adds in
+`copy_planner`.
 """
 
 from array import array
 from dataclasses import dataclass, field
 
-from warmfleet.worker.cache.attachments import HIDDEN
+from warmfleet.worker.cache.hidden_budget import HiddenBudget
 from warmfleet.worker.cache.order import AWAITED, Policy
-from warmfleet.worker.cache.prefix import Match, PrefixCache
+from warmfleet.worker.cache.prefix import PrefixCache
 from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.config import SchedulerConfig
-from warmfleet.worker.protocol import Admitted, Recomputed, ShortHit
+from warmfleet.worker.protocol import Admitted, Recomputed
+from warmfleet.worker.scheduling.admission import Doorkeeper
+from warmfleet.worker.scheduling.copy_planner import CopyPlanner
 from warmfleet.worker.scheduling.sequence import Seq
 from warmfleet.worker.scheduling.state_planner import StatePlanner
 from warmfleet.worker.scheduling.waiting import WaitingQueue, by_rank, overtake
@@ -57,6 +58,10 @@ class Scheduler:
     ) -> None:
         self.states = StatePlanner(config, cache, states) if states else None
         self._row_size = 1 + (states.shape.row_blocks if states else 0)  # Blocks that growth takes
+        copies_overlap = runner.overlaps and cache.pool.num_host_blocks
+        self.copies = CopyPlanner(config, cache.pool, runner) if copies_overlap else None
+        room = getattr(runner, "hidden_store", None)
+        self.hidden = HiddenBudget(cache.pool, config.block_size, room) if room else None
         self.config = config
         self.cache = cache
         self.max_running = min(config.max_running, config.max_batch_tokens)
@@ -66,9 +71,7 @@ class Scheduler:
         self.num_preemptions = 0
         self.policy = policy
         self._runner = runner
-        self._growth_tokens = config.growth_tokens
-        if config.admission == "reserve":
-            self._growth_tokens = cache.pool.num_blocks * config.block_size
+        self._door = Doorkeeper(self)
         self._unready: list[Seq] = []  # Their grammars are being compiled.
         # The first in the queue, if it found no room. It is not tried again until blocks are freed
         # or shared.
@@ -92,7 +95,7 @@ class Scheduler:
             seq.state = "paused"
             return
         seq.state = "waiting"
-        num_tokens = max(len(seq.tokens) - (seq.num_seen or self._lookup(seq).num_tokens), 1)
+        num_tokens = max(len(seq.tokens) - (seq.num_seen or self._door.lookup(seq).num_tokens), 1)
         self.waiting.add(seq, num_tokens)
         sampling = seq.group.request.sampling
         if sampling.grammar is not None and not self._runner.ready(sampling):
@@ -122,6 +125,9 @@ class Scheduler:
             self.states.leave(seq, kind)
         if request.retain_s > 0 and request.cache_prompt and seq.lease.epoch == self.cache.epoch:
             self._retain(seq)
+        if len(seq.tokens) > seq.prefill_stop:  # It has drawn a token from these blocks.
+            self.cache.vouch(seq.lease, len(seq.tokens) - 1, seq.claimed_s)
+        self._stop_keeping_hidden(seq)
         self.cache.release(seq.lease, kind)
         if seq.lease.num_shared:
             pool = self.cache.pool
@@ -169,6 +175,7 @@ class Scheduler:
             for seq in self.prefilling:
                 self.states.slide(seq)
         self._grow(schedule)
+        self._limit_keepers()
         self._plan_decodes(schedule)
         for seq in sorted(self.prefilling, key=by_rank):
             if seq.num_launched < seq.prefill_stop:
@@ -177,7 +184,27 @@ class Scheduler:
                     overtake(seq)
                 self._plan_prefill(schedule, seq)
         self._admit(schedule)
+        if self.copies:
+            self.copies.look_ahead(len(self.running))
+        if self.hidden:
+            self.hidden.make_room(schedule.spans)
         return schedule
+
+    def _limit_keepers(self) -> None:
+        """An answer's hidden states are kept only while they take no room that a prompt needs."""
+        if not (self.hidden and self.hidden.keepers):
+            return
+        first = self.waiting.first
+        wanted = self._door.num_blocks(first) if first and first.group.needs else None
+        if not self.hidden.fits(wanted):
+            for seq in self.running:
+                if seq.keeps_hidden and seq not in self.prefilling:
+                    self._stop_keeping_hidden(seq)
+
+    def _stop_keeping_hidden(self, seq: Seq) -> None:
+        if self.hidden and seq.lease and seq.keeps_hidden:
+            self.hidden.let_go(seq.lease)
+            seq.keeps_hidden, self._stalled = False, None
 
     def _retain(self, seq: Seq) -> None:
         if self.states:
@@ -203,12 +230,15 @@ class Scheduler:
             seq
             for seq in self.running
             if len(seq.block_ids) * size == seq.num_launched < seq.max_computed
+            and seq.num_launched >= seq.prefill_stop
         ]
 
     def _grow(self, schedule: Schedule) -> None:
         """Give each outgrown sequence a block. With none left, preempt the one that ranks last."""
-        pool = self.cache.pool
-        for seq in self._outgrown():
+        pool, outgrown = self.cache.pool, self._outgrown()
+        if self.copies:
+            self.copies.before_growth(len(outgrown))
+        for seq in outgrown:
             if self.states and seq.state == "running":
                 self.states.slide(seq)
             while seq.state == "running" and pool.num_available < self._row_size:
@@ -240,6 +270,8 @@ class Scheduler:
         stop = min(seq.prefill_stop, start + schedule.budget)
         if self.states:
             stop = self.states.reachable(seq, stop)
+        if self._waits_for_copies(schedule, seq, stop):
+            return
         if seq.group.lacks_scores:
             self._plan_scoring(schedule, seq, stop)
         if seq.group.lacks_scores:
@@ -248,6 +280,9 @@ class Scheduler:
             stop = min(stop, seq.prefill_stop - 1)
         if stop == start:
             return
+        if count := self._num_lacking(seq, stop):
+            assert seq.lease is not None
+            self.cache.extend(seq.lease, count)
         draws = list(seq.draws) if stop == seq.prefill_stop else []
         if draws and not seq.tokens.generated:
             fresh = (other for other in seq.attached if not other.tokens.generated)
@@ -263,7 +298,21 @@ class Scheduler:
         if start < seq.num_seen:
             schedule.recomputed.append(Recomputed(seq.group.id, min(stop, seq.num_seen) - start))
         schedule.budget -= stop - start
-        seq.num_launched = stop
+        seq.num_launched, seq.is_just_claimed, seq.num_waits = stop, False, 0
+
+    def _num_lacking(self, seq: Seq, stop: int) -> int:
+        return max(-(-stop // self.config.block_size) - len(seq.block_ids), 0)
+
+    def _waits_for_copies(self, schedule: Schedule, seq: Seq, stop: int) -> bool:
+        """Whether a chunk sits this step out, so that the others need not wait for its blocks."""
+        if not (self.copies and schedule.spans and stop > seq.num_launched):
+            return False
+        for_states = self.states.chunk_cost(seq, stop) if self.states else 0
+        if not self.copies.must_wait(seq, self._num_lacking(seq, stop) + for_states):
+            return False
+        if seq.num_waits == 1:  # Otherwise one step would admit and restore without limit.
+            schedule.budget -= stop - seq.num_launched
+        return True
 
     def _plan_scoring(self, schedule: Schedule, seq: Seq, num_hidden: int) -> None:
         group, request = seq.group, seq.group.request
@@ -283,103 +332,11 @@ class Scheduler:
             assert seq is not None
             if ahead_of is not None and ahead_of.rank < seq.rank:
                 return
-            match = self._lookup(seq)
-            if self._follow_leader(seq, match):
+            match = self._door.lookup(seq)
+            if self._door.follow_leader(seq, match):
                 continue
-            if not self._has_room(schedule, seq, match):
+            if not self._door.has_room(schedule, seq, match):
                 self._stalled = seq
                 return
-            on_host = self._is_on_host(match)
-            self._claim(schedule, seq, match)
-            if on_host and self._runner.overlaps and schedule.spans:
-                # It starts in the next step, so that the others need not wait for its copies.
-                schedule.budget -= min(schedule.budget, seq.prefill_stop - seq.num_launched)
-            else:
-                self._plan_prefill(schedule, seq)
-
-    def _lookup(self, seq: Seq) -> Match:
-        tokens = seq.tokens if seq.tokens.generated else seq.tokens.prompt
-        return self.cache.lookup(seq.group.root, tokens, seq.group.needs)
-
-    def _is_on_host(self, match: Match) -> bool:
-        last = [match.source] if self.states and match.source is not None else match.path[-1:]
-        return any(self.cache.pool.on_host[node] for node in last)
-
-    def _follow_leader(self, seq: Seq, match: Match) -> bool:
-        """Wait for whoever is computing this sequence's next whole block, if anyone is.
-
-        So a prefix that arrives in many requests at once is computed once. The leader takes on its
-        follower's priority, or an urgent request could wait behind a patient one.
-        """
-        hashes, index = seq.group.request.hashes, len(match.path)
-        if index >= len(hashes) or match.num_tokens == len(seq.tokens) - 1:
-            return False
-        for leader in self.prefilling:
-            theirs, lease = leader.group.request.hashes, leader.lease
-            if index >= len(theirs) or theirs[index] != hashes[index]:
-                continue
-            assert lease is not None
-            has_needs = lease.needs & seq.group.needs == seq.group.needs
-            if lease.root != seq.group.root or not has_needs or lease.epoch != self.cache.epoch:
-                continue
-            position = 0
-            if self.states:
-                position = self.states.promise(leader, seq, match)
-            elif lease.num_shared <= index:
-                shared = max(seq.group.blocks_in_common(leader.group), index + 1)
-                position = shared * self.config.block_size
-            if position:
-                self.waiting.follow(seq, leader, position, max(len(seq.tokens) - position, 1))
-                leader.rank = (min(leader.rank[0], seq.rank[0]), leader.id)
-                return True
-        return False
-
-    def _length_ahead(self, seq: Seq, length: int) -> int:
-        """The length that admission makes sure a sequence of this length can reach."""
-        return min(length + self._growth_tokens, seq.max_computed)
-
-    def _has_room(self, schedule: Schedule, seq: Seq, match: Match) -> bool:
-        size, length = self.config.block_size, self._length_ahead(seq, len(seq.tokens))
-        spare = self.cache.pool.num_available - self.cache.memory_cost(match, -(-length // size))
-        if self.states:
-            spare -= self.states.admission_cost(match.num_tokens, length)
-        elif spare >= len(self.running) * (self._growth_tokens // size + 1):
-            return True  # There is room even if every running sequence grows by all that it may.
-        if schedule.promised is None:
-            schedule.promised = sum(map(self._owed, self.running))
-        return spare >= schedule.promised
-
-    def _owed(self, seq: Seq) -> int:
-        """Count the blocks that a running sequence was promised, and has yet to take."""
-        length = self._length_ahead(seq, max(seq.prefill_stop, seq.num_launched))
-        owed = -(-length // self.config.block_size) - len(seq.block_ids)
-        return owed + self.states.owed(seq, length) if self.states else owed
-
-    def _claim(self, schedule: Schedule, seq: Seq, match: Match) -> None:
-        group, request = seq.group, seq.group.request
-        hashes = request.hashes if request.cache_prompt else None
-        if group.kind is None:
-            schedule.admitted.append(self._measure_hit(seq, match))
-            group.kind = self.policy.classify(hashes or (), len(match.path), self.cache.pool.now_s)
-        num_blocks = -(-len(seq.tokens) // self.config.block_size)
-        if self.states:
-            lease = self.states.claim(seq, match, num_blocks, hashes)
-        else:
-            lease = self.cache.claim(match, num_blocks, group.root, hashes, group.needs)
-        self.waiting.admit(seq)
-        seq.state, seq.lease = "running", lease
-        seq.block_ids, seq.state_ids = lease.block_ids, lease.state_ids
-        seq.prefill_stop, seq.keeps_hidden = len(seq.tokens), bool(lease.needs & HIDDEN)
-        seq.num_launched = seq.num_computed = match.num_tokens
-        self.running[seq] = self.prefilling[seq] = None
-        if schedule.promised is not None:
-            schedule.promised += self._owed(seq)
-
-    def _measure_hit(self, seq: Seq, match: Match) -> Admitted:
-        request, limit = seq.group.request, len(seq.group.request.tokens) - 1
-        if not self.states:
-            return Admitted(request.id, *self.cache.sources(match, limit, request.id))
-        sources = self.cache.state_sources(match, seq.group.root, request.tokens, request.id)
-        hit = ShortHit(request.id, *sources)
-        hit.num_stateless = min(match.num_tokens + match.num_stateless, limit) - hit.cached
-        return hit
+            self._door.claim(schedule, seq, match)
+            self._plan_prefill(schedule, seq)

@@ -110,6 +110,10 @@ class Seq:
         self.state_ids: Sequence[int] = ()  # Likewise.
         self.saves: list[PendingSave] = []  # In order of position.
         self.keeps_hidden = False  # Whether the lease needs HIDDEN, which every step asks.
+        self.claimed_s = 0.0  # When it was last admitted.
+        self.is_just_claimed = False  # Whether no span has been planned since then.
+        self.num_waits = 0  # The steps that its next chunk has sat out,
+        self.awaited: BlockIds = array("i")  # while these blocks were being copied.
         self.prefill_stop = 0  # Its length when it was last admitted.
         self.num_launched = 0  # Positions that are cached, computed or being computed.
         self.num_computed = 0  # Those of them that are not in flight.

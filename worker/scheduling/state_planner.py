@@ -62,6 +62,14 @@ class StatePlanner:
         num_rows = _lease(seq).num_rows + self._pool.num_available // row_blocks
         return min(stop, num_rows * self._config.block_size)
 
+    def chunk_cost(self, seq: Seq, stop: int) -> int:
+        """Count the blocks that a span up to `stop` would take for its rows and its saves."""
+        marks, states = _marks(seq), self._states
+        num_rows = -(-stop // self._config.block_size) - _lease(seq).num_rows
+        saved = [at for at in marks.within(seq.num_launched, stop) if marks.purposes[at] != "spare"]
+        cost = num_rows * states.shape.row_blocks + sum(map(states.save_cost, saved))
+        return min(cost, self._pool.num_available)
+
     def extend(self, seq: Seq, stop: int) -> None:
         self._states.extend(_lease(seq), stop)
 
@@ -82,7 +90,8 @@ class StatePlanner:
         """Save what there is room for, of the marks in the span that is being planned."""
         marks, pool, pending = _marks(seq), self._pool, []
         for position in marks.within(seq.num_launched, stop):
-            room = len(pool.free) if marks.purposes[position] == "spare" else pool.num_available
+            is_spare = marks.purposes[position] == "spare"
+            room = len(pool.free) - pool.num_reserved if is_spare else pool.num_available
             if room >= max(self._states.save_cost(position), 1):
                 pending.append(self._states.begin_save(_lease(seq), position))
         pending.sort()

@@ -1,0 +1,127 @@
+"""Whether the first waiting sequence can start, and what it takes from the cache when it does.
+
+Admission makes sure of the blocks for the whole prompt, and leaves room for everyone to grow: to
+their very end under `reserve`, and by a few tokens under `optimistic`, which preempts when that
+turns out too little.
+"""
+
+from typing import TYPE_CHECKING
+
+from warmfleet.worker.cache.attachments import HIDDEN
+from warmfleet.worker.cache.prefix import Match
+from warmfleet.worker.protocol import Admitted, ShortHit
+from warmfleet.worker.scheduling.sequence import Seq
+
+if TYPE_CHECKING:
+    from warmfleet.worker.scheduling.scheduler import Schedule, Scheduler
+
+
+class Doorkeeper:
+    """Owns nothing: it moves sequences from its scheduler's queue to the running set."""
+
+    def __init__(self, scheduler: "Scheduler") -> None:
+        config, self._cache, self._states = scheduler.config, scheduler.cache, scheduler.states
+        self._waiting, self._policy = scheduler.waiting, scheduler.policy
+        self._running, self._prefilling = scheduler.running, scheduler.prefilling
+        self._hidden, self._reserves = scheduler.hidden, scheduler.copies is not None
+        self._size, self._growth_tokens = config.block_size, config.growth_tokens
+        if config.admission == "reserve":
+            self._growth_tokens = self._cache.pool.num_blocks * config.block_size
+
+    def lookup(self, seq: Seq) -> Match:
+        tokens = seq.tokens if seq.tokens.generated else seq.tokens.prompt
+        return self._cache.lookup(seq.group.root, tokens, seq.group.needs)
+
+    def num_blocks(self, seq: Seq) -> int:
+        return -(-len(seq.tokens) // self._size)
+
+    def follow_leader(self, seq: Seq, match: Match) -> bool:
+        """Wait for whoever is computing this sequence's next whole block, if anyone is.
+
+        So a prefix that arrives in many requests at once is computed once. The leader takes on its
+        follower's priority, or an urgent request could wait behind a patient one.
+        """
+        hashes, index = seq.group.request.hashes, len(match.path)
+        if index >= len(hashes) or match.num_tokens == len(seq.tokens) - 1:
+            return False
+        for leader in self._prefilling:
+            theirs, lease = leader.group.request.hashes, leader.lease
+            if index >= len(theirs) or theirs[index] != hashes[index]:
+                continue
+            assert lease is not None
+            has_needs = lease.needs & seq.group.needs == seq.group.needs
+            if lease.root != seq.group.root or not has_needs or lease.epoch != self._cache.epoch:
+                continue
+            position = 0
+            if self._states:
+                position = self._states.promise(leader, seq, match)
+            elif lease.num_shared <= index:
+                shared = max(seq.group.blocks_in_common(leader.group), index + 1)
+                position = shared * self._size
+            if position:
+                self._waiting.follow(seq, leader, position, max(len(seq.tokens) - position, 1))
+                leader.rank = (min(leader.rank[0], seq.rank[0]), leader.id)
+                return True
+        return False
+
+    def _length_ahead(self, seq: Seq, length: int) -> int:
+        """The length that admission makes sure a sequence of this length can reach."""
+        return min(length + self._growth_tokens, seq.max_computed)
+
+    def has_room(self, schedule: "Schedule", seq: Seq, match: Match) -> bool:
+        hidden = self._hidden
+        if seq.group.needs and hidden and hidden.keepers and not hidden.fits(self.num_blocks(seq)):
+            return False
+        size, length = self._size, self._length_ahead(seq, len(seq.tokens))
+        spare = self._cache.pool.num_available - self._cache.memory_cost(match, -(-length // size))
+        if self._states:
+            spare -= self._states.admission_cost(match.num_tokens, length)
+        elif spare >= len(self._running) * (self._growth_tokens // size + 1):
+            return True  # There is room even if every running sequence grows by all that it may.
+        if schedule.promised is None:
+            schedule.promised = sum(map(self._owed, self._running))
+        return spare >= schedule.promised
+
+    def _owed(self, seq: Seq) -> int:
+        """Count the blocks that a running sequence was promised, and has yet to take."""
+        length = self._length_ahead(seq, max(seq.prefill_stop, seq.num_launched))
+        assert seq.lease is not None
+        owed = -(-length // self._size) - len(seq.block_ids) - seq.lease.num_reserved
+        return owed + self._states.owed(seq, length) if self._states else owed
+
+    def claim(self, schedule: "Schedule", seq: Seq, match: Match) -> None:
+        group, request = seq.group, seq.group.request
+        hashes = request.hashes if request.cache_prompt else None
+        if group.kind is None:
+            schedule.admitted.append(self._measure_hit(seq, match))
+            group.kind = self._policy.classify(
+                hashes or (), len(match.path), self._cache.pool.now_s
+            )
+        num_now = num_blocks = self.num_blocks(seq)
+        if self._reserves:  # Each chunk takes its own blocks.
+            num_now = -(-match.num_tokens // self._size)
+        if self._states:
+            lease = self._states.claim(seq, match, num_now, hashes)
+        else:
+            lease = self._cache.claim(match, num_now, group.root, hashes, group.needs)
+        self._cache.reserve(lease, num_blocks)
+        if self._hidden and group.needs:
+            self._hidden.keepers.add(lease)
+        self._waiting.admit(seq)
+        seq.state, seq.lease = "running", lease
+        seq.block_ids, seq.state_ids = lease.block_ids, lease.state_ids
+        seq.prefill_stop, seq.keeps_hidden = len(seq.tokens), bool(lease.needs & HIDDEN)
+        seq.num_launched = seq.num_computed = match.num_tokens
+        seq.claimed_s, seq.is_just_claimed, seq.num_waits = self._cache.pool.now_s, True, 0
+        self._running[seq] = self._prefilling[seq] = None
+        if schedule.promised is not None:
+            schedule.promised += self._owed(seq)
+
+    def _measure_hit(self, seq: Seq, match: Match) -> Admitted:
+        request, limit = seq.group.request, len(seq.group.request.tokens) - 1
+        if not self._states:
+            return Admitted(request.id, *self._cache.sources(match, limit, request.id))
+        sources = self._cache.state_sources(match, seq.group.root, request.tokens, request.id)
+        hit = ShortHit(request.id, *sources)
+        hit.num_stateless = min(match.num_tokens + match.num_stateless, limit) - hit.cached
+        return hit
