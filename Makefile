@@ -6,10 +6,11 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: serve install test lint bench host-time quantization-loss simulation chaos soak clients cluster-test mixture-test states-test gpu-check redis
+.PHONY: serve install test lint bench host-time quantization-loss simulation chaos soak clients cluster-test mixture-test states-test device-test gpu-check redis
 
 serve: .venv/.serve
 	-@scripts/install-redis
+	-@$(BIN)/python scripts/prepare_gpu.py
 	@exec $(BIN)/warmfleet serve $(ARGS)
 
 install: .venv/.serve
@@ -56,6 +57,9 @@ mixture-test: .venv/.test redis
 states-test: .venv/.test redis
 	WARMFLEET_LONG=1 $(BIN)/pytest tests/live/test_states.py $(ARGS)
 
+device-test: .venv/.test
+	DEVICE_SEEDS=$(or $(SEEDS),10) $(BIN)/pytest tests/gpu/test_device_traffic.py $(ARGS)
+
 # Installs nothing: it uses .venv if there is one, and else the python3 on PATH.
 gpu-check: $(LINKS)
 	PYTHONPATH=build/links $(firstword $(wildcard $(BIN)/python) python3) -m benchmarks.gpu_check $(ARGS)
@@ -68,10 +72,12 @@ $(BIN)/pip:
 	scripts/make-venv .venv $(PYTHON)
 
 .venv/.serve: pyproject.toml constraints.txt | $(BIN)/pip
+	-@$(BIN)/python scripts/prepare_gpu.py --warn
 	$(INSTALL) .
 	@touch $@
 
 .venv/.test: pyproject.toml constraints.txt | $(BIN)/pip
+	-@$(BIN)/python scripts/prepare_gpu.py --warn
 	$(INSTALL) '.[test,lint]'
 	@touch $@ .venv/.serve
 

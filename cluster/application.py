@@ -15,7 +15,9 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 from warmfleet.cluster import environment, fixed_size, model_files, preflight
 from warmfleet.cluster.deployments import ENGINE_FACTORY, Router, Worker, WorkerFinder
 from warmfleet.cluster.settings import CPU_MODEL, GPU_MODEL, Settings, SetupError, parse_settings
+from warmfleet.worker.runner.survey import Survey, survey_machine
 
+_SURVEY_TIMEOUT_S = 60
 # Each node's "CPU" and "GPU", as Ray counts them.
 Nodes = Sequence[Mapping[str, float]]
 
@@ -31,6 +33,8 @@ def build(args: dict[str, Any]) -> serve.Application:
     if not settings.redis:
         logging.getLogger(__name__).warning("No `redis` is set: routers will share no index.")
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if settings.device != "cpu" and not any(node.get("GPU") for node in nodes):
+        preflight.check_uncounted(_survey_nodes())
     settings = resolve(settings, nodes)
     if _scales(settings):
         _check_fixed_size(args, settings.workers or 1, settings.max_workers or 1)
@@ -80,8 +84,13 @@ def resolve(settings: Settings, nodes: Nodes) -> Settings:
     return settings.model_copy(update=filled)
 
 
-def bind(settings: Settings, engine_factory: str = ENGINE_FACTORY) -> serve.Application:
-    """Describe the deployments. `engine_factory` names a function from EngineConfig to Engine."""
+def bind(
+    settings: Settings, engine_factory: str = ENGINE_FACTORY, *, is_checked: bool = False
+) -> serve.Application:
+    """Describe the deployments. `engine_factory` names a function from EngineConfig to Engine.
+
+    `is_checked` says that the caller has taken the workers' machine through `preflight`.
+    """
     num_gpus = settings.gpus_per_worker
     common: dict[str, Any] = {
         "health_check_period_s": 2,
@@ -107,7 +116,25 @@ def bind(settings: Settings, engine_factory: str = ENGINE_FACTORY) -> serve.Appl
         graceful_shutdown_timeout_s=settings.request_timeout_s,
     )
     known = model_files.know_config(model_files.fetch(settings, weights=False))
-    return router.bind(settings, worker.bind(settings, engine_factory, known), known)
+    return router.bind(settings, worker.bind(settings, engine_factory, known, is_checked), known)
+
+
+def _survey_nodes() -> list[Survey]:
+    """Those of the nodes that have a card. One that dies or hangs meanwhile is left out."""
+    task = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(survey_machine)
+    asked = [
+        task.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote()
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+    answered, silent = ray.wait(asked, num_returns=len(asked), timeout=_SURVEY_TIMEOUT_S)
+    for answer in silent:
+        ray.cancel(answer, force=True)
+    surveys = []
+    for answer in answered:
+        with suppress(ray.exceptions.RayError):
+            surveys.append(ray.get(answer))
+    return [survey for survey in surveys if survey]
 
 
 def _check_fixed_size(args: dict[str, Any], least: int, most: int) -> None:

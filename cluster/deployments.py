@@ -9,6 +9,7 @@ import secrets
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
@@ -27,6 +28,7 @@ from warmfleet.cluster.router_side.fleet import Fleet
 from warmfleet.cluster.settings import Settings
 from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.store.response_store import ResponseStore
+from warmfleet.cluster.worker_side import tailoring
 from warmfleet.cluster.worker_side.worker_server import WorkerServer
 
 log = logging.getLogger(__name__)
@@ -59,29 +61,38 @@ class Worker:
     """A replica that loads the model and serves links. Serve restarts it if its engine stops."""
 
     async def __init__(  # type: ignore[misc]
-        self, settings: Settings, engine_factory: str, known: KnownConfig | None = None
+        self,
+        settings: Settings,
+        engine_factory: str,
+        known: KnownConfig | None = None,
+        is_checked: bool = False,
     ) -> None:
         try:
+            if engine_factory == ENGINE_FACTORY and not is_checked:  # Others may load no weights.
+                await asyncio.to_thread(_check_node, settings, known)
             await self._start(settings, engine_factory, known)
         except Exception as error:  # Serve tries again, and meanwhile routers can tell why.
             log.error("A worker could not start: %s", error)
-            _share(_START_ERROR, f"A worker could not start: {error}"[:1000].encode())
+            _share(_START_ERROR, f"A worker could not start: {error}"[:4000].encode())
             raise
         _share(_START_ERROR, b"")
 
     async def _start(
         self, settings: Settings, engine_factory: str, known: KnownConfig | None
     ) -> None:
-        if engine_factory == ENGINE_FACTORY:  # Any other may load no weights.
-            num_gpus = int(_node_resources().get("GPU", 0))
-            await asyncio.to_thread(preflight.check_in_worker, settings, known, num_gpus)
         self._folder = folder = await asyncio.to_thread(ModelFolder, settings, weights=True)
         process, credentials, store = _join("w", settings, folder.identity)
         model = model_files.load_config(folder.path, known)
         config = settings.engine_config(folder.path, model, _workers_on_host(settings))
+        estimate = None
+        if engine_factory == ENGINE_FACTORY:  # Any other may run on another device than it is told.
+            config = await asyncio.to_thread(tailoring.suit_to_card, config, settings)
+            estimate = partial(tailoring.estimate_rates, config)
         gpus = ",".join(map(str, ray.get_gpu_ids()))
         server = WorkerServer(process, f"cuda:{gpus}" if gpus else "cpu", credentials, store)
-        await server.start(lambda: pkgutil.resolve_name(engine_factory)(config), process.node)
+        await server.start(
+            lambda: pkgutil.resolve_name(engine_factory)(config), process.node, estimate
+        )
         self._server, self._drain_timeout_s = server, settings.drain_timeout_s
         gc.freeze()
         log.info("Worker %s is up: %s", process.id, server.capacity)
@@ -167,6 +178,14 @@ async def _restart_if_changed(folder: ModelFolder) -> None:
         message = f"The model in {folder.path} has changed: restarting, to serve the new one."
         log.warning("%s", message)
         raise RuntimeError(message)
+
+
+def _check_node(settings: Settings, known: KnownConfig | None) -> None:
+    gpus = None
+    if settings.device == "cuda":  # Ray shows a worker only its own GPUs, of the machine's.
+        num_gpus = int(_node_resources().get("GPU", 0))
+        gpus = preflight.check_gpus(settings.gpus_per_worker)._replace(num_gpus=num_gpus)
+    preflight.check_model(settings, gpus, known)
 
 
 def _join(letter: str, settings: Settings, identity: str) -> tuple[Process, Credentials, Store]:

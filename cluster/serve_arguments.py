@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
+from pydantic import TypeAdapter, ValidationError
+
 from warmfleet.cluster import vllm_settings
 from warmfleet.cluster.settings import Settings, SetupError, canonical
 
@@ -31,7 +33,7 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
         if not word.startswith("-"):
             models.append(word)
         elif name == "help" or switch in SWITCHES:
-            ours.append(word.replace("_", "-"))
+            ours.append(_switch(switch, switch == name, value) if has_value else _dashed(word))
         elif switch in vllm_settings.SWITCHES:
             canonical(switch, value if has_value else switch == name)
             dropped.append(flag)
@@ -49,13 +51,26 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
                 variables[member] = _json_or_text(value)
                 ours.append(f"--default-chat-template-kwargs={json.dumps(variables)}")
             else:
-                ours.append(f"--{setting.replace('_', '-')}={value}")
+                ours.append(f"--{_dashed(setting)}={value}")
             while (name in LISTS or name == "cudagraph_capture_sizes") and _is_value_next(words):
                 extras.append((LISTS.get(name, ""), words.popleft()))
     if extras and not models:  # As in `--served-model-name NAME MODEL`.
         models.append(extras.pop()[1])
     ours += [f"{flag}={value}" for flag, value in extras if flag]
     return [*ours, "--", *models], dropped
+
+
+def _dashed(flag: str) -> str:
+    return flag.replace("_", "-")
+
+
+def _switch(name: str, is_plain: bool, value: str) -> str:
+    """Our spelling of a switch that was given a value, as in `--enforce-eager=false`."""
+    try:
+        is_on = TypeAdapter(bool).validate_python(value) == is_plain
+    except ValidationError:
+        raise SetupError(f"--{_dashed(name)} takes no value but true or false.") from None
+    return _dashed(f"--{name}" if is_on else f"--no-{name}")
 
 
 def _is_value_next(words: deque[str]) -> bool:

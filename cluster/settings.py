@@ -62,6 +62,7 @@ class Settings(BaseModel):
     )
     kv_cache_dtype: KvCacheDtype = Field("auto", description="fp8 doubles a 16-bit cache.")
     tensor_parallel_size: int = _count(1, "GPUs over which each worker splits the model.", most=64)
+    enforce_eager: bool = Field(False, description="On a GPU, use no CUDA graphs.")
     workers: int | None = _count(None, "By default all that the GPUs hold; 1 on a CPU.", most=1024)
     max_workers: int | None = _count(None, "Scale from `workers` up to this many.", most=1024)
     scale_down_delay_s: float = Field(300, description="How long spare workers stay.", ge=0)
@@ -74,7 +75,7 @@ class Settings(BaseModel):
     )
     block_size: Annotated[Literal[16, 32, 64], Field(description="Tokens in a block.")] = 16
     max_model_len: int | None = _count(None, "The most tokens in a prompt and its output.", least=2)
-    max_batch_tokens: int | None = _count(None, "Tokens in a step: 2048 on a GPU, 512 on a CPU.")
+    max_batch_tokens: int | None = _count(None, "Tokens in a step: by the GPU, or 512 on a CPU.")
     max_running: int = _count(_SCHEDULER.max_running, "Requests that a worker runs at once.")
     max_waiting: int = _count(_SCHEDULER.max_waiting, "Requests that may wait for each worker.")
     admission: Admission = Field(_SCHEDULER.admission, description="reserve never preempts.")
@@ -131,6 +132,7 @@ class Settings(BaseModel):
             quantization=cast(Quantization | None, self.quantization),
             kv_cache_dtype=self.kv_cache_dtype,
             tensor_parallel_size=self.tensor_parallel_size,
+            enforce_eager=self.enforce_eager,
         )
 
     @field_validator("*", mode="before")

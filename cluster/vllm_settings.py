@@ -60,7 +60,7 @@ IGNORED_SWITCHES = {
     *("enable_auto_tool_choice", "enable_chunked_prefill", "enable_expert_parallel"),
     *("enable_flashinfer_autotune", "enable_log_outputs", "enable_log_requests"),
     *("enable_prefix_caching", "enable_prompt_tokens_details", "enable_reasoning"),
-    *("enable_request_id_headers", "enable_server_load_tracking", "enforce_eager"),
+    *("enable_request_id_headers", "enable_server_load_tracking"),
     *("enable_tokenizer_info_endpoint", "language_model_only", "log_error_stack"),
     *("skip_mm_profiling", "trust_remote_code", "use_tqdm_on_load"),
 }

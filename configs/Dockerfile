@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f configs/Dockerfile -t warmfleet .
 FROM python:3.13-slim
-# Triton needs a C compiler, and KubeRay's probes need wget.
+# Triton needs a C compiler, and KubeRay's probes need wget. The base image has Python's headers.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml README.md constraints.txt /src/
@@ -10,6 +10,8 @@ COPY kernels /src/kernels
 COPY router /src/router
 COPY worker /src/worker
 RUN pip install --no-cache-dir --constraint /src/constraints.txt /src
+# The driver is the node's, 580 or later. NVIDIA's runtime mounts these parts of it.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 ENV RAY_USAGE_STATS_ENABLED=0
 # At Ray's 15, any other busy process starves the replicas.
 ENV RAY_worker_niceness=0

@@ -20,6 +20,8 @@ install_warmfleet() {
     if [ ! -d ~/warmfleet-venv ] && command -v warmfleet >/dev/null; then return; fi
     [ -x ~/warmfleet-venv/bin/pip ] ||
         ~/warmfleet/scripts/make-venv ~/warmfleet-venv python3.12 python3.11 python3.13
+    # The machine may yet serve on its CPU, so what a GPU worker would lack is only a warning.
+    ~/warmfleet-venv/bin/python ~/warmfleet/scripts/prepare_gpu.py --warn || true
     rm -rf ~/warmfleet/build # setuptools would reuse the files of the version before.
     ~/warmfleet-venv/bin/pip install --constraint ~/warmfleet/constraints.txt ~/warmfleet
     # Ray's own commands over ssh look for `ray` on PATH.

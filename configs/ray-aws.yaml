@@ -17,6 +17,7 @@ available_node_types:
     node_config:
       InstanceType: m7i.2xlarge
       # Put in your region's "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 24.04)".
+      # Its driver must be 580 or later.
       ImageId: &image ami-00000000000000000
       BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 200, VolumeType: gp3}}]
   gpu:
@@ -27,11 +28,6 @@ available_node_types:
       InstanceType: g6e.2xlarge
       ImageId: *image
       BlockDeviceMappings: *disk
-
-# Triton compiles a small launcher with the machine's own C compiler.
-initialization_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=300 update -qq
-  - sudo apt-get -o DPkg::Lock::Timeout=300 install -y -qq python3-dev gcc
 
 # Run `ray up` from the root of this repository. docs/deployment.md describes ~/.warmfleet.env.
 file_mounts:

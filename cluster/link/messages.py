@@ -16,6 +16,7 @@ from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar
 from msgspec import DecodeError, Meta, Struct, ValidationError, convert, inspect, msgpack
 
 from warmfleet.router.counting.ledger import Record
+from warmfleet.router.routing.rules import NO_ESTIMATE, RateEstimate
 from warmfleet.worker.protocol import Capacity, Load, Progress, Request
 
 Address = tuple[str, int]
@@ -119,6 +120,7 @@ class Welcome(LinkMessage, frozen=True):
     device: str
     capacity: Capacity
     state_blocks: Count = 0  # The size of its largest saved state. 0 if the model needs none.
+    estimate: RateEstimate = NO_ESTIMATE
 
 
 class StepNews(LinkMessage, frozen=True):

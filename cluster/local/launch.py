@@ -6,6 +6,7 @@ Ray reads its switches when it is imported, so this module imports it late.
 import json
 import logging
 import os
+import re
 import signal
 import socket
 import threading
@@ -22,6 +23,7 @@ from rich.console import Console
 from warmfleet.cluster import environment, model_files, preflight
 from warmfleet.cluster.local import keeper, private_ray, private_redis
 from warmfleet.cluster.settings import Settings, SetupError
+from warmfleet.worker.runner.survey import survey_machine
 
 _APP_NAME = "warmfleet"
 _console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
@@ -62,15 +64,21 @@ def _start(
     num_gpus: int | None,
     fail: keeper.Fail,
 ) -> None:
+    gpus = None
+    if not engine_factory and _wants_gpus(settings):  # Any other engine may need no real GPU.
+        workers = settings.max_workers or settings.workers
+        gpus = preflight.check_gpus(workers and workers * settings.tensor_parallel_size)
+
     from ray import serve as ray_serve
 
     from warmfleet.cluster import application
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    num_gpus = private_ray.count_gpus() if num_gpus is None else num_gpus
+    if num_gpus is None:
+        num_gpus = private_ray.count_gpus() if engine_factory else gpus.num_gpus if gpus else 0
     settings = _resolve(settings, num_gpus)
     if not engine_factory:
-        preflight.check_on_one_machine(settings, num_gpus)
+        preflight.check_model(settings, gpus, num_workers=settings.workers or 1)
     _console.print(_describe(settings))
     model_files.fetch(settings, weights=True)
     if not settings.redis:
@@ -81,7 +89,7 @@ def _start(
     except Exception as error:  # Ray's timeouts are of no particular class.
         raise SetupError(f"Ray did not start: {_last_error(str(error))}") from None
     _console.print("Loading the model. The first start also compiles the kernels.")
-    app = application.bind(settings, engine_factory or application.ENGINE_FACTORY)
+    app = application.bind(settings, engine_factory or application.ENGINE_FACTORY, is_checked=True)
     ray_serve.run_many(
         [ray_serve.RunTarget(app, _APP_NAME)],
         wait_for_ingress_deployment_creation=False,
@@ -92,6 +100,16 @@ def _start(
             if "Traceback" in deployment.message or "Error:" in deployment.message:
                 raise SetupError(f"Could not start: {_last_error(deployment.message)}")
         time.sleep(0.5)
+
+
+def _wants_gpus(settings: Settings) -> bool:
+    """`auto` wants any card that is meant for it, so that a broken one is not passed over."""
+    if settings.device != "auto":
+        return settings.device == "cuda"
+    survey = survey_machine()
+    if survey and survey.withheld:
+        _console.print(f"This machine's GPU is left unused. {survey.withheld}", style="bold red")
+    return survey is not None and not survey.withheld
 
 
 def _start_redis(folder: Path) -> str | None:
@@ -168,8 +186,9 @@ def _is_healthy(host: str, port: int) -> bool:
 
 
 def _last_error(message: str) -> str:
-    lines = [line.strip() for line in message.splitlines() if "Error: " in line]
-    return lines[-1].partition("Error: ")[2] if lines else message
+    """The text of a traceback's last exception, with the list of problems that it may go on to."""
+    errors = re.findall(r"Error: (.*(?:(?:\n- .*)+\n.*)?)", message)
+    return errors[-1].strip() if errors else message
 
 
 def _greet(host: str, port: int, is_open: bool) -> None:

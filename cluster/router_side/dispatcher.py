@@ -85,7 +85,7 @@ class Dispatcher:
 
     def add_worker(self, worker: WorkerClient) -> None:
         self.workers[worker.id] = worker
-        self._placer.add_worker(worker.id, worker.capacity, worker.state_blocks)
+        self._placer.add_worker(worker.id, worker.capacity, worker.state_blocks, worker.estimate)
 
     def lose_worker(self, worker: WorkerClient) -> None:
         """Move a worker's flights to others, once its link has closed."""

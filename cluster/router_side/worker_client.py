@@ -14,6 +14,7 @@ class WorkerClient:
         self.device = welcome.device
         self.capacity = welcome.capacity
         self.state_blocks = welcome.state_blocks
+        self.estimate = welcome.estimate
         self.load = Load()
         self.status = Status()
         self.exchange = RecordExchange()

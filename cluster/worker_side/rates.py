@@ -83,8 +83,9 @@ class PullRate:
         self._missed.add(num_wanted - num_taken, 0)
 
     def per_s(self, prefill_tokens_per_s: float) -> float:
-        """0 until there is a measurement, of prefill too."""
-        if not (prefill_tokens_per_s and self._wanted.seconds):
+        """0 until there is a measurement, and of prefill too if a pull has missed any tokens."""
+        missed = self._missed.tokens
+        if not self._wanted.seconds or (missed and not prefill_tokens_per_s):
             return 0.0
-        compute_s = self._missed.tokens / prefill_tokens_per_s
+        compute_s = missed and missed / prefill_tokens_per_s
         return self._wanted.tokens / (self._wanted.seconds + compute_s)

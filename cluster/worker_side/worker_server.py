@@ -22,6 +22,7 @@ from warmfleet.cluster.worker_side.switchboard import LinkedRouter, Switchboard
 from warmfleet.cluster.worker_side.transfer import Transfers, prefix_to_pull
 from warmfleet.router.counting.ledger import Record, merge
 from warmfleet.router.routing.announcements import IndexPublisher
+from warmfleet.router.routing.rules import NO_ESTIMATE, RateEstimate
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import CacheEvents, Load, Progress, Request
 
@@ -64,8 +65,14 @@ class WorkerServer:
         self._draining = False
         self._fleet_was_whole = False
 
-    async def start(self, build: Callable[[], Engine], host: str) -> None:
+    async def start(
+        self,
+        build: Callable[[], Engine],
+        host: str,
+        estimate: Callable[[Engine], RateEstimate] | None = None,
+    ) -> None:
         engine = await self._engine.start(build)
+        self._estimate = estimate(engine) if estimate else NO_ESTIMATE
         self.capacity, self._state_blocks = engine.capacity, engine.state_blocks
         self._transfers = Transfers(
             self._engine, self.capacity, engine.layout, self._credentials, self._state_blocks
@@ -140,7 +147,8 @@ class WorkerServer:
     async def _serve_router(self, link: Link, router: LinkedRouter) -> None:
         self._routers.append(router)
         try:
-            link.send(Welcome(self.process, self._device, self.capacity, self._state_blocks))
+            sizes = self.capacity, self._state_blocks
+            link.send(Welcome(self.process, self._device, *sizes, self._estimate))
             self._send_status()
             link.send(messages.StepNews(self.load, [], Progress([], [], [], [], [])))
             while True:
@@ -204,7 +212,8 @@ class WorkerServer:
     async def _pull_and_submit(self, request: Request, holder: Address, num_blocks: int) -> None:
         prefix = prefix_to_pull(request, num_blocks, self.capacity.block_size, self._state_blocks)
         # Waiting longer than the computation would take gains nothing.
-        compute_s = len(prefix.tokens) / (self.load.prefill_tokens_per_s or float("inf"))
+        rate = self.load.prefill_tokens_per_s or self._estimate.prefill_tokens_per_s
+        compute_s = len(prefix.tokens) / (rate or float("inf"))
         await self._transfers.pull(holder, prefix, request.id, max(compute_s, _MIN_PULL_TIMEOUT_S))
         del self._pulls[request.id]
         still_open = self._board.requests[request.id].choices

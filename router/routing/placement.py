@@ -6,7 +6,15 @@ from dataclasses import dataclass, field, replace
 
 from warmfleet.router.backend import Sources
 from warmfleet.router.routing.index import Index, RecentHashes, count_leading
-from warmfleet.router.routing.rules import RULES, HashedPrompt, Rule, Seat, WorkerView
+from warmfleet.router.routing.rules import (
+    NO_ESTIMATE,
+    RULES,
+    HashedPrompt,
+    RateEstimate,
+    Rule,
+    Seat,
+    WorkerView,
+)
 from warmfleet.worker.protocol import Admitted, Capacity, Load, state_hash
 
 
@@ -59,11 +67,17 @@ class Placer:
         everyone = sorted({own_id, *router_ids})
         self._seat = Seat(everyone.index(own_id), len(everyone))
 
-    def add_worker(self, worker_id: str, capacity: Capacity, state_blocks: int = 0) -> None:
+    def add_worker(
+        self,
+        worker_id: str,
+        capacity: Capacity,
+        state_blocks: int = 0,
+        estimate: RateEstimate = NO_ESTIMATE,
+    ) -> None:
         holdings = self.index.holdings(worker_id)
         holdings.is_linked = True
         self._workers[worker_id] = WorkerView(
-            worker_id, capacity, holdings, state_blocks=state_blocks
+            worker_id, capacity, holdings, state_blocks=state_blocks, estimate=estimate
         )
 
     def remove_worker(self, worker_id: str) -> None:
@@ -98,7 +112,7 @@ class Placer:
         marks: Sequence[int] = (),
     ) -> Placement | None:
         """Choose a worker and book the prompt there. Every placement must be finished, once."""
-        workers = self._candidates(num_tokens, exclude)
+        workers = self._candidates(num_tokens, exclude, now_s)
         if not workers:
             return None
         hashes = hashes if cache_prompt else ()
@@ -181,10 +195,14 @@ class Placer:
             pullable = prompt.count_blocks(worker.holdings.has_announced, pullable)
         return replace(prompt, pullable_blocks=pullable) if pullable else prompt
 
-    def _candidates(self, num_tokens: int, exclude: Collection[str]) -> list[WorkerView]:
+    def _candidates(
+        self, num_tokens: int, exclude: Collection[str], now_s: float
+    ) -> list[WorkerView]:
         """Prefer those that the prompt fits. If none does, any of them can word the refusal."""
         for worker in self._workers.values():
             worker.holdings = self.index.holdings(worker.id)  # The index may have dropped it.
+            if now_s < worker.first_prompt_s:
+                worker.first_prompt_s = now_s
         workers = [worker for worker in self._workers.values() if worker.id not in exclude]
         return [w for w in workers if num_tokens <= w.capacity.max_model_len] or workers
 

@@ -30,10 +30,20 @@ UNSEEN_WEIGHT = 8.0  # Scales the guess at what other routers have just sent to 
 BURST_PROMPTS = 20  # A router judges over this many prompts how bursty the traffic is.
 MIN_PULL_TOKENS = 256  # Fewer are not worth a round trip.
 PULL_HEADROOM = 2  # A worker pulls only if the prompt fits beside this many times what is in use.
-UNMEASURED_PULL_COST = 0.25
-PULL_RETRY_S = 30.0  # A measurement that forbids pulling is tested again this often.
+UNMEASURED_PULL_COST = 0.25  # For a trial, and for a worker that gives no estimate.
+PULL_RETRY_S = 30.0  # Rates that forbid pulling are put to a trial this often.
 MIN_HEAT_PROMPTS = 100  # A small fleet still judges how common a prefix is over this many.
 MAX_FORKS = 50_000
+
+
+class RateEstimate(NamedTuple):
+    """What a worker expects of itself, from its model and its device. 0 is no estimate."""
+
+    prefill_tokens_per_s: float = 0.0
+    pull_tokens_per_s: float = 0.0
+
+
+NO_ESTIMATE = RateEstimate()
 
 
 @dataclass(eq=False)
@@ -49,6 +59,8 @@ class WorkerView:
     unreported_tokens: int = 0
     last_pull_s: float = -inf
     state_blocks: int = 0  # The size of a saved state, if the model has them.
+    estimate: RateEstimate = NO_ESTIMATE  # Each rate stands until `load` has a measurement of it.
+    first_prompt_s: float = inf  # When this router first weighed the worker for a prompt
 
     @property
     def num_requests(self) -> int:
@@ -60,10 +72,14 @@ class WorkerView:
 
     def pull_cost(self, now_s: float) -> float:
         """The time to pull a token over the time to compute it."""
-        if not (self.load.pull_tokens_per_s and self.load.prefill_tokens_per_s):
+        prefill = self.load.prefill_tokens_per_s or self.estimate.prefill_tokens_per_s
+        pull = self.load.pull_tokens_per_s or self.estimate.pull_tokens_per_s
+        if not (prefill and pull):
             return UNMEASURED_PULL_COST
-        cost = self.load.prefill_tokens_per_s / self.load.pull_tokens_per_s
-        is_due = cost >= 1 and now_s - self.last_pull_s >= PULL_RETRY_S
+        cost, judged_s = prefill / pull, self.last_pull_s
+        if not self.load.pull_tokens_per_s:  # An estimate holds for as long as a measurement does.
+            judged_s = max(judged_s, self.first_prompt_s)
+        is_due = cost >= 1 and now_s - judged_s >= PULL_RETRY_S
         return UNMEASURED_PULL_COST if is_due else cost
 
 

@@ -14,6 +14,7 @@ from warmfleet.cluster.settings import parse_settings
 from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.worker_side.worker_server import WorkerServer
 from warmfleet.router.backend import Job
+from warmfleet.router.routing.rules import NO_ESTIMATE
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Choice, Output, Sampling
 from warmfleet.worker.step import STATELESS
@@ -81,7 +82,7 @@ class Rig:
         self.redis_url, self.redis_password = redis_url, None
         self.workers, self.routers, self.engines = {}, [], {}
         self.step_s, self.state_shape = 0.0, STATELESS
-        self.settings = {}
+        self.settings, self.estimate = {}, NO_ESTIMATE
         self._numbers = count()
 
     async def start(self, workers=1, routers=1, **settings):
@@ -101,7 +102,7 @@ class Rig:
         runner.on_launch = self._on_launch
         self.engines[name] = engine = Engine(settings.scheduler, runner, layout)
         server = WorkerServer(Process(name, 0, "here"), "cpu", credentials, self.store())
-        await server.start(lambda: engine, "127.0.0.1")
+        await server.start(lambda: engine, "127.0.0.1", lambda _: self.estimate)
         self.workers[name] = server
         self._announce()
         if credentials == CREDENTIALS:

@@ -14,6 +14,7 @@ import redis
 
 from tests.harness import ROOT
 from tests.hosts.terminal import read_steps
+from tests.worker.stub_machine import CARD, looking_at, write_root
 from warmfleet.cluster import environment
 from warmfleet.cluster.local.private_ray import free_port
 from warmfleet.cluster.local.private_redis import find_server
@@ -207,3 +208,32 @@ def test_without_sudo_the_remedy_is_named(home, command, package):
     remedy = f"sudo apt-get install --no-install-recommends {package.format(sys.version_info[1])}\n"
     assert result.returncode == 1 and remedy in result.stderr
     assert not (home / "venv").exists()
+
+
+@pytest.mark.parametrize("has_card", [True, False])
+def test_a_node_with_a_card_gets_a_compiler_and_no_driver_before_any_wheel(home, has_card):
+    for folder in ("compat", "worker"):
+        (home / "warmfleet" / folder).symlink_to(ROOT / folder)
+    # The script looks at a made-up machine, from a Python that has nothing installed.
+    root = write_root(home / "root", CARD if has_card else {})
+    script = home / "warmfleet/scripts/prepare_gpu.py"
+    text = script.read_text().replace(
+        "    survey = look()", f"    {looking_at(root)}    survey = look()", 1
+    )
+    script.write_text(text)
+    note = 'echo "${0##*/} $*" >>~/calls'
+    (home / "warmfleet-venv").mkdir()
+    bare_path(home / "warmfleet-venv/bin", pip=note, python=f'exec {sys.executable} -S "$@"')
+    variables = bare_path(home / "bin", apt_get=note, id="echo 0") | {"HOME": str(home)}
+    for name in ("bash", "rm", "grep", "sed", "tr", "cmp"):
+        (home / "bin" / name).symlink_to(shutil.which(name))
+    (home / ".warmfleet.env").write_text("A=1\n")
+    result = run("bash", home / "warmfleet/configs/node.sh", "install", env=variables)
+    assert result.returncode == 0, result.stderr
+    *by_apt, by_pip = (home / "calls").read_text().splitlines()
+    assert by_pip.startswith("pip install")
+    if has_card:
+        assert by_apt[-1].endswith("install -y --no-install-recommends gcc libc6-dev")
+        assert "WARNING: Cannot use a GPU" in result.stderr and "--device cpu" in result.stderr
+    else:
+        assert (by_apt, result.stderr) == ([], "")

@@ -1,4 +1,4 @@
-"""Both commands refuse a model that does not fit, and ask the hub for none of its weights."""
+"""Both commands refuse a model or a machine that will not do, before the hub gives any weights."""
 
 import json
 import os
@@ -6,12 +6,27 @@ import re
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.worker.stub_machine import (
+    CARD,
+    LOADED,
+    MODULE,
+    build_libcuda,
+    looking_at,
+    needs_gcc,
+    write_root,
+)
+from warmfleet.cluster import deployments, preflight
+from warmfleet.cluster.local import launch
 from warmfleet.cluster.local.private_ray import free_port
+from warmfleet.cluster.settings import Settings, SetupError
+from warmfleet.worker.runner import machine
+from warmfleet.worker.runner.survey import survey_machine
 
 NAME, COMMIT = "some/giant", "0" * 40
 GIANT = {"model_type": "llama", "hidden_size": 2**17, "intermediate_size": 2**19}
@@ -87,3 +102,65 @@ asyncio.run(worker.__init__(resolved, application.ENGINE_FACTORY))
     errors, asked = run("-c", script)
     assert re.search(f"^A worker could not start: {REFUSAL}", errors, re.MULTILINE)
     assert asked == {"config.json"}
+
+
+@pytest.fixture
+def old_machine(tmp_path, monkeypatch):
+    """Its driver and its card are too old, and it has no compiler. Return its files."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(build_libcuda(tmp_path).parent))
+    monkeypatch.setenv("STUB_DRIVER", "0 11080 75")
+    monkeypatch.setenv("CC", "absent")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return write_root(tmp_path / "root", LOADED)
+
+
+ALL_AT_ONCE = r"(?s)Cannot use a GPU on .*up to 11\.8.*7\.5.*'absent'.*\nTo serve .*--device cpu"
+
+
+@needs_gcc
+def test_auto_names_all_that_is_wrong_with_a_gpu_and_downloads_nothing(run, old_machine):
+    script = looking_at(old_machine) + "from warmfleet.cluster import cli; cli.main()"
+    errors, asked = run("-c", script, "serve", NAME, "--port", free_port())
+    assert re.search(ALL_AT_ONCE, errors) and "Traceback" not in errors
+    assert asked == set()
+
+
+@needs_gcc
+async def test_a_worker_tells_the_routers_what_its_node_lacks(old_machine, monkeypatch):
+    shared = []
+    monkeypatch.setattr(deployments, "_node_resources", lambda: {"GPU": 1})
+    monkeypatch.setattr(deployments, "_share", lambda key, value: shared.append(value.decode()))
+    settings = Settings(model="absent", device="cuda", dtype="bfloat16")
+    with pytest.raises(SetupError):
+        await object.__new__(deployments.Worker).__init__(settings, deployments.ENGINE_FACTORY)
+    assert re.search(ALL_AT_ONCE, *shared)
+
+
+@pytest.mark.parametrize(
+    ("files", "visible", "is_meant", "note"),
+    [
+        ({}, None, False, ""),
+        (CARD, None, True, ""),
+        (LOADED, "", False, "hides every GPU"),
+        (CARD | MODULE, None, False, "--gpus all"),
+    ],
+    ids=["no card", "no driver", "hidden", "container"],
+)
+def test_a_card_is_never_passed_over_in_silence(
+    files, visible, is_meant, note, tmp_path, monkeypatch, capsys, caplog
+):
+    monkeypatch.setattr(machine.measure_hardware, "__defaults__", (write_root(tmp_path, files),))
+    monkeypatch.setattr(machine, "LIBCUDA", "libabsent.so")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert launch._wants_gpus(Settings()) == is_meant
+    with pytest.raises(SetupError, match="no driver") if is_meant else nullcontext():
+        preflight.check_uncounted(filter(None, [survey_machine()]))
+    for said in (capsys.readouterr().err, caplog.text):
+        assert note in said and bool(said) == bool(note)
+
+
+def test_a_list_of_problems_is_taken_whole_from_a_workers_traceback():
+    listed = "Cannot use a GPU on a:\n- One (OSError: no).\n- Two.\nTo serve on the CPU, do so."
+    assert launch._last_error(f"RuntimeError: Traceback\n  x\nValueError: {listed}\nMore") == listed

@@ -5,6 +5,7 @@ import pytest
 from tests.cluster.rig import prompt
 from tests.worker.toy import Client
 from warmfleet.cluster.worker_side.rates import PullRate, TimedRunner
+from warmfleet.router.routing.rules import RateEstimate
 
 
 class Device:
@@ -53,3 +54,21 @@ def test_pulls_that_fail_are_slower_than_computing_until_a_retry_works():
     assert 0 < rate.per_s(1000) < 1000
     rate.add(1000, 1000, 33.0, 33.1)
     assert rate.per_s(1000) == pytest.approx(10_000)
+
+
+def test_a_whole_pull_is_a_measurement_before_any_prefill_is():
+    rate = PullRate()
+    assert rate.per_s(0) == 0
+    rate.add(1000, 1000, 0.0, 0.1)
+    assert rate.per_s(0) == pytest.approx(10_000)
+    rate.add(1000, 500, 1.0, 1.1)
+    assert rate.per_s(0) == 0
+
+
+async def test_an_estimate_reaches_the_routers_rules_and_is_not_shown_as_measured(rig):
+    rig.estimate = RateEstimate(1000, 10_000)
+    fleet = await rig.start()
+    (view,) = fleet._placer._workers.values()
+    assert view.pull_cost(0) == 0.1
+    (shown,) = (await fleet.stats(None))["workers"]
+    assert shown["prefill_tokens_per_s"] == shown["pull_tokens_per_s"] == 0

@@ -56,6 +56,10 @@ def test_a_typical_command_line_carries_over(read):
         ("--api-key k org/m --no_kv_pull", {"api_key": ["k"], "kv_pull": False}),
         ("org/m -tp 2 -q int4", {"tensor_parallel_size": 2, "quantization": "int4"}),
         ("org/m --kv-cache-dtype fp8_e4m3 --quantization None", {"kv_cache_dtype": "fp8"}),
+        ("--enforce-eager org/m", {"enforce_eager": True}),
+        ("org/m --enforce_eager=True", {"enforce_eager": True}),
+        ("org/m --enforce-eager=false", {}),
+        ("org/m --enforce-eager --no-enforce-eager", {}),
         ("--no-store-responses org/m", {"store_responses": False}),
         ("org/m --default-chat-template-kwargs.a 1", {"default_chat_template_kwargs": {"a": 1}}),
     ],
@@ -77,6 +81,7 @@ def test_each_way_to_write_it_finds_the_model(read, line, values):
         ("--hf-token hunter2", "set HF_TOKEN"),
         ("--enable-sleep-mode", "no setting 'enable-sleep-mode'. Leave it out"),
         ("--wrokers 2", "Did you mean workers"),
+        ("--enforce-eager=maybe", "--enforce-eager takes no value but true or false"),
         ("--port", "--port needs a value"),
     ],
 )
@@ -89,4 +94,5 @@ def test_the_rest_is_refused_with_what_to_do(read, line, advice):
 def test_a_config_file_s_keys_carry_over_alike():
     theirs = {"served-model-name": ["a", "b"], "tensor-parallel-size": 1, "enforce-eager": True}
     ours = {"served_model_name": "a", "model_aliases": ["b"], "max_model_len": 8192}
+    theirs["trust-remote-code"] = ours["enforce_eager"] = True
     assert parse_settings(theirs | {"max-model-len": "8K"}) == parse_settings(ours)

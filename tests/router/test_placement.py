@@ -5,7 +5,7 @@ import pytest
 
 from warmfleet.router.backend import Sources
 from warmfleet.router.routing.placement import Placer
-from warmfleet.router.routing.rules import PULL_RETRY_S
+from warmfleet.router.routing.rules import PULL_RETRY_S, RateEstimate
 from warmfleet.worker.protocol import Admitted, Capacity, Load, hash_blocks, state_hash
 
 BLOCK = 16
@@ -247,6 +247,36 @@ def test_a_slow_pull_stops_pulls_until_the_next_trial():
         placer.finish(placement)
         sources.append(placement.pull_from)
     assert sources == ["w0", None, None, "w0", None]
+
+
+@pytest.mark.parametrize(
+    ("estimate", "load", "source"),
+    [
+        (RateEstimate(1000, 50_000), Load(), "w0"),
+        (RateEstimate(30_000, 8000), Load(), None),
+        (RateEstimate(30_000, 8000), Load(prefill_tokens_per_s=2000), "w0"),
+        (RateEstimate(30_000, 8000), Load(pull_tokens_per_s=90_000), "w0"),
+        (RateEstimate(1000, 50_000), Load(prefill_tokens_per_s=60_000), None),
+    ],
+)
+def test_each_estimate_decides_on_a_pull_until_its_rate_is_measured(estimate, load, source):
+    tokens = text(0, 4000)
+    placer = busy_holder(tokens)
+    placer.add_worker("w1", CAPACITY, estimate=estimate)
+    placer.report("w1", load)
+    assert place(placer, tokens).pull_from == source
+
+
+def test_an_estimate_that_forbids_pulls_is_put_to_a_trial():
+    tokens = text(0, 4000)
+    placer = busy_holder(tokens)
+    placer.add_worker("w1", CAPACITY, estimate=RateEstimate(30_000, 8000))
+    sources = []
+    for now_s in (100, 99 + PULL_RETRY_S, 100 + PULL_RETRY_S, 101 + PULL_RETRY_S):
+        placement = place(placer, tokens, now_s)
+        placer.finish(placement)
+        sources.append(placement.pull_from)
+    assert sources == [None, None, "w0", None]
 
 
 def test_misses_are_labelled_in_order():

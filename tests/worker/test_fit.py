@@ -76,7 +76,7 @@ def test_the_refusal_gives_the_sizes():
     )
     split = refusal(replace(ON_GPU, tensor_parallel_size=2), gpus(2, 8))
     assert split.startswith("each of 2 parts of the model, in bfloat16, needs 31.96 GiB")
-    assert split.endswith(": choose a smaller model")
+    assert ": choose a smaller model. To serve on the CPU instead, give --device cpu" in split
 
 
 def test_a_quantised_checkpoint_is_weighed_as_it_is_and_not_quantised_again():
@@ -85,4 +85,9 @@ def test_a_quantised_checkpoint_is_weighed_as_it_is_and_not_quantised_again():
     shape = parse_config(keys | {"quantization_config": awq})
     check_fit(ON_GPU, shape, gpus(1, 12))
     assert remedies(refusal(ON_GPU, gpus(2, 6), shape)) == ["--tensor-parallel-size 2"]
-    assert refusal(ON_GPU, gpus(1, 6), shape).endswith("choose a smaller model")
+    assert "choose a smaller model" in refusal(ON_GPU, gpus(1, 6), shape)
+
+
+def test_memory_that_other_processes_hold_is_named():
+    assert "70.00 of the GPU's 80.00 GiB are in use" in refusal(ON_GPU, Room(10 * GIB, 80 * GIB, 1))
+    assert "in use" not in refusal(ON_GPU, Room(47 * GIB, 48 * GIB, 1))

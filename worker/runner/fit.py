@@ -15,10 +15,13 @@ from warmfleet.worker.model.census import Form, take_census, usable_splits
 from warmfleet.worker.model.config import ModelConfig, Quantization
 from warmfleet.worker.model.families import find_family
 from warmfleet.worker.model.split import Rank
+from warmfleet.worker.runner import needs
+from warmfleet.worker.runner.card import check_gpu
 from warmfleet.worker.runner.memory import GIB, free_host_bytes, require
 
 # Flags are advised only if the weights then leave the rest of the memory to steps and the cache.
 ADVISED_SHARE = 0.85
+_OWN_GPU_BYTES = 1.5 * GIB  # The driver and an idle process take less than this of a GPU.
 
 
 class Room(NamedTuple):
@@ -41,12 +44,19 @@ class _Flags(NamedTuple):
 
 
 def measure_room(device: str) -> Room:
+    """Of the host or the current GPU. Raise ValueError if a worker could not use that GPU."""
     if device == "cpu":
         return Room(free_host_bytes())
-    if not torch.cuda.is_available():
-        raise ValueError(f"the device is cuda, but torch {torch.__version__} finds no GPU")
+    check_gpu()
     torch.cuda.empty_cache()
     return Room(*torch.cuda.mem_get_info(), torch.cuda.device_count())
+
+
+def measure_gpus(count: int | None) -> Room:
+    """The least room on the first `count` GPUs, or on all. This takes some memory on each."""
+    check_gpu(range(torch.cuda.device_count())[:count])
+    num_gpus = torch.cuda.device_count()
+    return min(Room(*torch.cuda.mem_get_info(index), num_gpus) for index in range(num_gpus)[:count])
 
 
 def check_fit(config: EngineConfig, shape: ModelConfig, room: Room) -> None:
@@ -63,6 +73,10 @@ def check_fit(config: EngineConfig, shape: ModelConfig, room: Room) -> None:
         what = f"each of {given.tensor_parallel_size} parts of {what}"
     remedies = ", or with ".join(map(fit.describe, fit.remedies()))
     advice = f"it would fit with {remedies}" if remedies else "choose a smaller model"
+    if config.device == "cuda":
+        if room.gpu_total - room.free > _OWN_GPU_BYTES:
+            advice += f". {needs.held_by_others(room.free, room.gpu_total)}"
+        advice += f". {needs.ON_THE_CPU.removesuffix('.')}"
     require(what, needed, free, "memory" if config.device == "cpu" else "GPU memory", advice)
 
 
