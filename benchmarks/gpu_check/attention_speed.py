@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
-from time import perf_counter
+from functools import partial
 from timeit import repeat
 
 import numpy as np
@@ -12,12 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
-from triton.testing import do_bench_cudagraph
 
 from benchmarks.gpu_check.common import (
     DEVICE,
+    FULL_SIZE,
     HALF,
-    ON_GPU,
     Figure,
     Share,
     eager_tuning,
@@ -25,6 +23,7 @@ from benchmarks.gpu_check.common import (
     noise,
     require_close,
 )
+from benchmarks.gpu_check.timing import copy_bytes_per_s, seconds
 from warmfleet.kernels.gpu.attention import attend
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.plan import PaddedPlans, make_plan
@@ -35,42 +34,9 @@ from warmfleet.kernels.reference import ReferenceKernels
 
 BLOCK_SIZE = 16
 # Layers take turns, so that the L2 cache does not hold a layer's KV from the time before.
-NUM_LAYERS = 4 if ON_GPU else 1
-NUM_REQUESTS, CONTEXT, SHARED, TAIL = (64, 4096, 8192, 128) if ON_GPU else (4, 32, 32, 3)
-PREFILLS = [(0, 4096), (100_000, 101_000)] if ON_GPU else [(0, 20), (40, 45)]
-
-
-def seconds(work: Callable[[], object], total_ms: int = 20) -> float:
-    """The median time of `work`, replayed from a CUDA graph so that launches cost nothing."""
-    if ON_GPU:
-        return do_bench_cudagraph(work, rep=total_ms, return_mode="median") / 1e3
-    start = perf_counter()
-    work()
-    return perf_counter() - start
-
-
-@cache
-def copy_bytes_per_s() -> float:
-    source = noise(2**29 if ON_GPU else 64, dtype=HALF)
-    target = torch.empty_like(source)
-    # The driver's own copy may leave the multiprocessors out; the limit is the faster way.
-    ways = (lambda: target.copy_(source), lambda: torch.neg(source, out=target))
-    return 2 * source.nbytes / min(map(seconds, ways))
-
-
-@cache
-def matmul_flops() -> float:
-    """Held for a second, so that the clock settles as it does in a long prefill."""
-    size = 8192 if ON_GPU else 16
-    left, right = noise(2, size, size, dtype=HALF)
-    return 2 * size**3 / seconds(lambda: F.linear(left, right), total_ms=100)
-
-
-def limits() -> list[Figure]:
-    return [
-        Figure("copy bandwidth, read and written", copy_bytes_per_s() / 1e9, "GB/s"),
-        Figure("plain matrix product", matmul_flops() / 1e12, "TFLOP/s"),
-    ]
+NUM_LAYERS = 4 if FULL_SIZE else 1
+NUM_REQUESTS, CONTEXT, SHARED, TAIL = (64, 4096, 8192, 128) if FULL_SIZE else (4, 32, 32, 3)
+PREFILLS = [(0, 4096), (100_000, 101_000)] if FULL_SIZE else [(0, 20), (40, 45)]
 
 
 def decode(heads: Heads, narrow: Tile | None = None) -> list[Figure]:
@@ -139,11 +105,11 @@ def other_tiles() -> tuple[list[Tile], list[Tile]]:
         wide._replace(keys=64, num_warps=4, num_stages=2, num_resident=2),
         wide._replace(rows=64, keys=64, num_warps=4, num_resident=2),
     ]
-    return (narrows, wides) if ON_GPU else (narrows[:1], wides[:1])
+    return (narrows, wides) if FULL_SIZE else (narrows[:1], wides[:1])
 
 
 def _tuning() -> Tuning:
-    return TritonKernels().tuning if ON_GPU else eager_tuning()
+    return TritonKernels().tuning if FULL_SIZE else eager_tuning()
 
 
 def _pool(batch: Batch, heads: Heads) -> Tensor:

@@ -1,5 +1,6 @@
 """The device, the models' shapes and the made-up batches that the checks share."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,9 +16,11 @@ from warmfleet.worker.model.config import FULL, RECURRENT, SLIDING, ModelConfig,
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
-# The interpreter's bfloat16 products are wrong.
-HALF = torch.bfloat16 if ON_GPU else torch.float16
-DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
+# Triton's interpreter gets toy sizes, and no bfloat16, in which its products are wrong.
+FULL_SIZE = ON_GPU and os.environ.get("TRITON_INTERPRET") != "1"
+HALF = torch.bfloat16 if FULL_SIZE else torch.float16
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if FULL_SIZE else [])]
+GIB = 2**30
 # Of a row's norm. Rounding the output alone costs up to a quarter of the 16-bit ones.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
@@ -57,10 +60,32 @@ TOY = replace(
     max_model_len=256,
 )
 MIXTURE = replace(
-    QWEN3_06B if ON_GPU else TOY,
-    intermediate_size=512 if ON_GPU else 8,
+    QWEN3_06B if FULL_SIZE else TOY,
+    intermediate_size=512 if FULL_SIZE else 8,
     model_type="mixtral",
-    options={"num_local_experts": 32 if ON_GPU else 3, "num_experts_per_tok": 8 if ON_GPU else 2},
+    options={
+        "num_local_experts": 32 if FULL_SIZE else 3,
+        "num_experts_per_tok": 8 if FULL_SIZE else 2,
+    },
+)
+QWEN3_30B_A3B = ModelConfig(
+    *(48, 2048, 6144, 32, 4, 128, 151936, 40960),
+    rotary=RotaryConfig(rope_theta=1e6),
+    head_norms=True,
+    model_type="qwen3_moe",
+    options={"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
+)
+# Every token takes all four experts, so that rounding to 16 bits cannot choose another one.
+GPT_OSS = ModelConfig(
+    *(3, 2880, 2880, 64, 8, 64, 201088, 131072),
+    rotary=RotaryConfig("yarn", 150_000.0, 32.0, 4096, truncate=False),
+    qkv_bias=True,
+    output_bias=True,
+    model_type="gpt_oss",
+    window=128,
+    layer_types=(SLIDING, FULL, SLIDING),
+    options={"num_local_experts": 4, "num_experts_per_tok": 4, "swiglu_limit": 7.0},
 )
 # The first layers of two models with states, and toys that are built like them
 QWEN35_27B = ModelConfig(
@@ -91,7 +116,7 @@ _TOY_DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 _TOY_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 TOY_RECURRENT = replace(QWEN35_27B, **_TOY_SIZES, options={**QWEN35_27B.options, **_TOY_DELTA})
 TOY_WINDOWED = replace(GEMMA4_31B, **_TOY_SIZES, window=21, window_heads=(2, 8))
-MODELS = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-0.6B": QWEN3_06B} if ON_GPU else {"toy": TOY}
+MODELS = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-0.6B": QWEN3_06B} if FULL_SIZE else {"toy": TOY}
 
 
 class Figure(NamedTuple):
@@ -113,7 +138,7 @@ def heads_of(config: ModelConfig) -> Heads:
     return Heads(config.num_heads, config.num_kv_heads, config.head_dim)
 
 
-def eager_tuning(num_processors: int = 132 if ON_GPU else 1) -> Tuning:
+def eager_tuning(num_processors: int = 132 if FULL_SIZE else 1) -> Tuning:
     """This device's tiles, with thresholds so low that toy batches split and share."""
     tuning = tuning_for(torch.cuda.get_device_capability() if ON_GPU else (9, 0), num_processors)
     return tuning._replace(
@@ -148,9 +173,15 @@ def require_close(found: Tensor, expected: Tensor) -> float:
 
 
 def require_within(error: float, tolerance: float) -> float:
-    if not error <= tolerance:  # NaN fails too.
-        raise AssertionError(f"the error is {error:.3g}, and {tolerance:g} is allowed")
+    # NaN fails too.
+    require(error <= tolerance, f"the error is {error:.3g}, and {tolerance:g} is allowed")
     return error
+
+
+def require(condition: object, failure: str) -> None:
+    """For whatever depends on the values that the device computes."""
+    if not condition:
+        raise AssertionError(failure)
 
 
 @contextmanager

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_check.attention_speed import copy_bytes_per_s, matmul_flops, seconds
 from benchmarks.gpu_check.common import (
     DEVICE,
+    FULL_SIZE,
     HALF,
-    ON_GPU,
     Figure,
     make_batch,
     noise,
     poisoned_outputs,
     require_close,
 )
+from benchmarks.gpu_check.timing import copy_bytes_per_s, matmul_flops, seconds
 from warmfleet.kernels.eager import EagerKernels
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.interface import SILU, Heads, Matrix, MatrixRole, Projection, Routing
@@ -26,8 +26,9 @@ from warmfleet.kernels.reference import ReferenceKernels
 from warmfleet.worker.model.config import ModelConfig
 
 # Layers take turns until they are this large, so that the L2 cache holds none from the time before.
-ROTATED_BYTES = 400e6 if ON_GPU else 1
-BATCHES = (16, 64, 2048) if ON_GPU else (2,)
+ROTATED_BYTES = 400e6 if FULL_SIZE else 1
+BATCHES = (16, 64, 2048) if FULL_SIZE else (2,)
+NUM_PASSES = 16 if FULL_SIZE else 1
 
 
 class Layout(NamedTuple):
@@ -144,7 +145,7 @@ def experts_speed(routing: Routing, hidden: int, width: int, layout: Layout | No
 
     def measure(size: int) -> Figure:
         x, plan = noise(size, hidden, dtype=HALF), _plan(kernels, size)
-        logits, residual = noise(16, size, count, dtype=torch.float32), torch.zeros_like(x)
+        logits, residual = noise(NUM_PASSES, size, count, dtype=torch.float32), torch.zeros_like(x)
         passes = [kernels.route(it, routing, plan) for it in logits]
 
         def run() -> None:

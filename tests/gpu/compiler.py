@@ -27,6 +27,7 @@ from benchmarks.gpu_check.quantized import LAYOUTS
 from benchmarks.gpu_check.states import Tables
 from warmfleet.kernels.gpu.backend import TritonKernels
 from warmfleet.kernels.gpu.buckets import Bucket
+from warmfleet.kernels.gpu.copying import copy_blocks, locate
 from warmfleet.kernels.gpu.plan import PaddedPlans
 from warmfleet.kernels.gpu.sampling import pick
 from warmfleet.kernels.gpu.tuning import tuning_for
@@ -148,6 +149,9 @@ def describe(kernel):
 def launch_models(kernels, published, compiled):
     logits, settings = empty(1, 151936, dtype=torch.float32), empty(1, 4, dtype=torch.float32)
     pick(logits, settings, empty(1, 2, dtype=torch.int32))
+    blocks, table = empty(2, 2**19, dtype=torch.int32), empty(1, 2, dtype=torch.int64)
+    copy_blocks(blocks, blocks, table, 8)
+    locate(blocks, table)
     cases = [*product(EVERY_TYPE, (torch.bfloat16, torch.float16, torch.float32))]
     cases += product([QWEN35_27B, GEMMA4_31B], (torch.bfloat16, torch.float32))
     if published:

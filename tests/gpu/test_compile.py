@@ -19,6 +19,7 @@ KERNELS = {
     *("_attend", "_merge", "_rotate_and_store", "_norm", "_gate", "pick_kernel"),
     *("_route", "_list_pairs", "_multiply_tile", "_combine"),
     *("_convolve", "_remember", "_step", "_prepare", "_scan", "_norm_and_gate"),
+    *("_copy_blocks", "_locate"),
 }
 
 

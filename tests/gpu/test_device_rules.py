@@ -253,6 +253,20 @@ def test_one_copy_stays_within_one_pinned_range(gpu, is_legal):
         torch.cuda.check_error(runtime.cudaHostUnregister(half.data_ptr()))
 
 
+@both
+def test_a_kernel_may_know_each_pinned_range_by_another_address(is_legal):
+    with SimulatedGpu(remaps=True):
+        host, runtime = torch.zeros(2, 1024), torch.cuda.cudart()
+        for half in host:
+            runtime.cudaHostRegister(half.data_ptr(), half.nbytes, 0)
+        values, place = (host[1], 0) if is_legal else (host, 1024)
+        with stopped(WrongDevice, is_legal, "outside"):
+            _add_at[(1,)](values, torch.tensor([place], device="cuda"), 1.0)
+        for half in host:
+            runtime.cudaHostUnregister(half.data_ptr())
+    assert host[1, 0] == is_legal
+
+
 def test_host_memory_is_not_freed_while_it_is_pinned():
     with pytest.raises(Race, match="still pinned"), SimulatedGpu():
         host = torch.zeros(1024)

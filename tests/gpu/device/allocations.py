@@ -48,6 +48,7 @@ class Allocation:
         self.protected = set()  # The streams that the allocator waits for before it does
         self.backing = None  # Keeps the bytes, if they must outlast their tensors.
         self.pool = None  # Of a graph
+        self.shift = 0  # From the host's address to the one by which kernels know it
         self.is_freed = False
         self.watches = []
         self._uses = defaultdict(deque)

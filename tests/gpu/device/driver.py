@@ -2,6 +2,7 @@
 
 import weakref
 from enum import IntEnum
+from itertools import count, repeat
 
 import torch
 
@@ -22,11 +23,12 @@ class CudaStatus(IntEnum):
 class CudaDriver:
     cudaError = CudaStatus
 
-    def __init__(self, timeline, memory, max_pinned_bytes):
+    def __init__(self, timeline, memory, max_pinned_bytes, remaps):
         self.max_pinned_bytes = max_pinned_bytes
         self.late_faults = []  # Found in finalizers, which cannot raise
         self._timeline, self._memory = timeline, memory
         self._last_error = None
+        self._shifts = count(2**48, 2**40) if remaps else repeat(0)
         self._storages = weakref.WeakValueDictionary()
 
     def note_address(self, storage):
@@ -51,7 +53,7 @@ class CudaDriver:
             return self._fail(CudaStatus.already_registered)
         if size + sum(it.stop - it.start for it in ranges) > self.max_pinned_bytes:
             return self._fail(CudaStatus.out_of_memory)
-        allocation = self._memory.register(start, size)
+        allocation = self._memory.register(start, size, next(self._shifts))
         for address, storage in list(self._storages.items()):
             if address <= start < address + storage.nbytes():
                 weakref.finalize(storage, self._lose, allocation).atexit = False

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import partialmethod
@@ -15,6 +16,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tests.gpu.device.calls import Calls, place_of, record_stream
 from tests.gpu.device.driver import CudaDriver
+from tests.gpu.device.faults import DeviceFault
 from tests.gpu.device.graphs import GraphPool, SimulatedGraph
 from tests.gpu.device.launches import Launcher
 from tests.gpu.device.memory import Memory
@@ -42,6 +44,7 @@ class SimulatedGpu:
         promptness=1 / 3,  # How many of them do. At 0, work ends only when it is waited for.
         memory_bytes=2**28,
         max_pinned_bytes=math.inf,  # Beyond this many, cudaHostRegister fails.
+        remaps=False,  # Kernels know each such range by another address than the host does.
         capability=(9, 0),
         num_processors=2,
         name="Simulated GPU",
@@ -49,12 +52,13 @@ class SimulatedGpu:
         num_devices=1,
         interprets=False,  # Run kernels in Triton's interpreter, which is far slower.
     ):
+        assert not (remaps and interprets), "Triton's interpreter follows addresses by itself"
         self.counts = Counter()
         self._device, self._num_devices = torch.device("cuda", index), num_devices
         self._timeline = timeline = Timeline(seed, promptness, self.counts)
         self._memory = memory = Memory(timeline, memory_bytes)
         self._launcher = Launcher(timeline, memory, interprets)
-        self.driver = CudaDriver(timeline, memory, max_pinned_bytes)
+        self.driver = CudaDriver(timeline, memory, max_pinned_bytes, remaps)
         self.event_waits = timeline.event_waits  # "module.function" of each that could have blocked
         self._properties = SimpleNamespace(
             name=name,
@@ -96,15 +100,23 @@ class SimulatedGpu:
             ):
                 stack.enter_context(patcher)
             self._patches = stack.pop_all()
+        self._older_finalizers = set(weakref.finalize._registry)
         return self
 
     def __exit__(self, kind, error, traceback):
-        with self._patches:
-            if kind is None:
-                with self.serving(False):
-                    self._synchronize()
+        with self._patches, self.serving(False):
+            try:
+                # What the product would do to the device later, it must do while there is one.
+                for finalizer, entry in list(weakref.finalize._registry.items()):
+                    is_ours = str(getattr(entry.func, "__module__", "")).startswith("warmfleet.")
+                    if is_ours and finalizer not in self._older_finalizers:
+                        finalizer()
+                self._synchronize()
                 for fault in self.driver.late_faults:
                     raise fault
+            except DeviceFault:
+                if kind is None:  # Otherwise it would hide the first.
+                    raise
 
     @contextmanager
     def _intercepting(self):

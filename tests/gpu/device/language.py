@@ -4,6 +4,7 @@ import numpy as np
 import triton.language as tl
 
 from tests.gpu.device.values import (
+    BFLOAT16,
     FLOAT32,
     INT32,
     NUMPY_TYPES,
@@ -82,6 +83,10 @@ class Language:
         return as_value(self._grid[axis])
 
     def load(self, pointer, mask=None, other=0, **hints):
+        if pointer.element == BFLOAT16:
+            assert other == 0
+            bits = self.load(Pointer(pointer.data, np.dtype("uint16")), mask).data
+            return Value((bits.astype("uint32") << 16).view(FLOAT32))
         if mask is None:
             found = self._memory.load(pointer.data.ravel(), pointer.element)
             return Value(found.reshape(pointer.data.shape))

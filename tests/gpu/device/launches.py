@@ -30,19 +30,28 @@ class KernelMemory:
         while len(chosen := addresses[which]):
             low, high = int(chosen.min()), int(chosen.max()) + width
             allocation = self._memory.at(low, self._arguments)
-            if allocation is None or low + width > allocation.stop or low % width:
+            shift = allocation.shift if allocation else 0
+            if allocation is None or low + width > allocation.stop + shift or low % width:
                 verb = "writes" if is_write else "reads"
                 raise WrongDevice(f"{self._name} {verb} outside the memory that it can reach")
-            if is_split := high > allocation.stop:
-                which = (addresses >= low) & (addresses + width <= allocation.stop)
+            if is_split := high > allocation.stop + shift:
+                which = (addresses >= low) & (addresses + width <= allocation.stop + shift)
                 chosen = addresses[which]
                 high = int(chosen.max()) + width
-            self._touch(allocation, Footprint(low, high, width, chosen.view), is_write)
-            array = allocation.bytes[low - allocation.start : high - allocation.start].view(dtype)
+            starts = partial(np.subtract, chosen, shift)
+            self._touch(allocation, Footprint(low - shift, high - shift, width, starts), is_write)
+            base = allocation.start + shift
+            array = allocation.bytes[low - base : high - base].view(dtype)
             yield array, (chosen - low) // width, which
             if not is_split:
                 return
             which = addresses >= high
+
+    def address_of(self, tensor):
+        address = tensor.data_ptr()
+        return address + next(
+            (it.shift for it in self._arguments if it.start <= address < it.stop), 0
+        )
 
     def load(self, addresses, dtype):
         values = np.empty(len(addresses), dtype)
@@ -87,8 +96,8 @@ class Launcher:
                 self._run(kernel, grid, bound.arguments, allocations)
 
     def _reach(self, name, tensor):
-        own = getattr(tensor.untyped_storage(), "allocation", None)
-        if allocation := own or self._memory.at(tensor.data_ptr()):
+        first_byte = Footprint(tensor.data_ptr(), tensor.data_ptr() + 1)
+        for allocation in self._memory.allocations_of(tensor, first_byte):
             return allocation
         raise WrongDevice(f"{name} is given a host tensor that is not pinned")
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.runtime import KernelInterface
 
 from tests.gpu.device.language import Language, loop
-from tests.gpu.device.values import Diverged, Pointer, as_value
+from tests.gpu.device.values import BFLOAT16, Diverged, Pointer, as_value
 
 MAX_PROGRAMS = 128  # At once, which bounds the size of the arrays
 
@@ -27,7 +27,9 @@ class Lockstep:
     def run(self, kernel, grid, arguments, memory):
         function, annotations = self._translate(kernel), kernel.fn.__annotations__
         values = {
-            name: _constant(it) if "constexpr" in str(annotations.get(name)) else _argument(it)
+            name: _constant(it)
+            if "constexpr" in str(annotations.get(name))
+            else _argument(it, memory)
             for name, it in arguments.items()
         }
         programs = np.indices(grid, np.int32).reshape(3, prod(grid))
@@ -63,10 +65,11 @@ def _constant(value):
     return value.value if isinstance(value, tl.constexpr) else value
 
 
-def _argument(value):
+def _argument(value, memory):
     if isinstance(value, tuple):
-        return tuple(map(_argument, value))
+        return tuple(_argument(it, memory) for it in value)
     if isinstance(value, Tensor):
-        dtype = np.dtype(str(value.dtype).removeprefix("torch."))
-        return Pointer(np.array([value.data_ptr()]), dtype)
+        name = str(value.dtype).removeprefix("torch.")
+        dtype = BFLOAT16 if name == "bfloat16" else np.dtype(name)
+        return Pointer(np.array([memory.address_of(value)]), dtype)
     return None if value is None else as_value(value)

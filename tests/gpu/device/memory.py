@@ -112,15 +112,14 @@ class Memory:
         self._live.add(allocation)
         return tensor
 
-    def register(self, start, size):
+    def register(self, start, size, shift):
         self.registered.append(allocation := Allocation(REGISTERED, start, size))
-        self._live.add(allocation)
+        allocation.shift = shift
         return allocation
 
     def unregister(self, allocation):
         self.registered.remove(allocation)
         self._watched.discard(allocation)
-        self._live.discard(allocation)
         allocation.is_freed = True
 
     def allocations_of(self, tensor, footprint):
@@ -131,9 +130,11 @@ class Memory:
         return [it for it in self.registered if it.start < high and low < it.stop]
 
     def at(self, address, likely=()):
+        """What a kernel finds at an address."""
         for allocations in likely, self.registered, self._live:
             for allocation in allocations:
-                if allocation.start <= address < allocation.stop and self._is_held(allocation):
+                is_inside = allocation.start <= address - allocation.shift < allocation.stop
+                if is_inside and self._is_held(allocation):
                     return allocation
         return None
 

@@ -14,6 +14,7 @@ NUMPY_TYPES = {getattr(tl, it): np.dtype(it) for it in (*NAMES, "float16", "floa
 NUMPY_TYPES[tl.int1] = np.dtype(bool)
 TRITON_TYPES = {numpy_type: triton_type for triton_type, numpy_type in NUMPY_TYPES.items()}
 INT32, INT64, FLOAT16, FLOAT32 = map(np.dtype, ("int32", "int64", "float16", "float32"))
+BFLOAT16 = np.dtype("V2")  # numpy has no such type, so it can only be loaded, as float32.
 KINDS = {"b": 0, "i": 1, "u": 1, "f": 2}
 
 

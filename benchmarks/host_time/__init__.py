@@ -1,0 +1,1 @@
+"""The host's time for a GPU worker's step, measured with no GPU."""
