@@ -224,4 +224,5 @@ def to_fp8(values: tl.tensor) -> tl.tensor:
     """From float32 to the bytes of e4m3: clamped, and rounded to the nearest, ties to even."""
     bits = (tl.minimum(tl.abs(values), 448.0) * 2.0**-120).to(tl.int32, bitcast=True)
     magnitude = (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20
+    magnitude = tl.where(values != values, 0x7F, magnitude)  # The clamp drops NaN.
     return (magnitude | values.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.uint8)
