@@ -8,7 +8,8 @@ and top_p keep, in that order, take part. Tokens with equal logits are kept or d
 
 from collections.abc import Iterable
 from hashlib import blake2b
-from struct import pack
+from itertools import starmap
+from struct import Struct
 from typing import Protocol
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch import Tensor
 
 MIX_A, MIX_B = 0x7FEB352D, 0x846CA68B  # The multipliers of Chris Wellons's lowbias32 hash.
 BELOW_ONE = 1 - 2**-24
+_DRAW = Struct("<3Q")
 
 
 class SamplingKernels(Protocol):
@@ -30,7 +32,7 @@ class SamplingKernels(Protocol):
 
 def noise_keys(draws: Iterable[tuple[int, int, int]]) -> NDArray[np.int32]:
     """Turn each (seed, choice, position) into a key of two words."""
-    digests = (blake2b(pack("<3Q", *draw), digest_size=8).digest() for draw in draws)
+    digests = [blake2b(data, digest_size=8).digest() for data in starmap(_DRAW.pack, draws)]
     return np.frombuffer(bytearray().join(digests), np.int32).reshape(-1, 2)
 
 

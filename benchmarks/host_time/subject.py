@@ -55,7 +55,7 @@ def start_engine() -> Engine:
 
     for owner, name, replacement in (
         (graphs_class, "__init__", capture_free_replays),
-        (torch.nn.functional, "linear", lambda x, weight, _=None: x.new_empty(len(x), len(weight))),
+        (torch.nn.functional, "linear", _no_product),
         (torch.Tensor, "addmm_", lambda residual, *_, **__: residual),
         (build, "_sampling", lambda _: sampling),
         (sampling, "pick", lambda *arguments: pick(*arguments).zero_()),
@@ -70,6 +70,10 @@ def start_engine() -> Engine:
     )
     kernels = TritonKernels(tuning_for((9, 0), 132))
     return build.random_engine(config, SHAPE, kernels, overlaps=True, graphs=True)
+
+
+def _no_product(x: torch.Tensor, weight: torch.Tensor, bias: object = None) -> torch.Tensor:
+    return x.new_empty(len(x), len(weight))
 
 
 def _returning(hidden: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -46,8 +46,8 @@ def _recurrent_states(spans: Sequence[Span], num_blocks: int) -> RecurrentStates
 def _stack(rows: Sequence[Sequence[int]]) -> NDArray[np.int32]:
     """Rows of block ids, padded with 0. The scheduler's are arrays, which copy as plain memory."""
     width = max(map(len, rows))
-    table, padding = array("i"), array("i", [0]) * width
-    for row in rows:
-        table.extend(row)
-        table += padding[len(row) :]
+    table = array("i", [0]) * (len(rows) * width)
+    for index, row in enumerate(rows):
+        start = index * width
+        table[start : start + len(row)] = row if type(row) is array else array("i", row)
     return np.frombuffer(table, np.int32).reshape(len(rows), width)

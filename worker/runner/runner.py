@@ -162,8 +162,10 @@ class ModelRunner:
         known: list[int] = []
         waiting = False
         for span in spans:
-            known.extend(span.tokens[span.start : span.stop])
-            if len(span.tokens) < span.stop:
+            length = len(span.tokens)
+            if span.start < length:
+                known.extend(span.tokens[span.start : span.stop])
+            if length < span.stop:
                 known.append(~self._drawn_rows[span.sequence_id])
                 waiting = True
         tokens = upload(np.array(known, np.int64), self._kv.device)
@@ -197,7 +199,7 @@ class ModelRunner:
 
     def _row(self, span: Span, draw: Draw) -> Row:
         if not draw.sampling.needs_history or len(span.tokens) >= span.stop:
-            return Row(draw, span.stop, span.tokens)
+            return tuple.__new__(Row, (draw, span.stop, span.tokens, ()))  # Twice as fast as Row()
         draws, _, done = self._in_flight[-1]
         done.synchronize()
         part, row = divmod(self._drawn_rows[span.sequence_id], MAX_SAMPLED_ROWS)

@@ -32,7 +32,9 @@ class BlockShelf:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def copy_to(self, target: "BlockShelf", ours: Ids, theirs: Ids, num_programs: int) -> Tensor | None:
+    def copy_to(
+        self, target: "BlockShelf", ours: Ids, theirs: Ids, num_programs: int
+    ) -> Tensor | None:
         """Queue copies that are independent. What is returned must be kept until they have run."""
         if self._device.type == "cpu":
             sources, targets = self.words.numpy(), target.words.numpy()

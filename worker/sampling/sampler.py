@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from struct import pack
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -39,6 +40,14 @@ class Row(NamedTuple):
         return [*self.tokens[position : self.position], *self.newest]
 
 
+class _Recipe(NamedTuple):
+    """What a sequence's settings come to. Working it out for every token would slow a step."""
+
+    sampling: Sampling
+    settings: bytes  # Its row for `pick`
+    is_plain: bool  # Whether `pick` is all that it needs
+
+
 class PendingDraws(NamedTuple):
     """Drawn tokens on their way to the host."""
 
@@ -49,7 +58,7 @@ class PendingDraws(NamedTuple):
     peaks: Tensor  # Each row's highest logit, which is NaN if any is
 
     def read(self) -> list[Drawn]:
-        drawn = [Drawn(token) for token in self.tokens.tolist()]
+        drawn = [tuple.__new__(Drawn, (token, None, None)) for token in self.tokens.tolist()]
         scores = self.scores.read() if self.scores else []
         for (row, num_top), found in zip(self.num_top.items(), scores, strict=True):
             drawn[row] = Drawn(drawn[row].token, found._replace(top=found.top[:num_top]))
@@ -70,6 +79,7 @@ class Sampler:
         self._mask_bytes = 4 * -(-vocab_size // 32)
         self._device = device
         self._kernels = kernels
+        self._recipes: dict[int, _Recipe] = {}
         self._penalties: dict[int, Penalties] = {}
         self._constraints: dict[int, Constraint] = {}
         no_masks = torch.empty(0, self._mask_bytes, dtype=torch.uint8, device=device)
@@ -80,27 +90,40 @@ class Sampler:
         return sampling.grammar is None or self._grammars.ready(sampling.grammar)
 
     def release(self, sequence_id: int) -> None:
+        self._recipes.pop(sequence_id, None)
         self._penalties.pop(sequence_id, None)
         self._constraints.pop(sequence_id, None)
 
     def draw(self, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, PendingDraws]:
         """Return the tokens on the device, and a copy for the host. It overwrites `logits`."""
         peaks = download(logits.amax(1))
-        wanted = (row.draw.sampling.logprobs for row in rows)
-        num_top = {index: count for index, count in enumerate(wanted) if count is not None}
+        recipes = [self._recipe(row.draw) for row in rows]
+        special = {index: rows[index] for index, it in enumerate(recipes) if not it.is_plain}
+        wanted = ((index, row.draw.sampling.logprobs) for index, row in special.items())
+        num_top = {index: count for index, count in wanted if count is not None}
         if num_top:
             scored = upload(np.array(list(num_top)), self._device)
             logprobs = (logits if len(num_top) == len(rows) else logits[scored]).log_softmax(1)
-        self._penalize(logits, rows)
-        self._bias(logits, rows)
-        errors = self._constrain(logits, rows)
-        tokens = self._choose(logits, rows)
+        self._penalize(logits, special)
+        self._bias(logits, special)
+        errors = self._constrain(logits, special)
+        tokens = self._choose(logits, rows, recipes)
         scores = score(logprobs, tokens[scored], max(num_top.values())) if num_top else None
         return tokens, PendingDraws(download(tokens), scores, num_top, errors, peaks)
 
-    def _penalize(self, logits: Tensor, rows: Sequence[Row]) -> None:
+    def _recipe(self, draw: Draw) -> _Recipe:
+        recipe, it = self._recipes.get(draw.sequence_id), draw.sampling
+        if recipe is None or recipe.sampling is not it:
+            is_plain = it.logprobs is None and not (
+                it.needs_history or it.logit_bias or it.min_tokens
+            )
+            recipe = _Recipe(it, pack("4f", *self._settings(it)), is_plain)
+            self._recipes[draw.sequence_id] = recipe
+        return recipe
+
+    def _penalize(self, logits: Tensor, rows: dict[int, Row]) -> None:
         states = {}
-        for index, row in enumerate(rows):
+        for index, row in rows.items():
             draw = row.draw
             if penalizes(draw.sampling):
                 if draw.sequence_id not in self._penalties:
@@ -111,9 +134,9 @@ class Sampler:
         if states:
             apply_penalties(logits, states)
 
-    def _bias(self, logits: Tensor, rows: Sequence[Row]) -> None:
+    def _bias(self, logits: Tensor, rows: dict[int, Row]) -> None:
         places, amounts = [], []
-        for row, (draw, position, _, _) in enumerate(rows):
+        for row, (draw, position, _, _) in rows.items():
             biases = draw.sampling.logit_bias
             if position - draw.num_prompt_tokens < draw.sampling.min_tokens:
                 biases = [*biases, *((token, TOO_EARLY) for token in draw.sampling.stop_token_ids)]
@@ -125,9 +148,9 @@ class Sampler:
             index = upload(np.array(places), self._device)
             logits.view(-1).index_add_(0, index, upload(np.array(amounts, "f4"), self._device))
 
-    def _constrain(self, logits: Tensor, rows: Sequence[Row]) -> dict[int, str]:
+    def _constrain(self, logits: Tensor, rows: dict[int, Row]) -> dict[int, str]:
         """Apply each grammar's mask. A GPU is still busy with the forward pass meanwhile."""
-        bound = [i for i, row in enumerate(rows) if row.draw.sampling.grammar is not None]
+        bound = [i for i, row in rows.items() if row.draw.sampling.grammar is not None]
         errors: dict[int, str] = {}
         if not bound:
             return errors
@@ -153,9 +176,10 @@ class Sampler:
             self._constraints[draw.sequence_id] = started
         return self._constraints[draw.sequence_id]
 
-    def _choose(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        settings = np.array([self._settings(row.draw.sampling) for row in rows], np.float32)
-        keys = noise_keys((row.draw.sampling.seed, row.draw.choice, row.position) for row in rows)
+    def _choose(self, logits: Tensor, rows: Sequence[Row], recipes: Sequence[_Recipe]) -> Tensor:
+        packed = bytearray().join([recipe.settings for recipe in recipes])
+        settings = np.frombuffer(packed, np.float32).reshape(-1, 4)
+        keys = noise_keys([(draw.sampling.seed, draw.choice, at) for draw, at, _, _ in rows])
         return self._kernels.pick(
             logits, upload(settings, self._device), upload(keys, self._device)
         )
