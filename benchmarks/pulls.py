@@ -101,9 +101,12 @@ async def _take(num_tokens: int, rounds: int, pipe: Connection) -> None:
 def main(num_tokens: int = 4096, rounds: int = 7) -> None:
     context = multiprocessing.get_context("spawn")
     near, far = context.Pipe()
-    context.Process(target=_hold, args=(num_tokens, far), daemon=True).start()
+    holder = context.Process(target=_hold, args=(num_tokens, far), daemon=True)
+    holder.start()
     far.close()
     asyncio.run(_take(num_tokens, rounds, near))
+    near.send(False)
+    holder.join()
 
 
 if __name__ == "__main__":

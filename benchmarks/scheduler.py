@@ -49,6 +49,7 @@ def full_engine(
     random: Random, num_blocks: int, shape: StateShape = STATELESS
 ) -> tuple[Engine, list[Request]]:
     """Return an engine whose every block is cached, and a sample of its latest prompts."""
+    gc.collect()  # An earlier engine would count toward the peak memory.
     engine = Engine(SchedulerConfig(max_batch_tokens=8192), IdleRunner(num_blocks, shape))
     sample = []
     while engine.pool.free:

@@ -216,6 +216,8 @@ def from_fp8(codes: tl.tensor) -> tl.tensor:
     else:
         bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4080  # 0xBF80
         values = (bits.to(tl.int16).to(tl.float16, bitcast=True) * 256).to(tl.float16)
+        # NaN's code has become 480, the only value that this overflows. Infinity times 0 is NaN.
+        values += values * 140.0 * 0.0
     return values
 
 

@@ -2,13 +2,16 @@
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 
 from benchmarks.gpu_check import kernels as checks
 from benchmarks.gpu_check import quantized
-from benchmarks.gpu_check.common import DTYPES, HALF, TOLERANCES, make_batch, noise
+from benchmarks.gpu_check.common import DEVICE, DTYPES, HALF, TOLERANCES, make_batch, noise
 from benchmarks.gpu_check.kernels import SCENES
 from benchmarks.gpu_check.quantized import LAYOUTS
 from warmfleet.kernels.gpu.backend import TritonKernels
+from warmfleet.kernels.gpu.codes import from_fp8, to_fp8
 from warmfleet.kernels.gpu.tuning import product_tile
 from warmfleet.kernels.interface import (
     GELU,
@@ -153,6 +156,20 @@ def test_attention_reads_an_fp8_pool_with_its_scales(scene, dtype):
 @each_dtype
 def test_an_fp8_pool_gets_the_bytes_that_the_reference_stores(dtype):
     assert checks.check_fp8_store(Heads(3, 2, 64), dtype) <= 1e-3
+
+
+@triton.jit
+def _through_fp8(source, target, COUNT: tl.constexpr):
+    index = tl.arange(0, COUNT)
+    tl.store(target + index, from_fp8(to_fp8(tl.load(source + index))))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_every_fp8_value_comes_back_from_the_pool_and_nan_too():
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().to(DEVICE)
+    found = torch.empty_like(values)
+    _through_fp8[(1,)](values, found, len(values))
+    torch.testing.assert_close(found, values, rtol=0, atol=0, equal_nan=True)
 
 
 @each_dtype

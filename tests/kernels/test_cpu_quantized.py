@@ -292,6 +292,19 @@ def test_the_fp8_pool_rounds_and_clamps_as_torch_does():
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-15)
 
 
+@each_path
+def test_nan_in_an_fp8_pool_reaches_the_tokens_that_attend_to_it(path):
+    heads, table, rotary = (
+        Heads(1, 1, 32),
+        torch.randn(20, 96).to(path.dtype),
+        quarter_turns(20, 32),
+    )
+    rotary[17] = torch.nan
+    attention, passes = Attention(0, heads, 1.0, rotary), [[(0, 0, 19, ())], [(0, 19, 20, ())]]
+    found = mix(CpuKernels(1, path.bfloat16_dot), attention, table, heads, 16, passes)
+    assert found[:17].isfinite().all() and found[17:].isnan().all()
+
+
 def test_recurrent_states_in_an_fp8_pool_stay_float32():
     heads, noise = DeltaHeads(2, 4, 10, 37, 4), torch.randn
     norm = Norm(noise(heads.value_dim), 1e-3)

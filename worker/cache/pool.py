@@ -144,7 +144,12 @@ class BlockPool:
         return self.free[len(self.free) - count :]
 
     def allocate(self) -> int:
-        return self.allocate_many(1)[0]
+        if not self.free:
+            self.evictor.make_free(1)
+        block = self.free.pop()
+        self.ref_counts[block] = 1
+        self.num_available -= 1
+        return block
 
     def allocate_many(self, count: int) -> BlockIds:
         """Return device blocks with one holder and no content."""

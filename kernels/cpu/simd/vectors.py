@@ -5,6 +5,7 @@ buffers are padded to allow that.
 """
 
 import operator
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,10 @@ def emit_load(code: Any, source: PointerValue) -> Any:
     if source.element == types.uint8:
         on_top = code.shl(code.zext(code.load(source.to(code, BYTES), align=1), SHORTS), SHORTS(8))
         values = code.fpext(emit_as_halves(code, on_top, 8, 4), FLOATS)
-        return code.fmul(values, FLOATS(half_factor(4)))
+        values = code.fmul(values, FLOATS(half_factor(4)))
+        # NaN's code has become 480.
+        size = call(code, "llvm.fabs.v16f32", FLOATS, values)
+        return code.select(code.fcmp_ordered(">", size, FLOATS(FP8_MAX)), FLOATS(nan), values)
     bits = code.load(source.to(code, SHORTS), align=2)
     if source.element == types.int16:
         return code.fpext(code.bitcast(bits, HALVES), FLOATS)
