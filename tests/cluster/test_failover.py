@@ -68,7 +68,7 @@ async def test_request_that_kills_workers_fails_alone(rig):
 
 async def test_nan_is_the_servers_error_and_a_retry_succeeds(rig):
     await rig.start()
-    rig.engines["w0"].runner.nan_after = 20
+    rig.engines["w0"].scheduler._runner.nan_after = 20  # The engine has it behind a timer.
     with pytest.raises(Refusal, match="NaN") as refusal:
         await rig.ask(prompt(0, 40))
     assert refusal.value.status == 500
