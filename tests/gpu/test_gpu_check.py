@@ -105,7 +105,7 @@ def test_a_start_that_drops_its_graphs_fails(gpu, monkeypatch):
 @needs_no_gpu
 def test_a_host_tier_that_loses_blocks_fails_the_default_start(monkeypatch):
     monkeypatch.setattr(blocks.BlockStore, "copy", lambda *_: None)
-    with pytest.raises(AssertionError, match=r"changed|the error is"):
+    with pytest.raises(AssertionError, match=r"changed|the error is|NaN"):
         defaults.serve_until_full(TOY)
 
 

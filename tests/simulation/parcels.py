@@ -28,8 +28,7 @@ class WithParcels:
         for source, target, hidden in copies:
             self._check_idle([target.block_id] if target.tier == "device" else [])
             self.kv[target.tier][target.block_id] = self.kv[source.tier][source.block_id][:]
-            states = self.hidden[source.tier][source.block_id] if hidden else [0] * self.block_size
-            self.hidden[target.tier][target.block_id] = states[:]
+            self.hidden.copy(source, target, hidden)
 
     def pack(self, places, parcel):
         assert len(places) <= parcel.max_blocks

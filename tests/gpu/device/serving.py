@@ -24,7 +24,7 @@ from warmfleet.worker.model.census import Form, take_census
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.model.weights import load_weights
-from warmfleet.worker.protocol import Sampling
+from warmfleet.worker.protocol import Output, Sampling
 from warmfleet.worker.ranks import processes
 from warmfleet.worker.runner import hidden, runner, shelves
 from warmfleet.worker.sampling.sampler import Sampler
@@ -115,28 +115,25 @@ def _answer(model, folder, requests):
 
 
 def _compare(traffic, expected, is_exact):
-    """In 16 or 8 bits a close draw may go the other way, and the rest of that answer with it."""
-    found, tolerance, num_strayed = traffic.answers, 1e-3 if is_exact else 0.1, 0
-    for (number, choice), outputs in expected.outputs.items():
-        own = found.outputs[number, choice]
-        for ours, theirs in zip(own, outputs, strict=False):
-            if ours.token != theirs.token and not is_exact:
-                num_strayed += 1
-                break
-            assert ours[:4] == theirs[:4], f"wrong numbers: {ours} is not {theirs}"
-            _compare_scores(ours.score, theirs.score, tolerance)
-        else:
-            assert len(own) == len(outputs) or number in traffic.aborted
-    for number, scores in expected.prompt_scores.items():
-        own = found.prompt_scores[number]
-        assert len(own) == len(scores) or number in traffic.aborted
-        for ours, theirs in zip(own, scores, strict=False):
-            _compare_scores(ours, theirs, tolerance)
-    assert num_strayed <= len(expected.outputs) / 5, "wrong numbers: too many answers strayed"
+    """In 16 or 8 bits a close draw or choice of experts may go the other way, in a few answers."""
+    found, tolerance = traffic.answers, 1e-3 if is_exact else 0.1
+    pairs = [(key[0], found.outputs[key], theirs) for key, theirs in expected.outputs.items()]
+    pairs += [(key, found.prompt_scores[key], it) for key, it in expected.prompt_scores.items()]
+    strayed = []
+    for number, ours, theirs in pairs:
+        if number in traffic.aborted:
+            theirs = theirs[: len(ours)]
+        if _numbers(ours) != pytest.approx(_numbers(theirs), abs=tolerance, rel=0):
+            strayed.append((ours, theirs))
+    assert len(strayed) <= (0 if is_exact else len(pairs) / 5), f"wrong numbers: {strayed[0]}"
 
 
-def _compare_scores(ours, theirs, tolerance):
-    def numbers(score):
-        return [score.logprob, *(logprob for _, logprob in score.top)] if score else []
-
-    assert numbers(ours) == pytest.approx(numbers(theirs), abs=tolerance), "wrong numbers"
+def _numbers(items):
+    """Outputs or scores, flattened."""
+    numbers = []
+    for item in items:
+        if isinstance(item, Output):
+            numbers += [item.token, item.finish]
+        if score := item.score if isinstance(item, Output) else item:
+            numbers += [score.logprob, *(logprob for _, logprob in score.top)]
+    return numbers

@@ -138,10 +138,14 @@ class Traffic:
         self._engines[0].pause(number, False)
 
     def _squeeze(self):
-        """Withhold the spare blocks for a few steps, so that a sequence that grows is preempted."""
-        engine = self._engines[0]
-        engine.pool.reserve(num_blocks := engine.pool.num_available)
-        yield from [None] * 2
+        """Withhold all spare blocks for a few steps, or until a growing sequence is preempted."""
+        engine, num_blocks, before = self._engines[0], 0, self.seen["preemption"]
+        for _ in range(2 * BLOCK_SIZE):
+            num_blocks += engine.pool.num_available
+            engine.pool.reserve(engine.pool.num_available)
+            yield
+            if self.seen["preemption"] > before:
+                break
         engine.pool.reserve(-num_blocks)
         engine.scheduler._stalled = None
 
