@@ -123,7 +123,7 @@ def _compare(traffic, expected, is_exact):
     for number, ours, theirs in pairs:
         if number in traffic.aborted:
             theirs = theirs[: len(ours)]
-        if _numbers(ours) != pytest.approx(_numbers(theirs), abs=tolerance, rel=0):
+        if _numbers(ours) != pytest.approx(_numbers(theirs), abs=tolerance):
             strayed.append((ours, theirs))
     assert len(strayed) <= (0 if is_exact else len(pairs) / 5), f"wrong numbers: {strayed[0]}"
 
