@@ -87,18 +87,25 @@ class Simulation(Client):
     def _watch_allocations(self):
         """Memory has run out when a block is evicted, or when a spare state may not fit."""
         pool, evictor = self.engine.pool, self.engine.pool.evictor
-        next_free, write_ahead = pool.next_free, evictor.write_ahead
+        allocate, next_free, write_ahead = pool.allocate, pool.next_free, evictor.write_ahead
 
-        def watched(count):
+        def note(count):
             left = len(pool.free) - pool.num_reserved - count
             self._ever_full |= count and left <= self.shape.recurrent_blocks
+
+        def watched_one():
+            note(1)
+            return allocate()
+
+        def watched(count):
+            note(count)
             return next_free(count)
 
         def watched_ahead(*args):
             self._ever_full = True
             write_ahead(*args)
 
-        pool.next_free, evictor.write_ahead = watched, watched_ahead
+        pool.allocate, pool.next_free, evictor.write_ahead = watched_one, watched, watched_ahead
 
     def _watch_claims(self):
         """A hit is on the host if and only if something is copied from there."""
