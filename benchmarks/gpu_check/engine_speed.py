@@ -73,7 +73,7 @@ def engine_speed(
 
 def compile_engine(shape: ModelConfig, quantization: Quantization | None = None) -> None:
     """A start with next to no cache and no graphs, whose warm-up compiles a timing's kernels."""
-    config = replace(_config(quantization), cache_tokens=CACHED, gpu_memory_utilization=1.0)
+    config = replace(_config(quantization), cache_tokens=2 * CACHED, gpu_memory_utilization=1.0)
     start(shape, replace(config, enforce_eager=True), engine_kernels())
 
 

@@ -193,7 +193,7 @@ def pretend_launches(capability, compiles):
 def list_checks():
     """Import the checks, less what needs real values, a profiler or a second process."""
     import_module("benchmarks.gpu_check.common").require = lambda *_: None
-    from benchmarks.gpu_check import checks, engine_speed, timing
+    from benchmarks.gpu_check import attention_speed, checks, engine_speed, timing
     from warmfleet.kernels.reference import ReferenceKernels
     from warmfleet.worker.runner import card
 
@@ -207,11 +207,13 @@ def list_checks():
         return [0], 1
 
     card._problems, timing.do_bench_cudagraph, engine_speed._gaps = lambda _: [], bench, gaps
+    attention_speed.causal_lower_right = lambda *_: None  # It cannot be made in a dispatch mode.
     # It takes one token at a time, which is slow and needs next to no memory.
     ReferenceKernels.recur = lambda _, x, it, *__: x.new_empty(len(x), it.heads.values)
     for stage in checks.stages():
         ahead = [it.ahead._replace(name=f"{it.name}, ahead") for it in stage.speed if it.ahead]
-        for check in [*stage.correctness, *ahead, *stage.speed]:
+        alone = [it._replace(gib=0) for it in stage.speed]  # A timing has the whole card.
+        for check in [*stage.correctness, *ahead, *alone]:
             if "one_device" in getattr(check.run, "keywords", {}):  # One rank holds what two would.
                 check = check._replace(run=partial(check.run, tensor_parallel_size=1))
             yield check

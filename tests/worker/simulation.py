@@ -86,8 +86,8 @@ class Simulation(Client):
 
     def _watch_allocations(self):
         """Memory has run out when a block is evicted, or when a spare state may not fit."""
-        pool, evictor = self.engine.pool, self.engine.pool.evictor
-        allocate, next_free, write_ahead = pool.allocate, pool.next_free, evictor.write_ahead
+        pool = self.engine.pool
+        allocate, next_free = pool.allocate, pool.next_free
 
         def note(count):
             left = len(pool.free) - pool.num_reserved - count
@@ -101,11 +101,19 @@ class Simulation(Client):
             note(count)
             return next_free(count)
 
-        def watched_ahead(*args):
+        pool.allocate, pool.next_free = watched_one, watched
+        self._watch_evictor()
+
+    def _watch_evictor(self):
+        """Writing ahead starts when memory is about to run out. A reset makes a new evictor."""
+        evictor = self.engine.pool.evictor
+        write_ahead = evictor.write_ahead
+
+        def watched(*args):
             self._ever_full = True
             write_ahead(*args)
 
-        pool.allocate, pool.next_free, evictor.write_ahead = watched_one, watched, watched_ahead
+        evictor.write_ahead = watched
 
     def _watch_claims(self):
         """A hit is on the host if and only if something is copied from there."""
@@ -254,6 +262,7 @@ class Simulation(Client):
 
     def _reset(self):
         self.engine.reset_cache()
+        self._watch_evictor()
         assert not live_nodes(self.engine)
         self._owed.clear()
         self._num_resets += 1
