@@ -147,7 +147,7 @@ def _other_types() -> Iterator[Check]:
 
 def _families_speed() -> Iterator[Check]:
     for name, shape in TIMED_FAMILIES.items():
-        yield _timed_engine(f"{name}, engine", shape, 16)
+        yield _timed_engine(f"{name}, engine", shape, 14)
     yield _timed_engine(f"{SMALL}, engine", QWEN3_06B, 4)
 
 

@@ -159,12 +159,12 @@ class Simulation(Client):
         invariants.check_leaving(self.engine)
         self._check_hidden()
         self._check_index()
+        for failure in progress.failures:  # NaN may have cost this step's admissions their hit.
+            self._check_failure(failure)
         for admitted in progress.admitted:
             self._check_hit(admitted)
         for output in progress.outputs:
             self._check_output(output)
-        for failure in progress.failures:
-            self._check_failure(failure)
         return progress
 
     def _retry(self):
