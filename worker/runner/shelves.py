@@ -37,9 +37,9 @@ class BlockShelf:
     ) -> Tensor | None:
         """Queue copies that are independent. What is returned must be kept until they have run."""
         if self._device.type == "cpu":
-            sources, targets = self.words.numpy(), target.words.numpy()
-            for source_id, target_id in zip(ours.tolist(), theirs.tolist(), strict=True):
-                targets[target_id] = sources[source_id]
+            with torch.inference_mode():  # A pool that was made in this mode needs it to change.
+                for source_id, target_id in zip(ours.tolist(), theirs.tolist(), strict=True):
+                    target.words[target_id] = self.words[source_id]
             return None
         from warmfleet.kernels.gpu.copying import UNIT_BYTES, copy_blocks
 
