@@ -103,9 +103,10 @@ def _targets() -> Iterator[Check]:
     yield Check("this device", timing.limits, 3)
     yield Check(f"{LLAMA}, default sizes", partial(serve_until_full, LLAMA_8B), 19)
     yield Check(f"{LLAMA}, engine", partial(engine_speed, LLAMA_8B, True), 19)
-    for measure in attention_speed.decode, attention_speed.prefill, attention_speed.shared_prefix:
-        gib = 9.5 if measure is attention_speed.shared_prefix else 7
-        yield _timed(LLAMA, partial(measure, heads_of(LLAMA_8B)), gib)
+    heads = heads_of(LLAMA_8B)
+    yield _timed(LLAMA, partial(attention_speed.decode, heads), 7)
+    yield _timed(LLAMA, partial(attention_speed.prefill, heads), 7)
+    yield _timed(LLAMA, partial(attention_speed.shared_prefix, heads), 9.5)
 
 
 def _fitted() -> Iterator[Check]:

@@ -27,8 +27,7 @@ class WithParcels:
     def copy_blocks(self, copies, overwritten):
         for source, target, hidden in copies:
             self._check_idle([target.block_id] if target.tier == "device" else [])
-            self.kv[target.tier][target.block_id] = self.kv[source.tier][source.block_id][:]
-            self.hidden.copy(source, target, hidden)
+            self._copy_block(source, target, hidden)
 
     def pack(self, places, parcel):
         assert len(places) <= parcel.max_blocks

@@ -161,8 +161,7 @@ class ToyRunner:
         window_writers = set()  # A window's rows may be let go early: the runner keeps the order.
         for source, target, hidden in step.copies:
             assert target.tier == "host" or target.block_id not in busy
-            self.kv[target.tier][target.block_id] = self.kv[source.tier][source.block_id][:]
-            self.hidden.copy(source, target, hidden)
+            self._copy_block(source, target, hidden)
             if source.tier != target.tier:
                 moved = source if source.tier == "device" else target
                 self.last_moved[moved.block_id] = len(self.steps)
@@ -202,6 +201,10 @@ class ToyRunner:
         for block in block_ids:
             self.kv["device"][block] = [next(entries) for _ in range(self.block_size)]
             self.hidden.rows.pop(("device", block), None)
+
+    def _copy_block(self, source, target, hidden):
+        self.kv[target.tier][target.block_id] = self.kv[source.tier][source.block_id][:]
+        self.hidden.copy(source, target, hidden)
 
     def _is_copying(self, block_ids):
         newest = max((self.last_moved.get(block, -1) for block in block_ids), default=-1)
