@@ -79,6 +79,7 @@ class Settings(BaseModel):
     max_running: int = _count(_SCHEDULER.max_running, "Requests that a worker runs at once.")
     max_waiting: int = _count(_SCHEDULER.max_waiting, "Requests that may wait for each worker.")
     admission: Admission = Field(_SCHEDULER.admission, description="reserve never preempts.")
+    fairness: bool = Field(True, description="Share workers and routers among tenants by weight.")
     eviction: Eviction = Field(_SCHEDULER.eviction, description="Which blocks leave a full cache.")
     routing: Literal["affinity", "round-robin", "least-loaded"] = Field(
         "affinity", description="How a router picks a worker."
@@ -92,12 +93,19 @@ class Settings(BaseModel):
     cluster_name: str = Field(
         "default", description="Keeps clusters apart in one Redis.", pattern=r"^[\w.-]{1,64}$"
     )
+    ledger_dir: Path | None = Field(
+        None, description="A folder in which `warmfleet serve` keeps its ledger across restarts."
+    )
     store_responses: bool = Field(True, description="Keep /v1/responses in Redis, encrypted.")
     response_ttl_s: float = Field(3600, description="How long a response is kept.", gt=0, le=3e6)
     response_store_mib: int = _count(256, "The most that stored responses take in Redis.")
     api_key: list[str] = Field([], description="A key that clients must send. May be repeated.")
     api_key_file: Path | None = Field(None, description="A file of keys, one a line.")
     record_trace: Path | None = Field(None, description="Append each request's hashes to a file.")
+    log_format: Literal["text", "json"] = Field("text", description="Of every line of the log.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="info has a line for each request."
+    )
 
     @property
     def model_name(self) -> str:

@@ -1,10 +1,11 @@
 """What the HTTP layer asks of the fleet: one kind of job, and one stream of news about it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from warmfleet.router.counting.stats import Stats
+from warmfleet.router.api.tenants import Caller
+from warmfleet.router.counting.stats import Stats, UsageReport
 from warmfleet.worker.protocol import Output, PromptScores, Sampling
 
 
@@ -20,6 +21,7 @@ class Refusal(Exception):
         code: str | None = None,
         retry_after_s: int | None = None,
         kind: str | None = None,  # OpenAI's `type`, where the status does not decide it.
+        headers: Mapping[str, str] = {},
     ) -> None:
         super().__init__(message)
         self.status = status
@@ -28,6 +30,7 @@ class Refusal(Exception):
         self.code = code
         self.retry_after_s = retry_after_s
         self.kind = kind
+        self.headers = headers
 
 
 class Sources(NamedTuple):
@@ -65,6 +68,7 @@ class Job:
     retain_tokens: int | None = None
     timeout_s: float | None = None  # None is the server's own deadline.
     marks: Sequence[int] = ()
+    weight: float = 1.0
 
 
 class Stream(Protocol):
@@ -76,6 +80,14 @@ class Stream(Protocol):
 
     @property
     def sources(self) -> Sources: ...
+
+    @property
+    def retained_tokens(self) -> int:
+        """The leading tokens that the worker agreed to retain. A stream may lack this."""
+
+    @property
+    def queue_s(self) -> float:
+        """How long it waited to be admitted, or has waited so far. A stream may lack this."""
 
     async def read(self) -> list[PromptScores | Output]:
         """Wait for news and return all there is; [] once every choice has ended. May refuse."""
@@ -111,6 +123,33 @@ class Backend(Protocol):
 
     async def stats(self, tenant: str | None) -> Stats:
         """The body of /stats, with one tenant's totals, or with everyone's for None."""
+
+
+class Permit(Protocol):
+    """One request's place within its key's limits. It must be closed."""
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        """OpenAI's rate-limit headers, for the response."""
+
+    def spend(self, num_tokens: int) -> None:
+        """Charge output tokens, as they are made."""
+
+    def close(self, unused_tokens: int = 0) -> None:
+        """End the request, and give back the tokens of any prompts that no worker admitted."""
+
+
+class Accounts(Protocol):
+    """What the fleet keeps about its callers."""
+
+    async def admit(self, caller: Caller, num_tokens: int) -> Permit:
+        """Charge a request and its prompts' tokens to the caller's key, or raise a 429."""
+
+    def count_refusal(self, tenant: str | None, status: int) -> None:
+        """Book a response with an error's status. None is a caller with no valid key."""
+
+    async def usage(self, tenant: str | None, first: str | None, last: str | None) -> UsageReport:
+        """One tenant's rows, or everyone's for None, between two days given as YYYY-MM-DD."""
 
 
 class Vault(Protocol):

@@ -23,6 +23,7 @@ class SchedulerConfig:
     eviction: Eviction = "conversation"
     retained_share: float = 0.5  # The most of the cache that retention may keep ahead of others.
     cache_outputs: bool = True  # A replay turns this off, since a trace has no generated tokens.
+    fairness: bool = True  # False orders all requests by priority and arrival, whoever sent them.
 
 
 @dataclass(frozen=True)

@@ -394,5 +394,6 @@ class Engine:
             self.scheduler.enqueue(heir)
         if not group.seqs:
             del self.groups[group.id]
+            self.scheduler.retainer.end(group)
             if not group.request.cache_prompt:
                 self.cache.discard(group.root)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Literal, NamedTuple
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 
 FinishReason = Literal["stop", "length"]
 
@@ -85,13 +85,15 @@ class Request(NamedTuple):
     sampling: Sampling
     choices: Sequence[Choice] = (Choice(0),)
     prompt_logprobs: int | None = None  # Score the prompt, with this many alternatives.
-    priority: int = 0  # Lower goes first.
+    priority: int = 0  # Lower goes first, among its tenant's requests.
     cache_prompt: bool = True  # False neither reads the cache nor adds to it.
     retain_s: float = 0.0  # Keep the prefix ahead of others for this long.
     retain_tokens: int | None = None  # How much of it to keep; None is the whole prompt.
     displaced: bool = False  # Another worker had begun it, so it goes before those that wait here.
     # Where later prompts are likely to resume, in tokens. A model with states saves one at each.
     marks: Sequence[int] = ()
+    tenant: str = "default"  # Whose share of the worker it uses.
+    weight: float = 1.0  # The size of that share, against other tenants' weights.
 
 
 class Score(NamedTuple):
@@ -118,11 +120,17 @@ class Admitted(NamedTuple):
         """The tokens after the hit whose KV was here too, but with no state to resume them."""
         return getattr(self, "num_stateless", 0)
 
+    @property
+    def retained(self) -> int:
+        """The leading tokens that the worker has agreed to retain."""
+        return getattr(self, "num_retained", 0)
 
-class ShortHit(Admitted):
-    """A hit with `stateless` tokens. They are no field, since programs unpack an `Admitted`."""
+
+class DetailedHit(Admitted):
+    """Holds `stateless` and `retained`. They are no fields, since programs unpack an `Admitted`."""
 
     num_stateless: int
+    num_retained: int
 
 
 class PromptScores(NamedTuple):

@@ -130,6 +130,7 @@ class StepNews(LinkMessage, frozen=True):
     received: list[int]  # The requests that `load` includes for the first time.
     progress: Progress
     stateless: Mapping[int, Count] = {}  # `Admitted.stateless` by request, where it is not 0.
+    retained: Mapping[int, Count] = {}  # Likewise `Admitted.retained`.
 
 
 class Status(LinkMessage, frozen=True):

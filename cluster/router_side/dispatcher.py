@@ -218,7 +218,8 @@ class Dispatcher:
         for admitted in progress.admitted:
             if leg := legs.get(admitted.request_id):
                 stateless = news.stateless.get(leg.id, 0)
-                leg.flight.admit(leg, placer.admit(leg.placement, admitted, stateless))
+                sources = placer.admit(leg.placement, admitted, stateless)
+                leg.flight.admit(leg, sources, news.retained.get(leg.id, 0))
         for leg_id, num_tokens, num_preemptions in progress.recomputed:
             if leg := legs.get(leg_id):
                 self.ledger.count(leg.flight.job.tenant, "preemptions", num_preemptions)

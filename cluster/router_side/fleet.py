@@ -5,26 +5,24 @@ import logging
 import time
 from array import array
 from collections.abc import Callable, Collection
-from typing import cast
 
 from warmfleet.cluster.background import Background
 from warmfleet.cluster.link.connection import HEARTBEAT_S, Credentials
 from warmfleet.cluster.link.messages import Address, Process, Reset
-from warmfleet.cluster.router_side.books import Books, Reading
+from warmfleet.cluster.router_side.books import Books
 from warmfleet.cluster.router_side.dispatcher import Dispatcher
 from warmfleet.cluster.router_side.flight import Flight
 from warmfleet.cluster.router_side.links import WorkerLinks
 from warmfleet.cluster.router_side.recorder import TraceRecorder
+from warmfleet.cluster.router_side.reports import Reports
 from warmfleet.cluster.router_side.stream import FlightStream
-from warmfleet.cluster.router_side.worker_client import WorkerClient
 from warmfleet.cluster.settings import Settings
 from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.store.index_store import follow
+from warmfleet.router.api.tenants import Keyring
 from warmfleet.router.backend import Job, Refusal
-from warmfleet.router.counting import metrics
-from warmfleet.router.counting.advice import advise
-from warmfleet.router.counting.ledger import Ledger, summarize
-from warmfleet.router.counting.stats import ProcessStats, Stats, Summary, WorkerStats
+from warmfleet.router.counting.ledger import Ledger
+from warmfleet.router.counting.stats import Stats
 from warmfleet.router.routing.hashing import hash_prompt
 from warmfleet.router.routing.placement import Placer
 from warmfleet.worker.protocol import root_hash
@@ -32,7 +30,6 @@ from warmfleet.worker.protocol import root_hash
 log = logging.getLogger(__name__)
 
 _RESET_TIMEOUT_S = 30.0
-_LOG_EVERY_S = 10.0
 
 
 class Fleet:
@@ -48,6 +45,7 @@ class Fleet:
         clock: Callable[
             [], float
         ] = time.monotonic,  # Serve's event loop counts whole milliseconds.
+        keyring: Keyring | None = None,
     ) -> None:
         self.start_error = ""  # Why the last worker did not start, if its owner knows.
         self._process = process
@@ -61,10 +59,20 @@ class Fleet:
         self._workers = self._dispatcher.workers
         self._links = WorkerLinks(process, credentials, self._dispatcher, self._tasks)
         self._books = books = Books(store, self._dispatcher, self._links)
+        self._reports = Reports(
+            process,
+            settings,
+            self._dispatcher,
+            self._placer,
+            books,
+            lambda: self.max_model_len,
+            keyring or Keyring(),
+        )
         path = settings.record_trace
         self._recorder = TraceRecorder(path, settings.block_size) if path else None
         following = follow(store, self._dispatcher.follower)
-        for job in (self._beat(), self._log(), books.relay(), books.stored.run(), following):
+        jobs = self._beat(), self._reports.log(), books.relay(), books.stored.run(), following
+        for job in jobs:
             self._tasks.start(job)
 
     # What the replica calls.
@@ -120,19 +128,10 @@ class Fleet:
             raise Refusal(503, "A worker did not confirm the reset.", retry_after_s=1)
 
     async def metrics(self) -> bytes:
-        reading = await self._books.read()
-        stats = self._describe(summarize(reading.totals.overall()), {}, reading)
-        return metrics.render(stats, reading.totals.histograms)
+        return await self._reports.metrics()
 
     async def stats(self, tenant: str | None) -> Stats:
-        reading = await self._books.read()
-        totals = reading.totals
-        if tenant is None:
-            tenants = {name: totals.summary(name) for name in sorted(totals.tenants)}
-            return self._describe(summarize(totals.overall()), tenants, reading)
-        own = totals.summary(tenant)
-        # The workers' loads and caches would tell the sizes of others' prompts.
-        return {**self._describe(own, {tenant: own}, reading), "workers": []}
+        return await self._reports.stats(tenant)
 
     # The rest is the fleet's own.
 
@@ -164,65 +163,3 @@ class Fleet:
                 log.error("The trace is no longer recorded: %s", error)
                 self._recorder = None
         await self._books.stored.save()
-
-    def _routers(self) -> list[Process]:
-        return sorted({self._process, *self._dispatcher.routers})
-
-    def _describe(self, totals: Summary, tenants: dict[str, Summary], reading: Reading) -> Stats:
-        stats: Stats = {
-            "model": self._settings.model_name,
-            "block_size": self._settings.block_size,
-            "max_model_len": self.max_model_len,
-            "ledger_stale": reading.is_stale,
-            "ledger_partial": reading.is_partial,
-            "time_s": time.time(),
-            "totals": totals,
-            "tenants": tenants,
-            "router": self._process.id,
-            "routers": [cast(ProcessStats, router._asdict()) for router in self._routers()],
-            "workers": [self._describe_worker(w) for _, w in sorted(self._workers.items())],
-            "advice": [],
-        }
-        return {**stats, "advice": advise(stats)}
-
-    def _describe_worker(self, worker: WorkerClient) -> WorkerStats:
-        index = self._placer.index
-        fields = {
-            **worker.process._asdict(),
-            "device": worker.device,
-            "draining": worker.status.draining,
-            **worker.load._asdict(),
-            **worker.capacity._asdict(),
-            "state_blocks": worker.state_blocks,
-            "kv_cache_usage": worker.load.held_blocks / worker.capacity.num_blocks,
-            "booked": self._placer.num_booked(worker.id),
-            "indexed_blocks": index.num_blocks(worker.id),
-            "index_agrees": index.digest(worker.id) == worker.status.digest,
-        }
-        return cast(WorkerStats, fields)
-
-    async def _log(self) -> None:
-        """While there is traffic, the router with the first id sums it up for all of them."""
-        await asyncio.sleep(1)  # Time for the links to open.
-        before = await self._summary()
-        while True:
-            await asyncio.sleep(_LOG_EVERY_S)
-            now = await self._summary()
-            prompt = now["prompt_tokens"] - before["prompt_tokens"]
-            cached = now["cached_tokens"] - before["cached_tokens"]
-            output, before = now["output_tokens"] - before["output_tokens"], now
-            loads = [worker.load for worker in self._workers.values()]
-            running = sum(load.num_running for load in loads)
-            if (prompt or output or running) and self._routers()[0] == self._process:
-                num_blocks = sum(worker.capacity.num_blocks for worker in self._workers.values())
-                log.info(
-                    "prompt %.0f tokens/s, output %.0f tokens/s, running %d, waiting %d, "
-                    "KV use %.1f%%, hit rate %.1f%% (%.1f%% in all)",
-                    *(prompt / _LOG_EVERY_S, output / _LOG_EVERY_S, running),
-                    sum(load.num_waiting for load in loads),
-                    100 * sum(load.held_blocks for load in loads) / max(num_blocks, 1),
-                    *(100 * cached / max(prompt, 1), 100 * now["hit_rate"]),
-                )
-
-    async def _summary(self) -> Summary:
-        return summarize((await self._books.read()).totals.overall())

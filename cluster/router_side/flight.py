@@ -53,8 +53,9 @@ class Flight:
         self.root = root
         self.hashes = hashes
         self.on_news: Callable[[], None] = lambda: None  # Called when `take_news` has something.
-        self.placement: Placement | None = None  # This and `sources` are as first admitted.
+        self.placement: Placement | None = None  # This and the next two are as first admitted.
         self.sources = Sources()
+        self.retained_tokens = 0
         self.leg: Leg | None = None
         self.generated: list[list[int]] = [[] for _ in range(job.n)]
         self.refused_by: set[str] = set()
@@ -72,6 +73,10 @@ class Flight:
         self._admitted_s = self._first_token_s = self._last_token_s = 0.0
 
     # What its reader calls.
+
+    @property
+    def queue_s(self) -> float:
+        return (self._admitted_s if self.is_admitted else self._control.clock()) - self.arrived_s
 
     def take_news(self) -> list[PromptScores | Output] | None:
         """Return all that is unread: [] once every choice has ended, or None if more is to come."""
@@ -135,9 +140,11 @@ class Flight:
             retain_tokens=job.retain_tokens,
             displaced=self.is_admitted,
             marks=job.marks,
+            tenant=job.tenant,
+            weight=job.weight,
         )
 
-    def admit(self, leg: Leg, sources: Sources) -> None:
+    def admit(self, leg: Leg, sources: Sources, retained_tokens: int = 0) -> None:
         job, placement = self.job, leg.placement
         if self.is_admitted:
             resumed = sum(len(self.generated[choice]) for choice in self._open_choices)
@@ -147,8 +154,11 @@ class Flight:
             log.info("request=%s resumed on worker=%s", job.request_id, leg.worker.id)
             return
         self.placement, self.sources, self._admitted_s = placement, sources, self._control.clock()
+        self.retained_tokens = retained_tokens
         self._ledger.book_prompt(job.tenant, sources, placement.expected_tokens)
-        log.info(
+        for name, amount in placement.notes.items():
+            self._ledger.count(job.tenant, name, amount)
+        log.debug(
             "request=%s worker=%s reason=%s prompt=%d expected=%d cached=%d",
             *(job.request_id, leg.worker.id, placement.reason, len(job.tokens)),
             *(placement.expected_tokens, sources.cached),
@@ -203,7 +213,7 @@ class Flight:
         self._ledger.count(self.job.tenant, f"ended_{self._ending}")
         observe("request_prompt_tokens", len(self.job.tokens))
         observe("request_generation_tokens", num_tokens)
-        observe("request_queue_time_seconds", self._admitted_s - self.arrived_s)
+        observe("request_queue_time_seconds", self.queue_s)
         observe("e2e_request_latency_seconds", self._control.clock() - self.arrived_s)
         if self._first_token_s:
             decode_s = self._last_token_s - self._first_token_s

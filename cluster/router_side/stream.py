@@ -29,6 +29,14 @@ class FlightStream:
     def sources(self) -> Sources:
         return self.flight.sources
 
+    @property
+    def retained_tokens(self) -> int:
+        return self.flight.retained_tokens
+
+    @property
+    def queue_s(self) -> float:
+        return self.flight.queue_s
+
     async def read(self) -> list[PromptScores | Output]:
         while (news := self.flight.take_news()) is None:
             self._has_news.clear()

@@ -30,9 +30,9 @@ class OpenRequest:
     choices: set[int]  # Those that have not ended.
 
 
-def _no_news() -> tuple[list[int], Any, dict[int, int]]:
+def _no_news() -> tuple[list[int], Any, dict[int, int], dict[int, int]]:
     """The fields of a `StepNews` after its load."""
-    return [], Progress([], [], [], [], []), {}
+    return [], Progress([], [], [], [], []), {}, {}
 
 
 class Switchboard:
@@ -59,15 +59,13 @@ class Switchboard:
 
     def send_back(self, request_id: int, load: Load) -> None:
         """Tell a request's router to find it another worker."""
-        entry, (received, progress, _) = self.requests[request_id], _no_news()
+        entry, (received, progress, _, _) = self.requests[request_id], _no_news()
         progress.failures.append(Failure(entry.their_id, "draining", "the worker is leaving"))
         entry.router.link.send(StepNews(load, received, progress))
 
     def report(self, step: Progress, load: Load, received: list[int]) -> None:
         """Send every router the load, and its own share of a step."""
-        news: defaultdict[LinkedRouter, tuple[list[int], Any, dict[int, int]]] = defaultdict(
-            _no_news
-        )
+        news = defaultdict[LinkedRouter, Any](_no_news)
         for request_id in received:
             if entry := self.requests.get(request_id):
                 news[entry.router][0].append(entry.their_id)
@@ -80,6 +78,8 @@ class Switchboard:
         for admitted in step.admitted:
             if admitted.stateless and (entry := self.requests.get(admitted.request_id)):
                 news[entry.router][2][entry.their_id] = admitted.stateless
+            if admitted.retained and (entry := self.requests.get(admitted.request_id)):
+                news[entry.router][3][entry.their_id] = admitted.retained
         for router in self.routers:
             router.link.send(StepNews(load, *news[router]))
         for output in step.outputs:

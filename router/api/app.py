@@ -10,11 +10,11 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from warmfleet.router.api import reference, service
+from warmfleet.router.api import reference, service, usage
 from warmfleet.router.api.dialects import anthropic, chat, completions, responses_routes
 from warmfleet.router.api.http import Call, Route, openai_error
 from warmfleet.router.api.tenants import Keyring
-from warmfleet.router.backend import Backend, Refusal, Vault
+from warmfleet.router.backend import Accounts, Backend, Refusal, Vault
 from warmfleet.router.text.model import ServedModel
 
 ROUTES = [
@@ -23,6 +23,7 @@ ROUTES = [
     *responses_routes.ROUTES,
     *anthropic.ROUTES,
     *service.ROUTES,
+    *usage.ROUTES,
 ]
 DASHBOARD = Path(__file__).parents[1] / "dashboard"
 
@@ -31,13 +32,19 @@ class App(FastAPI):
     """Finds an API route with one lookup, and leaves only the static pages to FastAPI."""
 
     def __init__(
-        self, backend: Backend, model: ServedModel, keyring: Keyring, vault: Vault | None = None
+        self,
+        backend: Backend,
+        model: ServedModel,
+        keyring: Keyring,
+        vault: Vault | None = None,
+        accounts: Accounts | None = None,
     ) -> None:
         super().__init__(openapi_url=None)
         self._backend = backend
         self._model = model
         self._keyring = keyring
         self._vault = vault
+        self._accounts = accounts
         cards = [
             Route("GET", f"/v1/models/{name}", partial(service.model_card, name=name))
             for name in model.names
@@ -55,7 +62,7 @@ class App(FastAPI):
         if routes is None:
             return await super().__call__(scope, receive, send)
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
-        call = Call(self._backend, self._model, scope, receive, send, self._vault)
+        call = Call(self._backend, self._model, scope, receive, send, self._vault, self._accounts)
         await call.serve(routes.get(method) or _wrong_method(routes), self._keyring)
 
 
@@ -69,10 +76,15 @@ def _wrong_method(routes: dict[str, Route]) -> Route:
 
 
 def build_app(
-    backend: Backend, model: ServedModel, keyring: Keyring, vault: Vault | None = None
+    backend: Backend,
+    model: ServedModel,
+    keyring: Keyring,
+    vault: Vault | None = None,
+    accounts: Accounts | None = None,
+    fairness: bool = True,
 ) -> FastAPI:
     """With no `vault`, no response is stored."""
-    app = App(backend, model, keyring, vault)
+    app = App(backend, model, keyring, vault, accounts)
     describe = cache(lambda: reference.describe(ROUTES))
     app.mount("/dashboard", StaticFiles(directory=DASHBOARD, check_dir=False))
 

@@ -32,7 +32,7 @@ from warmfleet.router.api.omissions import as_header
 from warmfleet.router.api.prompts import Prompt, encode_chat, encode_plain
 from warmfleet.router.api.query import Body, Chat, Query
 from warmfleet.router.api.tenants import ANYONE, Keyring, Role
-from warmfleet.router.backend import Backend, Refusal, Vault
+from warmfleet.router.backend import Accounts, Backend, Refusal, Vault
 from warmfleet.router.text.model import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -88,7 +88,10 @@ class Call:
         receive: Receive,
         send: Send,
         vault: Vault | None = None,
+        accounts: Accounts | None = None,
     ) -> None:
+        self.accounts = accounts
+        self.query_string: bytes = scope.get("query_string", b"")
         self.backend = backend
         self.vault = vault
         self.path_id: str = scope.get("path", "").rstrip("/").rpartition("/")[2]

@@ -24,6 +24,12 @@ class Caller:
     tenant: str
     role: Role
     namespace: str
+    key_id: str = ""  # Names the key, and does not reveal it.
+    weight: float = 1.0  # The same for all of a tenant's keys.
+    priority: int | None = None  # Of requests that state none, and the most urgent that any may.
+    max_running: int | None = None
+    requests_per_minute: int | None = None
+    tokens_per_minute: int | None = None
 
 
 ANYONE = Caller("default", "operator", "")
@@ -57,6 +63,10 @@ class Keyring:
     @property
     def is_open(self) -> bool:
         return not self._entries
+
+    @property
+    def callers(self) -> list[Caller]:
+        return [caller for _, caller in self._entries]
 
     def identify(self, key: bytes) -> Caller | None:
         """Find a key's owner, in a time that tells nothing about any key."""

@@ -147,6 +147,11 @@ def summarize(counts: Mapping[str, int]) -> Summary:
         "preemptions": count("preemptions", 0),
         "failovers": count("failovers", 0),
         "endings": {ending: count(f"ended_{ending}", 0) for ending in ENDINGS},
+        "refusals": {
+            name.removeprefix("refused_"): number
+            for name, number in counts.items()
+            if name.startswith("refused_")
+        },
     }
 
 

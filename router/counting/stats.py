@@ -1,6 +1,7 @@
 """The body of /stats. The metrics, the advice, the dashboard and `warmfleet status` all read it."""
 
-from typing import TypedDict
+from collections.abc import AsyncIterator
+from typing import NamedTuple, TypedDict
 
 
 class Summary(TypedDict):
@@ -20,6 +21,34 @@ class Summary(TypedDict):
     preemptions: int
     failovers: int
     endings: dict[str, int]  # Requests, by how they ended.
+    refusals: dict[str, int]  # Responses with an error's status, by that status.
+
+
+class KeyLimits(TypedDict):
+    """One key's settings. None is no limit."""
+
+    key: str  # An id that does not reveal it.
+    role: str
+    weight: float
+    priority: int | None
+    max_running: int | None
+    requests_per_minute: int | None
+    tokens_per_minute: int | None
+
+
+class UsageRow(TypedDict):
+    day: str | None  # In UTC, as YYYY-MM-DD. None is the time before the ledger kept days.
+    model: str
+    tenant: str
+    requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
+class UsageReport(NamedTuple):
+    days: AsyncIterator[list[UsageRow]]  # Rows by day, model and tenant, a day or less at a time.
+    is_stale: bool  # Redis had no part in them.
 
 
 class ProcessStats(TypedDict):

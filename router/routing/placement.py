@@ -36,6 +36,7 @@ class Placement:
     elsewhere_blocks: int  # The most that any other worker was thought to hold
     stateless_blocks: int = 0  # The most of which any other had the KV, if the model has states
     new_states: Sequence[int] = ()  # The hashes of the states that the prompt is expected to leave
+    notes: dict[str, int] = field(default_factory=dict)  # Further counts to book, set by `admit`
     is_reported: bool = False
     is_computed: bool = False
 

@@ -127,7 +127,7 @@ async def test_released_end_can_read_the_handshake_and_so_name_the_version(rig):
     (challenge,) = await read()
     data = msgpack.encode([challenge])
     writer.write(len(data).to_bytes(4) + data)
-    assert await read() == [CREDENTIALS.sign(b"worker", challenge), "toy", 2]
+    assert await read() == [CREDENTIALS.sign(b"worker", challenge), "toy", 3]
     writer.close()
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from warmfleet.worker.cache.attachments import HIDDEN
 from warmfleet.worker.cache.prefix import Match
-from warmfleet.worker.protocol import Admitted, ShortHit
+from warmfleet.worker.protocol import DetailedHit
 from warmfleet.worker.scheduling.sequence import Seq
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ class Doorkeeper:
         config, self._cache, self._states = scheduler.config, scheduler.cache, scheduler.states
         self._waiting, self._policy = scheduler.waiting, scheduler.policy
         self._running, self._prefilling = scheduler.running, scheduler.prefilling
+        self._retainer = scheduler.retainer
         self._hidden, self._reserves = scheduler.hidden, scheduler.copies is not None
         self._size, self._growth_tokens = config.block_size, config.growth_tokens
         if config.admission == "reserve":
@@ -92,8 +93,9 @@ class Doorkeeper:
     def claim(self, schedule: "Schedule", seq: Seq, match: Match) -> None:
         group, request = seq.group, seq.group.request
         hashes = request.hashes if request.cache_prompt else None
+        hit = None
         if group.kind is None:
-            schedule.admitted.append(self._measure_hit(seq, match))
+            schedule.admitted.append(hit := self._measure_hit(seq, match))
             group.kind = self._policy.classify(
                 hashes or (), len(match.path), self._cache.pool.now_s
             )
@@ -114,14 +116,18 @@ class Doorkeeper:
         seq.num_launched = seq.num_computed = match.num_tokens
         seq.claimed_s, seq.is_just_claimed, seq.num_waits = self._cache.pool.now_s, True, 0
         self._running[seq] = self._prefilling[seq] = None
+        if hit is not None and request.retain_s > 0 and request.cache_prompt:
+            hit.num_retained = self._retainer.grant(seq)
         if schedule.promised is not None:
             schedule.promised += self._owed(seq)
 
-    def _measure_hit(self, seq: Seq, match: Match) -> Admitted:
+    def _measure_hit(self, seq: Seq, match: Match) -> DetailedHit:
         request, limit = seq.group.request, len(seq.group.request.tokens) - 1
-        if not self._states:
-            return Admitted(request.id, *self._cache.sources(match, limit, request.id))
-        sources = self._cache.state_sources(match, seq.group.root, request.tokens, request.id)
-        hit = ShortHit(request.id, *sources)
-        hit.num_stateless = min(match.num_tokens + match.num_stateless, limit) - hit.cached
+        if self._states:
+            sources = self._cache.state_sources(match, seq.group.root, request.tokens, request.id)
+        else:
+            sources = self._cache.sources(match, limit, request.id)
+        hit = DetailedHit(request.id, *sources)
+        if self._states:
+            hit.num_stateless = min(match.num_tokens + match.num_stateless, limit) - hit.cached
         return hit

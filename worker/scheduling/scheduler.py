@@ -17,6 +17,7 @@ from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.protocol import Admitted, Recomputed
 from warmfleet.worker.scheduling.admission import Doorkeeper
 from warmfleet.worker.scheduling.copy_planner import CopyPlanner
+from warmfleet.worker.scheduling.retainer import Retainer
 from warmfleet.worker.scheduling.sequence import Seq
 from warmfleet.worker.scheduling.state_planner import StatePlanner
 from warmfleet.worker.scheduling.waiting import WaitingQueue, by_rank, overtake
@@ -71,6 +72,7 @@ class Scheduler:
         self.num_preemptions = 0
         self.policy = policy
         self._runner = runner
+        self.retainer = Retainer(config, cache, self.states)
         self._door = Doorkeeper(self)
         self._unready: list[Seq] = []  # Their grammars are being compiled.
         # The first in the queue, if it found no room. It is not tried again until blocks are freed
@@ -123,8 +125,8 @@ class Scheduler:
         request, kind = seq.group.request, AWAITED if seq.group.seqs else seq.group.kind
         if self.states:
             self.states.leave(seq, kind)
-        if request.retain_s > 0 and request.cache_prompt and seq.lease.epoch == self.cache.epoch:
-            self._retain(seq)
+        if request.retain_s > 0 and request.cache_prompt:
+            self.retainer.keep(seq)
         if len(seq.tokens) > seq.prefill_stop:  # It has drawn a token from these blocks.
             self.cache.vouch(seq.lease, len(seq.tokens) - 1, seq.claimed_s)
         self._stop_keeping_hidden(seq)
@@ -205,15 +207,6 @@ class Scheduler:
         if self.hidden and seq.lease and seq.keeps_hidden:
             self.hidden.let_go(seq.lease)
             seq.keeps_hidden, self._stalled = False, None
-
-    def _retain(self, seq: Seq) -> None:
-        if self.states:
-            return self.states.retain(seq)
-        request = seq.group.request
-        stop = len(request.tokens)
-        if request.retain_tokens is not None:
-            stop = min(stop, request.retain_tokens)
-        self.cache.retain(request.root, request.tokens, stop, request.retain_s)
 
     def _wake_ready(self) -> None:
         unready, self._unready = self._unready, []
