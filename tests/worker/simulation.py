@@ -141,11 +141,13 @@ class Simulation(Client):
                     action()
             if self.random.random() < 0.2:
                 self.runner.compiling.clear()
+            self._delay_masks()
             if self._has_nan and self.random.random() < 0.05:
                 self.runner.nan_after = self.random.randrange(12)
             self.step()
         invariants.check_contents(self.engine)
         self.runner.compiling.clear()
+        self.runner.masking.clear()
         for request_id in self._open:
             self.engine.pause(request_id, False)
         self.drain()
@@ -166,6 +168,13 @@ class Simulation(Client):
         for output in progress.outputs:
             self._check_output(output)
         return progress
+
+    def _delay_masks(self):
+        """A mask may take several steps, and outlast its sequence's preemption."""
+        random, runner = self.random, self.runner
+        runner.masking = {it for it in sorted(runner.masking) if random.random() < 0.5}
+        if random.random() < 0.1 and (running := list(self.engine.scheduler.running)):
+            runner.masking.add(random.choice(running).id)
 
     def _retry(self):
         """NaN may have been left where others held it. If so, one failure is enough to clear it."""
@@ -355,10 +364,11 @@ class Simulation(Client):
             assert not scheduler.can_admit, "compute was left unspent"
             for seq in scheduler.prefilling:
                 served = seq.num_launched >= seq.prefill_stop or seq.group.lacks_scores
-                assert served, "compute was left unspent"
+                assert served or seq.id in self.runner.masking, "compute was left unspent"
         for seq in scheduler.running:
             request, span = seq.group.request, planned.get(seq.id)
             streams = seq not in scheduler.prefilling and seq.num_launched < seq.max_computed
+            streams &= seq.id not in self.runner.masking
             assert span or not streams or not planned, "a stream was stalled"
             if span:
                 reached = max(self._reached[request.id], self._reached[request.id, seq.choice])

@@ -194,6 +194,20 @@ def test_request_behind_a_compiling_grammar_is_not_held_up():
 
 
 @both_modes
+def test_sequence_without_its_mask_sits_out_and_holds_up_nobody(overlaps):
+    client = Client(overlaps=overlaps)
+    slow, quick = client.submit(text(0, 14), 20), client.submit(text(1, 14), 20)
+    run_steps(client, 3)
+    client.runner.masking.add(0)
+    run_steps(client, 30)
+    assert quick.done and len(slow.tokens[0]) == 3 and client.engine.busy
+    client.runner.masking.clear()
+    client.drain()
+    client.check(slow)
+    assert slow.recomputed == 0
+
+
+@both_modes
 def test_paused_request_blocks_nobody_and_resumes_unchanged(overlaps):
     client = Client(4, overlaps=overlaps, max_running=1, admission="reserve")
     slow = client.submit(text(0, 20), 40)

@@ -145,12 +145,16 @@ class ToyRunner:
         self.in_flight = deque()  # Each step's result, and which sequence writes to which block.
         self.steps = []
         self.compiling = set()  # Grammars that are not ready.
+        self.masking = set()  # Sequences whose next mask is not ready.
         self.sampling_state = set()
         self.on_launch = None
         self._last_drawn = {}
 
     def ready(self, sampling):
         return sampling.grammar not in self.compiling
+
+    def unready(self):
+        return self.masking
 
     def launch(self, step):
         assert len(self.in_flight) <= self.overlaps
@@ -272,6 +276,7 @@ class ToyRunner:
 
     def _draw(self, span, draw, entry):
         assert self.ready(draw.sampling)
+        assert draw.sequence_id not in self.masking, "a token was drawn without its mask"
         self.sampling_state.add(draw.sequence_id)
         if entry == NAN:
             return Drawn(0, error=NOT_FINITE)

@@ -7,6 +7,7 @@ model's states add to this is decided in `state_planner`, and what a host tier a
 """
 
 from array import array
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from warmfleet.worker.cache.hidden_budget import HiddenBudget
@@ -30,6 +31,7 @@ class Schedule:
 
     budget: int
     score_budget: int  # Scoring computes logits even for cached tokens.
+    unready: Collection[int] = ()  # The ids of sequences that cannot draw a token in this step.
     decodes: list[Seq] = field(default_factory=list)
     prefills: list[Seq] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)  # The decodes, then the prefills.
@@ -72,6 +74,7 @@ class Scheduler:
         self.num_preemptions = 0
         self.policy = policy
         self._runner = runner
+        self._unready_ids: Callable[[], Collection[int]] = getattr(runner, "unready", tuple)
         self.retainer = Retainer(config, cache, self.states)
         self._door = Doorkeeper(self)
         self._unready: list[Seq] = []  # Their grammars are being compiled.
@@ -171,7 +174,8 @@ class Scheduler:
             self.waiting.wake(seq)
 
     def schedule(self) -> Schedule:
-        schedule = Schedule(self.config.max_batch_tokens, self.config.max_batch_tokens)
+        budget = self.config.max_batch_tokens
+        schedule = Schedule(budget, budget, frozenset(self._unready_ids()))
         self._wake_ready()
         if self.states:
             for seq in self.prefilling:
@@ -228,7 +232,8 @@ class Scheduler:
 
     def _grow(self, schedule: Schedule) -> None:
         """Give each outgrown sequence a block. With none left, preempt the one that ranks last."""
-        pool, outgrown = self.cache.pool, self._outgrown()
+        pool = self.cache.pool
+        outgrown = [seq for seq in self._outgrown() if seq.id not in schedule.unready]
         if self.copies:
             self.copies.before_growth(len(outgrown))
         for seq in outgrown:
@@ -248,6 +253,8 @@ class Scheduler:
         schedule.decodes = [
             seq for seq in self.running if seq.prefill_stop <= seq.num_launched < seq.max_computed
         ]
+        if schedule.unready:
+            schedule.decodes = [seq for seq in schedule.decodes if seq.id not in schedule.unready]
         for seq in schedule.decodes:
             start = seq.num_launched
             seq.num_launched = stop = start + 1
@@ -267,9 +274,8 @@ class Scheduler:
             return
         if seq.group.lacks_scores:
             self._plan_scoring(schedule, seq, stop)
-        if seq.group.lacks_scores:
-            # Hold back the last token, so that the prompt's scores all come before the first
-            # output.
+        if seq.group.lacks_scores or seq.id in schedule.unready:
+            # Hold back the last token, which draws. A prompt's scores come before its first output.
             stop = min(stop, seq.prefill_stop - 1)
         if stop == start:
             return
