@@ -16,6 +16,7 @@ from typing import Annotated, Any, Generic, NamedTuple, Protocol, TypeVar
 from msgspec import DecodeError, Meta, Struct, ValidationError, convert, inspect, msgpack
 
 from warmfleet.router.counting.ledger import Record
+from warmfleet.router.counting.quotas import Spending, Use
 from warmfleet.router.routing.rules import NO_ESTIMATE, RateEstimate
 from warmfleet.worker.protocol import Capacity, Load, Progress, Request
 
@@ -112,6 +113,20 @@ class SwapRecords(LinkMessage, frozen=True):
     records: Mapping[str, Record]  # Those that have not yet crossed this link.
 
 
+class Spent(LinkMessage, frozen=True):
+    """For the worker that keeps the meters of limited keys."""
+
+    spendings: Sequence[Spending]
+
+
+class Charge(LinkMessage, frozen=True):
+    """Asks that worker to charge a key for one more request, if its limits allow."""
+
+    call_id: int
+    spending: Spending
+    num_tokens: Count
+
+
 # From a worker to a router.
 
 
@@ -141,13 +156,15 @@ class Status(LinkMessage, frozen=True):
     last_reset: int = 0  # Index batches up to this number are from before the cache's last reset.
     digest: int = 0
     routers: Sequence[Process] = ()
+    load: Load | None = None  # In the middle of a step, which may be long. It is only to be shown.
 
 
 class Done(LinkMessage, frozen=True):
-    """Answers the `Reset` or the `SwapRecords` that has this `call_id`."""
+    """Answers the `Reset`, `SwapRecords` or `Charge` that has this `call_id`."""
 
     call_id: int
     records: Mapping[str, Record] = {}
+    use: Use | None = None  # The key's, before the charge.
 
 
 # Between workers.
@@ -192,7 +209,7 @@ class Adopted(LinkMessage, frozen=True):
     """The peer has pulled as much of the prefix as it could."""
 
 
-FromRouter = Submit | Abort | Pause | Beat | Peers | Reset | SwapRecords
+FromRouter = Submit | Abort | Pause | Beat | Peers | Reset | SwapRecords | Spent | Charge
 FromWorker = StepNews | Status | Done
 Opening = Hello | Pull | Adopt
 

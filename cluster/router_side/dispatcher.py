@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from itertools import count
 
 from warmfleet.cluster.link.messages import Abort, Beat, Peers, Process, Status, StepNews, Submit
+from warmfleet.cluster.router_side.backlog import Backlog
 from warmfleet.cluster.router_side.flight import Flight, Leg
 from warmfleet.cluster.router_side.worker_client import WorkerClient
 from warmfleet.router.backend import Refusal
@@ -20,7 +21,7 @@ from warmfleet.worker.protocol import NOT_FINITE, Failure
 _LOST_AFTER_BEATS = 12
 # A flight that has lost a worker avoids those that are this quiet. Otherwise a router that is cut
 # off would try one dead link after another, and blame the flight for each.
-_QUIET_AFTER_BEATS = 4
+QUIET_AFTER_BEATS = 4
 # A request that has lost two workers with no token in between may be what kills them. Suspects
 # go one at a time, so that the next death blames the right one, and that death fails it.
 _SUSPECT_AFTER_LOSSES = 2
@@ -41,10 +42,16 @@ class Dispatcher:
 
     Every placement that it books is finished exactly once, in `ground`. An answer that has begun is
     never refused for want of room, and no new arrival passes a flight that is parked for room.
+    With `fairness`, full queues are full only to the tenants that hold their share of them.
     """
 
     def __init__(
-        self, placer: Placer, ledger: Ledger, max_waiting: int, clock: Callable[[], float]
+        self,
+        placer: Placer,
+        ledger: Ledger,
+        max_waiting: int,
+        clock: Callable[[], float],
+        fairness: bool = True,
     ) -> None:
         self.ledger = ledger
         self.clock = clock
@@ -57,6 +64,9 @@ class Dispatcher:
         self._leg_ids = count()
         self._parked: dict[Flight, float] = {}  # Those with no worker to go to, and since when.
         self._suspect: Flight | None = None
+        self._fairness = fairness
+        # The flights that no worker has admitted yet: those on a worker, and the parked ones.
+        self._queued, self._unplaced = Backlog(), Backlog()
 
     @property
     def routers(self) -> set[Process]:
@@ -68,12 +78,13 @@ class Dispatcher:
         is_next = flight.is_admitted or self._send_parked()
         if self._is_held_back(flight):
             self._park(flight)
-        elif not (is_next and self._send(flight)):
+        elif not (is_next and self._send(flight)) and not self._claim_share(flight):
             self._park_or_refuse(flight)
 
     def ground(self, flight: Flight) -> None:
         """Take a flight off its worker, or out of the parked ones."""
-        self._parked.pop(flight, None)
+        self._unpark(flight)
+        self._queued.discard(flight)
         if flight is self._suspect:
             self._suspect = None
         if leg := flight.leg:
@@ -131,10 +142,10 @@ class Dispatcher:
 
     # Sending.
 
-    def _send(self, flight: Flight) -> bool:
+    def _send(self, flight: Flight, even_if_full: bool = False) -> bool:
         """Send a flight to the best worker that may take it, if there is one."""
         job = flight.job
-        unfit = {worker.id for worker in self.workers.values() if not self._fits(flight, worker)}
+        unfit = {w.id for w in self.workers.values() if not self._fits(flight, w, even_if_full)}
         placement = self._placer.place(
             flight.hashes,
             len(job.tokens),
@@ -145,7 +156,9 @@ class Dispatcher:
         )
         if placement is None:
             return False
-        self._parked.pop(flight, None)
+        self._unpark(flight)
+        if not flight.is_admitted:
+            self._queued.add(flight)
         if flight.lost_workers >= _SUSPECT_AFTER_LOSSES:
             self._suspect = flight
         worker = self.workers[placement.worker_id]
@@ -155,12 +168,19 @@ class Dispatcher:
         worker.link.send(Submit(flight.request(leg.id), holder, placement.pull_blocks))
         return True
 
-    def _fits(self, flight: Flight, worker: WorkerClient) -> bool:
+    def _claim_share(self, flight: Flight) -> bool:
+        """Try one full worker, which makes room if another tenant holds too much of its queue."""
+        if not self._fairness or flight.refused_by or flight.job.tenant in self._unplaced:
+            return False
+        room = self._max_waiting * len(self.workers)
+        return self._queued.is_within_share(flight, room) and self._send(flight, even_if_full=True)
+
+    def _fits(self, flight: Flight, worker: WorkerClient, even_if_full: bool) -> bool:
         if worker.status.draining or worker.id in flight.refused_by:
             return False
-        if flight.lost_workers and worker.silent_beats >= _QUIET_AFTER_BEATS:
+        if flight.lost_workers and worker.silent_beats >= QUIET_AFTER_BEATS:
             return False
-        return flight.is_admitted or not self._is_full(worker)
+        return flight.is_admitted or even_if_full or not self._is_full(worker)
 
     def _is_full(self, worker: WorkerClient) -> bool:
         room = worker.capacity.max_running + self._max_waiting
@@ -188,10 +208,20 @@ class Dispatcher:
             self._park(flight)
 
     def _park(self, flight: Flight) -> None:
-        if flight.is_admitted or len(self._parked) < self._max_waiting:
-            self._parked[flight] = self.clock()
-        else:
-            flight.fail(_overloaded(f"{len(self._parked)} requests already wait for a worker."))
+        if not flight.is_admitted:
+            unplaced, room = self._unplaced, self._max_waiting
+            is_owed = self._fairness and unplaced.is_within_share(flight, room)
+            while unplaced.size and unplaced.size + flight.job.n > room:
+                refused = unplaced.newest_of_greediest() if is_owed else flight
+                refused.fail(_overloaded(f"{unplaced.size} requests already wait for a worker."))
+                if refused is flight:
+                    return
+            unplaced.add(flight)
+        self._parked[flight] = self.clock()
+
+    def _unpark(self, flight: Flight) -> None:
+        self._parked.pop(flight, None)
+        self._unplaced.discard(flight)
 
     def _send_beat(self, worker: WorkerClient) -> None:
         worker.link.send(Beat(self.fleet_was_whole, worker.status.last_reset))
@@ -200,6 +230,7 @@ class Dispatcher:
 
     def _take_status(self, worker: WorkerClient, status: Status) -> None:
         earlier, worker.status = worker.status, status
+        worker.load = status.load or worker.load
         if status.last_reset != earlier.last_reset:
             self._placer.forget(worker.id)
             self.follower.take_reset(worker.id, status.last_reset)
@@ -217,6 +248,7 @@ class Dispatcher:
                 placer.received(leg.placement)
         for admitted in progress.admitted:
             if leg := legs.get(admitted.request_id):
+                self._queued.discard(leg.flight)
                 stateless = news.stateless.get(leg.id, 0)
                 sources = placer.admit(leg.placement, admitted, stateless)
                 leg.flight.admit(leg, sources, news.retained.get(leg.id, 0))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from warmfleet.cluster.background import Background
 from warmfleet.cluster.link.connection import HEARTBEAT_S, Credentials
 from warmfleet.cluster.link.messages import Address, Process, Reset
+from warmfleet.cluster.router_side.accounts import FleetAccounts
 from warmfleet.cluster.router_side.books import Books
 from warmfleet.cluster.router_side.dispatcher import Dispatcher
 from warmfleet.cluster.router_side.flight import Flight
@@ -55,7 +56,10 @@ class Fleet:
         self._max_model_len = max_model_len
         self._tasks = Background()
         self._placer = Placer(settings.block_size, settings.routing, settings.kv_pull)
-        self._dispatcher = Dispatcher(self._placer, Ledger(process.id), settings.max_waiting, clock)
+        ledger = Ledger(process.id)
+        self._dispatcher = Dispatcher(
+            self._placer, ledger, settings.max_waiting, clock, settings.fairness
+        )
         self._workers = self._dispatcher.workers
         self._links = WorkerLinks(process, credentials, self._dispatcher, self._tasks)
         self._books = books = Books(store, self._dispatcher, self._links)
@@ -68,11 +72,12 @@ class Fleet:
             lambda: self.max_model_len,
             keyring or Keyring(),
         )
+        self.accounts = FleetAccounts(self._dispatcher, self._links, books)
         path = settings.record_trace
         self._recorder = TraceRecorder(path, settings.block_size) if path else None
         following = follow(store, self._dispatcher.follower)
         jobs = self._beat(), self._reports.log(), books.relay(), books.stored.run(), following
-        for job in jobs:
+        for job in (*jobs, self.accounts.run()):
             self._tasks.start(job)
 
     # What the replica calls.

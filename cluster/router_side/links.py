@@ -43,7 +43,7 @@ class WorkerLinks:
         self._addresses: Collection[Address] = ()
         self._kept: set[Address] = set()
         self._call_ids = count()
-        self._calls: dict[int, tuple[WorkerClient, asyncio.Future[bool]]] = {}
+        self._calls: dict[int, tuple[WorkerClient, asyncio.Future[Done | None]]] = {}
 
     def set_addresses(self, addresses: Collection[Address]) -> None:
         """Link to these workers. A link to any other lasts until that worker has drained."""
@@ -62,8 +62,13 @@ class WorkerLinks:
         self, worker: WorkerClient, question: Callable[[int], LinkMessage], timeout_s: float
     ) -> bool:
         """Send `question(call_id)`, and say whether the worker answered in time."""
+        return await self.ask(worker, question, timeout_s) is not None
+
+    async def ask(
+        self, worker: WorkerClient, question: Callable[[int], LinkMessage], timeout_s: float
+    ) -> Done | None:
         if self._dispatcher.workers.get(worker.id) is not worker:
-            return False
+            return None
         call_id, answer = next(self._call_ids), asyncio.get_running_loop().create_future()
         self._calls[call_id] = worker, answer
         worker.link.send(question(call_id))
@@ -71,7 +76,7 @@ class WorkerLinks:
             await asyncio.wait([answer], timeout=timeout_s)
         finally:
             self._calls.pop(call_id, None)
-        return answer.done() and answer.result()
+        return answer.result() if answer.done() else None
 
     async def _keep_link(self, address: Address) -> None:
         while address in self._addresses:
@@ -114,7 +119,7 @@ class WorkerLinks:
         worker.records.update(answer.records)
         self._dispatcher.ledger.merge(answer.records)
         if call := self._calls.pop(answer.call_id, None):
-            call[1].set_result(True)
+            call[1].set_result(answer)
 
     def _lose(self, worker: WorkerClient) -> None:
         log.info("Worker %s %s.", worker.id, "has left" if worker.status.draining else "is lost")
@@ -122,4 +127,4 @@ class WorkerLinks:
         for call_id, (asked, answer) in list(self._calls.items()):
             if asked is worker:
                 del self._calls[call_id]
-                answer.set_result(False)
+                answer.set_result(None)

@@ -55,6 +55,16 @@ class EngineThread:
             return self._failure or TimeoutError(f"a step has run for {_STUCK_AFTER_S:.0f} s")
         return self._failure
 
+    def glance(self) -> tuple[int, int] | None:
+        """While a step runs, how many sequences it has and how many blocks they hold.
+
+        It reads only counts, which another thread may do.
+        """
+        if self._step_started_s is None:
+            return None
+        pool = self._scheduler.cache.pool
+        return len(self._scheduler.running), pool.num_blocks - pool.num_available
+
     def post(self, work: Callable[[Engine], object]) -> None:
         self._inbox.put(work)
 
@@ -101,10 +111,11 @@ class EngineThread:
         engine.on_failure(lambda error: self._loop.call_soon_threadsafe(self._fail, error))
         try:
             while self._take_work(engine):
-                news = progress, load, _, received = self._step(engine)
+                news = progress, _, _, received = self._step(engine)
                 self._loop.call_soon_threadsafe(self._deliver, self._report, *news)
-                if not (load.num_running or any(progress) or received) and engine.busy:
-                    time.sleep(0.002)  # All that waits is waiting for a grammar to compile.
+                is_working = engine.has_step_in_flight or engine.scheduler.prefilling
+                if not (is_working or any(progress) or received) and engine.busy:
+                    time.sleep(0.002)  # All that is left waits for a grammar's thread.
         except Exception as error:
             self._loop.call_soon_threadsafe(self._fail, error)
         finally:
@@ -113,7 +124,7 @@ class EngineThread:
     def _time(self, engine: Engine) -> Engine:
         max_batch_tokens = engine.scheduler.config.max_batch_tokens
         engine.runner = self._timed = TimedRunner(engine.runner, max_batch_tokens, self.clock)
-        self.parcels = engine.parcels
+        self.parcels, self._scheduler = engine.parcels, engine.scheduler
         return engine
 
     def _take_work(self, engine: Engine) -> bool:

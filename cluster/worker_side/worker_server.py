@@ -21,6 +21,7 @@ from warmfleet.cluster.worker_side.engine_thread import EngineThread
 from warmfleet.cluster.worker_side.switchboard import LinkedRouter, Switchboard
 from warmfleet.cluster.worker_side.transfer import Transfers, prefix_to_pull
 from warmfleet.router.counting.ledger import Record, merge
+from warmfleet.router.counting.quotas import Meters
 from warmfleet.router.routing.announcements import IndexPublisher
 from warmfleet.router.routing.rules import NO_ESTIMATE, RateEstimate
 from warmfleet.worker.engine import Engine
@@ -61,6 +62,7 @@ class WorkerServer:
         self._routers = self._board.routers
         self._pulls: dict[int, asyncio.Task[None]] = {}  # By the request that waits for each.
         self._records: dict[str, Record] = {}
+        self._meters = Meters()
         self._peers: Sequence[Address] = ()
         self._draining = False
         self._fleet_was_whole = False
@@ -180,12 +182,27 @@ class WorkerServer:
                 merge(self._records, records)
                 router.exchange.incoming(records)
                 router.link.send(Done(call_id, router.exchange.outgoing(self._records)))
+            case messages.Spent(spendings):
+                self._meters.note(router.process.id, spendings, self._engine.clock())
+            case messages.Charge(call_id, spending, num_tokens):
+                now_s = self._engine.clock()
+                use = self._meters.charge(router.process.id, spending, num_tokens, now_s)
+                router.link.send(Done(call_id, use=use))
+
+    def _load_in_step(self) -> Load | None:
+        if (glance := self._engine.glance()) is None:
+            return None
+        num_running, held_blocks = glance
+        num_open = sum(len(request.choices) for request in self._board.requests.values())
+        num_waiting = max(num_open - num_running, 0)
+        return self.load._replace(
+            num_running=num_running, num_waiting=num_waiting, held_blocks=held_blocks
+        )
 
     def _send_status(self) -> None:
         index, routers = self._index, [router.process for router in self._routers]
-        status = Status(
-            self._draining, self._fleet_was_whole, index.last_reset, index.digest, routers
-        )
+        flags = self._draining, self._fleet_was_whole
+        status = Status(*flags, index.last_reset, index.digest, routers, self._load_in_step())
         for router in self._routers:
             router.link.send(status)
 
@@ -193,6 +210,7 @@ class WorkerServer:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             self._send_status()
+            self._meters.forget_idle(self._engine.clock())
             for router in self._routers:
                 router.silent_beats += 1
                 if router.silent_beats > _ROUTER_SILENT_BEATS:

@@ -110,10 +110,10 @@ class Rig:
                 await until(lambda fleet=fleet: name in fleet._workers)
         return server
 
-    async def add_router(self):
+    async def add_router(self, keyring=None):
         process = Process(f"r{next(self._numbers)}", 0, "here")
         settings = parse_settings(self.settings, {"workers": len(self.workers) or 1})
-        fleet = Fleet(process, settings, CREDENTIALS, self.store(), 4096)
+        fleet = Fleet(process, settings, CREDENTIALS, self.store(), 4096, keyring=keyring)
         self.routers.append(fleet)
         self._announce()
         await until(lambda: fleet.healthy or not self.workers)

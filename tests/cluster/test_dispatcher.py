@@ -1,10 +1,13 @@
 """The dispatcher alone, with no socket and a clock that stands still."""
 
+import pytest
+
 from tests.cluster.rig import job
 from warmfleet.cluster.link.messages import Process, Status, StepNews, Submit, Welcome
 from warmfleet.cluster.router_side.dispatcher import Dispatcher
 from warmfleet.cluster.router_side.flight import Flight
 from warmfleet.cluster.router_side.worker_client import WorkerClient
+from warmfleet.router.backend import Refusal
 from warmfleet.router.counting.ledger import Ledger
 from warmfleet.router.routing.placement import Placer
 from warmfleet.worker.protocol import Admitted, Capacity, Load, Progress
@@ -30,14 +33,14 @@ def add_worker(dispatcher, name):
     return worker
 
 
-def submit(dispatcher, tokens):
-    flight = Flight(job(tokens), b"root", [], dispatcher)
+def submit(dispatcher, tokens, **fields):
+    flight = Flight(job(tokens, **fields), b"root", [], dispatcher)
     dispatcher.submit(flight)
     return flight
 
 
-def new_dispatcher():
-    return Dispatcher(Placer(16), Ledger("router"), max_waiting=10, clock=lambda: 0.0)
+def new_dispatcher(fairness=True):
+    return Dispatcher(Placer(16), Ledger("router"), 10, lambda: 0.0, fairness)
 
 
 def test_router_that_is_cut_off_blames_no_request_for_its_dead_links():
@@ -88,3 +91,30 @@ def test_request_that_loses_its_worker_goes_after_an_answer_that_waited():
     third = add_worker(dispatcher, "c")
     dispatcher.lose_worker(second)
     assert third.link.prompts == [[1], [2]]
+
+
+def refusal_of(flight):
+    try:
+        flight.take_news()
+    except Refusal as refusal:
+        return refusal.status
+
+
+@pytest.mark.parametrize("fairness", [True, False])
+def test_flood_that_waits_for_a_worker_makes_room_for_another_tenant(fairness):
+    dispatcher = new_dispatcher(fairness)
+    flood = [submit(dispatcher, [1], tenant="heavy", n=2) for _ in range(6)]
+    light = [submit(dispatcher, [2], tenant="light") for _ in range(7)]
+    served = [[not refusal_of(it) for it in flights].count(True) for flights in (flood, light)]
+    assert served == ([2, 6] if fairness else [5, 0])
+
+
+@pytest.mark.parametrize("fairness", [True, False])
+def test_full_worker_is_still_sent_a_tenant_below_its_share(fairness):
+    dispatcher = new_dispatcher(fairness)
+    worker = add_worker(dispatcher, "a")
+    for _ in range(30):
+        submit(dispatcher, [1], tenant="heavy")
+    for _ in range(30):
+        submit(dispatcher, [2], tenant="light", weight=4)
+    assert worker.link.prompts == [[1]] * 18 + [[2]] * (8 if fairness else 0)

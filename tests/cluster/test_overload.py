@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 
@@ -98,3 +99,36 @@ def test_scaling_waits_for_workers_that_are_starting():
 
 def test_idle_fleet_shrinks_beside_a_worker_that_cannot_start():
     assert wanted_workers([pressure(Load(), CAPACITY)] * 3, target=4) == 1
+
+
+@pytest.mark.parametrize("num_routers", [1, 2])
+async def test_tenant_is_served_while_another_fills_every_slot_and_the_queue(rig, num_routers):
+    flooded = await rig.start(routers=num_routers, max_running=4, max_waiting=8)
+    rig.step_s = 0.002
+    flood = []
+    while not flood or not flood[-1].stream.flight._refusal:
+        flood.append(Reading(flooded, job(prompt(len(flood), 20), 900, tenant="heavy", n=2)))
+        await asyncio.sleep(0.02)
+    await rig.ask(prompt(99, 20), rig.routers[-1], tenant="light")
+    assert all(reading.stream.flight.is_unfinished for reading in flood)
+    for reading in flood:
+        await reading.stream.close()
+    await until(rig.is_idle)
+
+
+async def test_load_is_shown_in_the_middle_of_a_long_step(rig):
+    fleet = await rig.start(max_batch_tokens=64)
+    step_may_end = threading.Event()
+    rig.engines["w0"].runner._runner.on_launch = lambda step: step_may_end.wait(20)
+    asks = asyncio.gather(*(rig.ask(prompt(seed, 200)) for seed in range(40)))
+
+    async def is_shown():
+        (row,) = (await fleet.stats(None))["workers"]
+        return row["num_running"] + row["num_waiting"] == 40 and row["num_running"]
+
+    await until(is_shown)
+    step_may_end.set()
+    await asks
+    await until(rig.is_idle)
+    (row,) = (await (await rig.add_router()).stats(None))["workers"]
+    assert row["cached_blocks"] > 400

@@ -41,6 +41,18 @@ def test_only_a_keyring_with_no_keys_is_open():
     assert not any(map(Keyring.parse("key").identify, [b"", b"ke", b"keys", b"\xff"]))
 
 
+def test_a_key_has_its_own_limits_and_its_tenants_weight():
+    keyring = Keyring.parse(
+        "a tenant=t max_running=4 requests_per_minute=60 tokens_per_minute=100_000 priority=-2\n"
+        "b tenant=t weight=2.5,7c weight=.5,d"
+    )
+    a, b, c, d = (keyring.identify(key) for key in (b"a", b"b", b"7c", b"d"))
+    assert (a.max_running, a.requests_per_minute, a.tokens_per_minute) == (4, 60, 100_000)
+    assert (a.priority, b.priority, b.max_running) == (-2, None, None)
+    assert [caller.weight for caller in (a, b, c, d)] == [2.5, 2.5, 0.5, 1]
+    assert len({caller.key_id for caller in keyring.callers}) == 4
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -53,6 +65,20 @@ def test_only_a_keyring_with_no_keys_is_open():
         "secret, secret role=operator",
         "secret tenant=secret",
         "secret\u200b",
+        "secret tokens_per_minute=100,000",
+        "secret weight=1,5 tenant=a",
+        "secret weight=0",
+        "secret weight=0.00",
+        "secret weight=1001",
+        "secret weight=nan",
+        "secret max_running=0",
+        "secret max_running=-1",
+        "secret requests_per_minute=1.5",
+        "secret tokens_per_minute=1M",
+        "secret priority=secret",
+        "secret max_running = 4",
+        "secret,weight=2",
+        "secret tenant=a weight=2, other tenant=a weight=3",
     ],
 )
 def test_a_bad_entry_is_refused_without_quoting_it(text):
