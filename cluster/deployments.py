@@ -6,7 +6,6 @@ import logging
 import os
 import pkgutil
 import secrets
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -21,8 +20,10 @@ from ray.serve.request_router import RequestRouter
 
 from warmfleet.cluster import environment, model_files, preflight
 from warmfleet.cluster.autoscaling import pressure
+from warmfleet.cluster.background import Background
 from warmfleet.cluster.link.connection import Credentials
 from warmfleet.cluster.link.messages import Address, Process
+from warmfleet.cluster.logs import start_log
 from warmfleet.cluster.model_files import KnownConfig, ModelFolder
 from warmfleet.cluster.router_side.fleet import Fleet
 from warmfleet.cluster.settings import Settings
@@ -142,11 +143,15 @@ class Router:
             allow_special_tokens=settings.allow_special_tokens,
         )
         max_model_len = settings.max_model_len or config.max_model_len
-        self._fleet = fleet = Fleet(process, settings, credentials, store, max_model_len)
+        self._fleet = fleet = Fleet(
+            process, settings, credentials, store, max_model_len, keyring=keyring
+        )
+        self._tasks = Background()
+        self._tasks.start(environment.follow_keys(settings, keyring))
         vault = None
         if settings.store_responses and store.configured:
             vault = ResponseStore(store, settings.response_ttl_s, settings.response_store_mib << 20)
-        self._app = build_app(self._fleet, model, keyring, vault)
+        self._app = build_app(fleet, model, keyring, vault, fleet.accounts, settings.fairness)
         loop = asyncio.get_running_loop()
         address_listeners.append(
             lambda found: loop.call_soon_threadsafe(fleet.set_addresses, found)
@@ -158,6 +163,7 @@ class Router:
 
     async def check_health(self) -> None:
         self._fleet.check_health()
+        self._tasks.check_health()
         if self._fleet.num_workers:
             self._fleet.start_error = ""
             return
@@ -193,11 +199,7 @@ def _join(letter: str, settings: Settings, identity: str) -> tuple[Process, Cred
     process = Process(
         f"{letter}-{secrets.token_hex(6)}", os.getpid(), ray.util.get_node_ip_address()
     )
-    handler = logging.StreamHandler(sys.__stderr__)  # Serve may have redirected `sys.stderr`.
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    own_log = logging.getLogger("warmfleet")
-    own_log.handlers, own_log.propagate = [handler], False
-    own_log.setLevel(logging.INFO)
+    start_log(settings)
     head_node = str(ray.get_runtime_context().gcs_address).rpartition(":")[0]
     url = settings.redis and settings.redis.replace("{head}", head_node)
     store = Store(url, environment.read_secret(environment.REDIS_PASSWORD), settings.cluster_name)
