@@ -4,10 +4,10 @@ A runner behaves as if it did everything in order: earlier steps, then this step
 one, then its spans, then its scorings. It may overlap whatever does not depend on each other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol
 
-from warmfleet.worker.protocol import Sampling, Score
+from warmfleet.worker.protocol import Request, Sampling, Score
 
 Tier = Literal["device", "host"]
 Bytes = bytes | memoryview
@@ -100,6 +100,10 @@ class Step(NamedTuple):
     scorings: list[Scoring]
 
 
+# An error that fails nothing: the step could not wait for this draw. The sequence queues again.
+LATE = "late"
+
+
 class Drawn(NamedTuple):
     token: int
     score: Score | None = None
@@ -141,6 +145,26 @@ class Runner(Protocol):
 
     def write_blocks(self, block_ids: Sequence[int], data: bytes) -> None:
         """Fill device blocks from a peer's `read_blocks`. A wrong size is a ValueError."""
+
+
+class PacingRunner(Runner, Protocol):
+    """A runner that keeps costly grammars out of its steps. It may lack any of these methods."""
+
+    def expect(self, request: Request, histories: Mapping[int, Sequence[int]]) -> None:
+        """Learn of a new request whose sampling needs history, with its sequences' tokens by id.
+
+        The tokens grow in place. What a sequence needs is held until its `release`.
+        """
+
+    def can_draw(self, sequence_id: int) -> bool:
+        """Stands in for `ready`, for a waiting sequence with a grammar that was expected."""
+
+    def unready(self) -> Collection[int]:
+        """The sequences that cannot draw in the next step. Those that are running sit it out.
+
+        It is called once before each step is planned, even with nothing running, and starts the
+        work that they wait for.
+        """
 
 
 class Parcel(Protocol):
