@@ -30,6 +30,11 @@ def build(args: dict[str, Any]) -> serve.Application:
             "Ray shows a Serve config to anyone who may ask, so it takes no secret. Set "
             f"{environment.API_KEYS} and {environment.REDIS_PASSWORD} on the nodes instead."
         )
+    if settings.ledger_dir:
+        raise SetupError(
+            "ledger_dir is for `warmfleet serve`, which runs a Redis of its own. "
+            "A cluster keeps its ledger in the Redis that `redis` names."
+        )
     if not settings.redis:
         logging.getLogger(__name__).warning("No `redis` is set: routers will share no index.")
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
