@@ -71,6 +71,7 @@ class Fleet:
             books,
             lambda: self.max_model_len,
             keyring or Keyring(),
+            lambda: self.trouble,
         )
         self.accounts = FleetAccounts(self._dispatcher, self._links, books)
         path = settings.record_trace
