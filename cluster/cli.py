@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 from warmfleet.cluster.commands.bench.command import bench
 from warmfleet.cluster.commands.replay.command import replay
 from warmfleet.cluster.commands.status import status
+from warmfleet.cluster.commands.usage import usage
 from warmfleet.cluster.serve_arguments import translate
 from warmfleet.cluster.settings import Settings, SetupError, parse_settings, read_config_file
 from warmfleet.cluster.vllm_settings import RENAMED
@@ -74,7 +75,7 @@ _config = _parameter("config", Path, typer.Option(help="A YAML file of these sam
 serve.__signature__ = inspect.Signature([_config, *map(_flag, Settings.model_fields)])  # type: ignore[attr-defined]
 serve.__annotations__ = {}
 app.command(cls=ServeCommand)(serve)
-for command in (status, bench, replay):
+for command in (status, usage, bench, replay):
     app.command()(command)
 
 

@@ -33,6 +33,7 @@ available_node_types:
 file_mounts:
   ~/warmfleet: .
   ~/.warmfleet.env: ~/.warmfleet.env
+  # ~/.warmfleet.keys: ~/.warmfleet.keys  # For `api_key_file`
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 

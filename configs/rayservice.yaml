@@ -17,6 +17,7 @@ spec:
           max_workers: 8
           routers: 2
           redis: redis://warmfleet-redis:6379
+          # api_key_file: /etc/warmfleet/keys  # From the secret warmfleet-keys
   rayClusterConfig:
     rayVersion: "2.61.0"
     enableInTreeAutoscaling: true
@@ -38,6 +39,16 @@ spec:
                 # It is the highest request_timeout_s. A router's port would else be held as long.
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "1000000"}
                 - {name: RAY_SERVE_PORT_QUARANTINE_S, value: "150"}
+                # As many connections as the limit on open files allows, and silent ones are
+                # dropped. Serve has no switch for the last two settings, so they follow `balance`.
+                - {name: RAY_SERVE_HAPROXY_MAXCONN, value: "0"}
+                - {name: RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S, value: "150"}
+                - name: RAY_SERVE_HAPROXY_BALANCE_ALGORITHM
+                  value: |
+                    leastconn
+                    timeout http-request 10s
+                    global
+                    fd-hard-limit 65536
                 # A cold or busy machine starts slowly, and Serve would give up on its proxy.
                 - {name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S, value: "60"}
               ports:
@@ -46,6 +57,8 @@ spec:
                 - {name: serve, containerPort: 8000}
               resources:
                 limits: {cpu: "4", memory: 16Gi}
+              volumeMounts: &key-mounts [{name: keys, mountPath: /etc/warmfleet, readOnly: true}]
+          volumes: &key-volumes [{name: keys, secret: {secretName: warmfleet-keys, optional: true}}]
     workerGroupSpecs:
       - groupName: gpu
         replicas: 2
@@ -61,6 +74,8 @@ spec:
                 env: *fast-path
                 resources:
                   limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}
+                volumeMounts: *key-mounts
+            volumes: *key-volumes
 ---
 apiVersion: apps/v1
 kind: StatefulSet

@@ -14,6 +14,15 @@ controller_options:
       # the highest request_timeout_s. A router's port would else be held back for as long.
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "1000000"
       RAY_SERVE_PORT_QUARANTINE_S: "150"
+      # As many connections as the limit on open files allows, and silent ones are dropped. Serve
+      # has no switch for the last two settings, so they follow its `balance` in HAProxy's config.
+      RAY_SERVE_HAPROXY_MAXCONN: "0"
+      RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S: "150"
+      RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: |
+        leastconn
+        timeout http-request 10s
+        global
+        fd-hard-limit 65536
       # A cold or busy machine starts slowly, and Serve would give up on its proxy.
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "60"
 

@@ -13,7 +13,14 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from warmfleet.cluster.commands.remote import DEFAULT_URL, Remote, RemoteError, printable
+from warmfleet.cluster.commands.remote import (
+    DEFAULT_URL,
+    KEY_HELP,
+    Remote,
+    RemoteError,
+    own_key,
+    printable,
+)
 from warmfleet.router.counting.stats import Stats, Summary, WorkerStats
 
 INTERVAL_S = 1.0
@@ -32,13 +39,13 @@ SOURCES = {
 
 def status(
     url: Annotated[str, Argument(help="Any router of the cluster.")] = DEFAULT_URL,
-    api_key: Annotated[str | None, Option(help="The key, if the server needs one.")] = None,
+    api_key: Annotated[str | None, Option(help=KEY_HELP)] = None,
     watch: Annotated[bool, Option("--watch", help="Refresh every second.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the body of /stats.")] = False,
 ) -> None:
     """Show a running cluster's hit rate, throughput and workers, and what would help."""
     try:
-        remote = Remote.parse(url, api_key)
+        remote = Remote.parse(url, own_key(api_key))
         stats = _fetch(remote)
         if as_json:
             print(json.dumps(stats, indent=2))
@@ -82,12 +89,19 @@ def render(stats: Stats, earlier: Stats) -> RenderableType:
         f"Rejected: {totals['rejected']:,}. Preemptions: {totals['preemptions']:,}. "
         f"Failovers: {totals['failovers']:,}.",
         f"Hit rate: {totals['hit_rate']:.1%}. "
-        f"Now: {prompt_rate:,.0f} prompt and {output_rate:,.0f} output tokens a second.\n",
+        f"Now: {prompt_rate:,.0f} prompt and {output_rate:,.0f} output tokens a second.",
+        _refusals(totals),
         _sources(totals),
         "",
         _workers(stats["workers"]),
         *(Text(f"\n{printable(sentence)}", "yellow") for sentence in stats["advice"]),
     )
+
+
+def _refusals(totals: Summary) -> Text:
+    counts = sorted(totals.get("refusals", {}).items())  # An older server does not count them.
+    told = ", ".join(f"{count:,} with status {status}" for status, count in counts if count)
+    return Text(f"Refusals: {printable(told)}.\n" if told else "")
 
 
 def _sources(totals: Summary) -> Table:

@@ -9,6 +9,9 @@ A process that is killed outright cannot clean up, so there are three:
 The keeper reads a pipe that only the caller can write to, and the kernel closes that pipe when the
 caller dies. Orphans pass to the keeper instead of to init, so none can slip away. If the keeper is
 killed they pass to the caller, which cleans up in its place.
+
+A stop reaches the job as `STOP_SIGNAL`, which ends it. A job that has something to save first may
+handle that signal, and then has `GRACE_S` to end.
 """
 
 import ctypes
@@ -19,6 +22,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -28,6 +32,8 @@ from typing import NamedTuple, NoReturn
 import psutil
 
 LOGS = "session_latest/logs"  # Where Ray writes in the folder. A failure keeps a folder with these.
+STOP_SIGNAL = signal.SIGUSR1  # Ray puts in a handler of its own for SIGTERM.
+GRACE_S = 15
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PR_SET_CHILD_SUBREAPER = 36  # From <linux/prctl.h>
 _SIGNALLED = 128  # As a shell does, the keeper tells of the job's signal by this plus its number.
@@ -83,7 +89,7 @@ def describe_end(status: int) -> str:
 
 
 def end_children(spared: Collection[psutil.Process] = ()) -> None:
-    """Kill every process below this one. Nothing outlives the run, so none needs a graceful end."""
+    """Kill every process below this one."""
     while children := [each for each in psutil.Process().children() if each not in spared]:
         for child in children:
             for process in (*child.children(recursive=True), child):
@@ -129,6 +135,8 @@ def _keep(folder: Path, job_id: int) -> NoReturn:
     def end_job_when_told() -> None:
         is_told_to_stop(wait_s=None)
         with suppress(ProcessLookupError):
+            os.kill(job_id, STOP_SIGNAL)
+            time.sleep(GRACE_S)
             os.kill(job_id, signal.SIGKILL)
 
     threading.Thread(target=end_job_when_told, daemon=True).start()

@@ -18,48 +18,102 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import unquote, urlsplit
 
-from rich.console import Console
+import psutil
 
-from warmfleet.cluster import environment, model_files, preflight
+from warmfleet.cluster import environment, logs, model_files, preflight
 from warmfleet.cluster.local import keeper, private_ray, private_redis
+from warmfleet.cluster.local.private_redis import DataFolder
+from warmfleet.cluster.local.replica_logs import ReplicaLogs
 from warmfleet.cluster.settings import Settings, SetupError
 from warmfleet.worker.runner.survey import survey_machine
 
+log = logging.getLogger(__name__)
+
 _APP_NAME = "warmfleet"
-_console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
 
 
 def serve(
     settings: Settings, engine_factory: str | None = None, num_gpus: int | None = None
 ) -> None:
     """Serve until a signal comes. Benchmarks and tests may bring their own engine and GPUs."""
+    logs.start_log(settings)
+    data = _claim_ledger_dir(settings)  # First, since a server that is stopping also has the port.
     host = _check_address(settings.host, settings.port)
     settings = _move_secrets_to_environment(settings)
     is_open = environment.load_keyring(settings).is_open
     if is_open and not ip_address(host).is_loopback:
         warning = f"WARNING: listening on {host} with no API key. Anyone who reaches it may use it."
-        _console.print(f"{warning} Set --api-key.", style="bold red")
+        log.warning("%s Set --api-key.", warning)
 
     def job(folder: Path, fail: keeper.Fail) -> NoReturn:
+        replica_logs = ReplicaLogs(folder / keeper.LOGS, settings.log_format == "json")
+        threading.Thread(target=replica_logs.follow, daemon=True).start()
         try:
             private_ray.set_switches(folder, settings.request_timeout_s)
-            _start(settings, host, folder, engine_factory, num_gpus, fail)
+            if data:  # Else a router that is told to end first waits 30 s for late requests.
+                os.environ["RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"] = "0"
+            _start(settings, host, folder, data, engine_factory, num_gpus, fail)
         except SetupError as error:
             fail(str(error))
+
+        def stop(*_: object) -> NoReturn:
+            try:
+                if data:
+                    _save_ledger(folder)
+                replica_logs.forward()
+            except Exception:
+                log.exception("The stop was not clean.")
+            os._exit(0)
+
+        signal.signal(keeper.STOP_SIGNAL, stop)
         _greet(host, settings.port, is_open)
         while True:
             signal.pause()
 
     if failure := keeper.run(job):
-        logs = f"\nThe logs are kept in {failure.logs}" if failure.logs else ""
-        raise SetupError(failure.message + logs)
-    _console.print("Stopped.")
+        where = f"\nThe logs are kept in {failure.logs}" if failure.logs else ""
+        raise SetupError(failure.message + where)
+    log.info("Stopped.")
+
+
+def _claim_ledger_dir(settings: Settings) -> DataFolder | None:
+    if not settings.ledger_dir:
+        return None
+    if settings.redis:
+        raise SetupError("With --redis, the ledger is kept in that Redis. Leave out --ledger-dir.")
+    if not private_redis.find_server():
+        raise SetupError("--ledger-dir needs redis-server or valkey-server, and PATH has neither.")
+    return private_redis.claim(settings.ledger_dir, log.warning)
+
+
+def _save_ledger(folder: Path) -> None:
+    """Cut the running replies, wait for the routers' last writes, and have Redis store them."""
+    from ray import serve as ray_serve
+
+    def has_routers() -> bool:
+        app = ray_serve.status().applications.get(_APP_NAME)
+        return app is not None and "Router" in app.deployments
+
+    log.info("Saving the ledger.")
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.name() == "haproxy":
+                process.kill()
+    ray_serve.delete(_APP_NAME, _blocking=False)
+    deadline_s = time.monotonic() + keeper.GRACE_S - 3
+    while has_routers():
+        if time.monotonic() > deadline_s:
+            log.warning("A router has not ended, so its last second's bookings may be lost.")
+            break
+        time.sleep(0.1)
+    private_redis.close_file(folder)
 
 
 def _start(
     settings: Settings,
     host: str,
     folder: Path,
+    data: DataFolder | None,
     engine_factory: str | None,
     num_gpus: int | None,
     fail: keeper.Fail,
@@ -79,16 +133,16 @@ def _start(
     settings = _resolve(settings, num_gpus)
     if not engine_factory:
         preflight.check_model(settings, gpus, num_workers=settings.workers or 1)
-    _console.print(_describe(settings))
+    log.info("%s", _describe(settings))
     model_files.fetch(settings, weights=True)
     if not settings.redis:
-        settings = settings.model_copy(update={"redis": _start_redis(folder)})
-    _console.print("Starting Ray.")
+        settings = settings.model_copy(update={"redis": _start_redis(folder, data)})
+    log.info("Starting Ray.")
     try:
         private_ray.start(settings, host, folder, fail)
     except Exception as error:  # Ray's timeouts are of no particular class.
         raise SetupError(f"Ray did not start: {_last_error(str(error))}") from None
-    _console.print("Loading the model. The first start also compiles the kernels.")
+    log.info("Loading the model. The first start also compiles the kernels.")
     app = application.bind(settings, engine_factory or application.ENGINE_FACTORY, is_checked=True)
     ray_serve.run_many(
         [ray_serve.RunTarget(app, _APP_NAME)],
@@ -108,16 +162,16 @@ def _wants_gpus(settings: Settings) -> bool:
         return settings.device == "cuda"
     survey = survey_machine()
     if survey and survey.withheld:
-        _console.print(f"This machine's GPU is left unused. {survey.withheld}", style="bold red")
+        log.warning("This machine's GPU is left unused. %s", survey.withheld)
     return survey is not None and not survey.withheld
 
 
-def _start_redis(folder: Path) -> str | None:
+def _start_redis(folder: Path, data: DataFolder | None) -> str | None:
     if not (server := private_redis.find_server()):
-        _console.print("No redis-server or valkey-server on PATH: serving without an index.")
+        log.warning("No redis-server or valkey-server on PATH: serving without an index.")
         return None
-    process, url = private_redis.start(server, folder)
-    arguments = (process, server, folder, _console.print)
+    process, url = private_redis.start(server, folder, data)
+    arguments = (process, server, folder, log.warning, data)
     threading.Thread(target=private_redis.keep_running, args=arguments, daemon=True).start()
     return url
 
@@ -148,6 +202,11 @@ def _describe(settings: Settings) -> str:
 
 def _move_secrets_to_environment(settings: Settings) -> Settings:
     """Ray stores and logs a replica's arguments. Its environment it only inherits."""
+    paths = {name: getattr(settings, name) for name in ("api_key_file", "record_trace")}
+    key_file = f"{environment.API_KEYS}_FILE"
+    if not (paths["api_key_file"] or os.environ.get(environment.API_KEYS, "").strip()):
+        # Routers follow this file as it changes, so its keys must not be copied below.
+        paths["api_key_file"] = os.environ.pop(key_file, None)
     if settings.api_key:
         keys = [environment.read_secret(environment.API_KEYS) or "", *settings.api_key]
         os.environ[environment.API_KEYS] = "\n".join(keys)
@@ -155,8 +214,8 @@ def _move_secrets_to_environment(settings: Settings) -> Settings:
     if url and (password := urlsplit(url).password):
         os.environ[environment.REDIS_PASSWORD] = unquote(password)
         url = url.replace(f":{password}@", "@", 1)
-    paths = {name: getattr(settings, name) for name in ("api_key_file", "record_trace")}
-    paths = {name: path.expanduser().resolve() for name, path in paths.items() if path}
+    # A link is not resolved, since an operator may later point it at a new file.
+    paths = {name: Path(path).expanduser().absolute() for name, path in paths.items() if path}
     return settings.model_copy(update={"api_key": [], "redis": url, **paths})
 
 

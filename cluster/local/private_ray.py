@@ -31,6 +31,15 @@ _shuffled_ports = cycle(random.Random().sample(_PORTS, len(_PORTS)))
 # death at once, so every such limit is set to this, which a busy machine does not reach.
 PATIENCE_S = 1800
 _REQUEST_TIMEOUT_S = Settings.model_fields["request_timeout_s"].default
+# The Serve configs in configs/ have these too. Serve has no switch for the time that a request's
+# head may take, so more lines of HAProxy's config follow the one that ends its `defaults`.
+CONNECTION_SWITCHES = {
+    "RAY_SERVE_HAPROXY_MAXCONN": "0",  # As many as the hard limit on open files has room for
+    "RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S": "150",
+    "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": (
+        "leastconn\ntimeout http-request 10s\nglobal\nfd-hard-limit 65536\n"
+    ),
+}
 
 end_children = keeper.end_children
 
@@ -68,6 +77,7 @@ def set_switches(folder: Path, request_timeout_s: float = _REQUEST_TIMEOUT_S) ->
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": free_port(),
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": first_port,
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": first_port + 1000,
+        **CONNECTION_SWITCHES,
         # A change of routers starts a new HAProxy, and the old one cuts its replies after this
         # long. It may still take a request on a connection that has been idle for 90 s.
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": math.ceil(request_timeout_s) + 120,
@@ -95,10 +105,8 @@ def set_switches(folder: Path, request_timeout_s: float = _REQUEST_TIMEOUT_S) ->
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": 0.3,
         # Only our own log lines, and no idle processes.
         "RAY_SERVE_LOG_TO_STDERR": 0,
-        "RAY_DISABLE_WORKER_LOG_PREFIX": 1,
         "HF_HUB_DISABLE_PROGRESS_BARS": 1,  # For replicas: this process has read it already.
         "PYTHONWARNINGS": "ignore",
-        "RAY_DEDUP_LOGS": 0,
         "RAY_ROTATION_MAX_BYTES": 64 << 20,  # Unless this is set, a replica's log grows for ever.
         "RAY_prestart_worker_first_driver": 0,
         "RAY_enable_worker_prestart": 0,
@@ -124,6 +132,7 @@ def start(
         object_store_memory=100 << 20,
         include_dashboard=False,
         logging_level=logging.ERROR,
+        log_to_driver=False,  # `ReplicaLogs` does it.
         _temp_dir=str(folder),
         _plasma_directory=str(folder),  # In /dev/shm, a kill at the wrong moment leaves its file.
         _node_ip_address=host if _is_one_outer_address(host) else None,
@@ -146,7 +155,7 @@ def _trim_ray(on_death: Callable[[str], object]) -> None:
     from ray.serve._private import api, client
 
     make_parameters, start_process = parameter.RayParams, services.start_ray_process
-    ours = {"no_monitor": True, "runtime_env_agent_port": free_port()}
+    ours = {"no_monitor": True, "include_log_monitor": False, "runtime_env_agent_port": free_port()}
     raylet_flags = [  # Of two like flags, the last counts.
         "--dashboard_agent_command=sh -c 'exec sleep infinity'",  # It insists on some program.
         "--dashboard_agent_listen_port=-1",  # Ray's mark for a service that is not in use

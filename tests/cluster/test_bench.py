@@ -41,12 +41,14 @@ def url(backend, model):
         yield url
 
 
-def run(*arguments):
+def run(*arguments, key=None):
     app = typer.Typer()
     app.command()(bench)
     app.command()(status.status)
     return CliRunner().invoke(
-        app, [str(argument) for argument in arguments], env={"COLUMNS": "140"}
+        app,
+        [str(argument) for argument in arguments],
+        env={"COLUMNS": "140", "WARMFLEET_API_KEY": key},
     )
 
 
@@ -121,6 +123,14 @@ def test_two_servers_get_the_same_traffic_and_each_its_own_key(model):
     assert len(first.jobs) == 4  # The refused run sent nothing.
     assert sorted(job.tokens for job in first.jobs) == sorted(job.tokens for job in second.jobs)
     assert (refused.exit_code, "--api-key" in refused.stderr) == (1, True)
+
+
+def test_the_environments_key_goes_to_the_first_server_only(model):
+    with serve(Reporting(model), model, Keyring.parse("one")) as url:
+        assert run("status", url, "--json", key="one").exit_code == 0
+        assert run("bench", url, *SMALL, key="one").exit_code == 0
+        assert run("bench", url, *SMALL, "--api-key", "one", key="two").exit_code == 0
+        assert "needs a valid key" in run("bench", url, url, *SMALL, key="one").stderr
 
 
 def test_failures_are_counted_by_cause_and_add_no_tokens(url, backend):
@@ -209,7 +219,9 @@ def test_status_shows_sources_workers_and_advice_as_plain_text(url, backend, mon
     monkeypatch.setattr(status, "INTERVAL_S", 0.01)
     workers = [worker_stats("[red]w1", node="a\x1b[2Jb", num_running=3)]
     backend.fixed_stats = cluster_stats(Sources(device=690, evicted=310), workers)
+    backend.fixed_stats["totals"]["refusals"] = {"429": 1200, "401": 3}
     output = run("status", url).stdout
+    assert "Refusals: 3 with status 401, 1,200 with status 429." in output
     assert "Hit rate: 69.0%" in output
     assert "31% of prompt tokens had been evicted" in output
     assert "[red]w1 a [2Jb cpu 3 0 25% 60% -" in " ".join(output.split())

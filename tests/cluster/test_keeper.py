@@ -15,11 +15,13 @@ import pytest
 from tests.harness import is_alive, wait_until
 
 CALLER = """
-import os, pathlib, subprocess, sys, time
+import os, pathlib, signal, subprocess, sys, time
 from warmfleet.cluster.local import keeper
 
 def job(folder, fail):
     print(folder, flush=True)
+    if "lingers" in sys.argv:
+        signal.signal(keeper.STOP_SIGNAL, lambda *_: os.write(1, b"saving\\n"))
     if "logs" in sys.argv:
         (folder / keeper.LOGS).mkdir(parents=True)
     for _ in range(200):
@@ -103,6 +105,18 @@ def test_a_signal_stops_it_and_spares_the_callers_older_children(number):
     run.wait_for_daemons()
     run.caller.send_signal(number)
     assert run.result() == ["None", "friend None"]
+    wait_until(run.left_nothing, 5)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_job_hears_of_a_stop_while_its_programs_still_run(number):
+    run = Run("lingers")
+    _, job = run.wait_for_daemons()
+    run.caller.send_signal(number)
+    assert "saving\n" in (run.caller.stdout.readline(), run.caller.stdout.readline())
+    assert len(run.processes()) > 7
+    job.kill()
+    run.result()
     wait_until(run.left_nothing, 5)
 
 

@@ -17,7 +17,13 @@ import typer
 from typer import Argument, Option
 
 from warmfleet.cluster.commands.bench import loads
-from warmfleet.cluster.commands.remote import DEFAULT_URL, Remote, RemoteError
+from warmfleet.cluster.commands.remote import (
+    DEFAULT_URL,
+    KEY_VARIABLE,
+    Remote,
+    RemoteError,
+    own_key,
+)
 from warmfleet.cluster.commands.replay.trace import MAX_TOKENS, TraceError, read_trace
 
 DEFAULT_SESSIONS = 64
@@ -83,7 +89,10 @@ def bench(
     shrink: Annotated[int, _tokens("Divide a trace's prompts and answers by this.")] = 1,
     block_size: Annotated[int | None, _tokens("Tokens for each id, if a trace is silent.")] = None,
     model: Annotated[str | None, Option(show_default="the first that the server lists")] = None,
-    api_key: Annotated[list[str] | None, Option(help="Once for all, or once for each URL.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        Option(help=f"Once for all, or once for each URL. Default: ${KEY_VARIABLE} for the first."),
+    ] = None,
     ignore_eos: Annotated[bool, Option(help="Ask for answers of exactly their length.")] = True,
     timeout: Annotated[float, Option(callback=_positive, help="Seconds for one answer.")] = 600,
     seed: Annotated[
@@ -95,7 +104,7 @@ def bench(
     seed = secrets.randbits(32) if seed is None else seed
     count = requests or DEFAULT_SESSIONS
     try:
-        remotes = _remotes(urls or [DEFAULT_URL], api_key or [""])
+        remotes = _remotes(urls or [DEFAULT_URL], api_key or [])
         recorded = read_trace(trace, block_size) if trace else None
         num_requests = count * turns if load is Workload.MULTI_TURN else count
         if recorded:
@@ -130,6 +139,8 @@ def bench(
 def _remotes(urls: list[str], keys: list[str]) -> list[Remote]:
     if len(urls) > 2:
         raise typer.BadParameter(f"give one URL or two, not {len(urls)}")
+    # A second server is often someone else's, so it gets no key that was not named for it.
+    keys = keys or [own_key(None) or "", ""][: len(urls)]
     if len(keys) not in (1, len(urls)):
         raise typer.BadParameter("give --api-key once, or once for each URL")
     return [Remote.parse(url, key) for url, key in zip(urls, keys * 2, strict=False)]
