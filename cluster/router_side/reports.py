@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import cast
 
@@ -11,11 +12,19 @@ from warmfleet.cluster.router_side.books import Books, Reading
 from warmfleet.cluster.router_side.dispatcher import Dispatcher
 from warmfleet.cluster.router_side.worker_client import WorkerClient
 from warmfleet.cluster.settings import Settings
-from warmfleet.router.api.tenants import Keyring
+from warmfleet.router.api.tenants import Caller, Keyring
 from warmfleet.router.counting import metrics
 from warmfleet.router.counting.advice import advise
 from warmfleet.router.counting.ledger import summarize
-from warmfleet.router.counting.stats import ProcessStats, Stats, Summary, WorkerStats
+from warmfleet.router.counting.recent import RecentTraffic
+from warmfleet.router.counting.stats import (
+    FleetState,
+    KeyLimits,
+    ProcessStats,
+    Stats,
+    Summary,
+    WorkerStats,
+)
 from warmfleet.router.routing.placement import Placer
 
 log = logging.getLogger(__name__)
@@ -33,8 +42,13 @@ class Reports:
         books: Books,
         max_model_len: Callable[[], int],
         keyring: Keyring,
+        trouble: Callable[[], str] = str,
     ) -> None:
         self._keyring = keyring
+        self._trouble = trouble
+        self._recent = RecentTraffic()
+        self._callers: list[Caller] = []  # Those from which `_keys` was made.
+        self._keys: dict[str, list[KeyLimits]] = {}
         self._process = process
         self._settings = settings
         self._dispatcher = dispatcher
@@ -49,20 +63,49 @@ class Reports:
         return metrics.render(stats, reading.totals.histograms)
 
     async def stats(self, tenant: str | None) -> Stats:
-        reading = await self._books.read()
-        totals = reading.totals
+        reading = await self._read()
+        totals, keys = reading.totals, self._keys_by_tenant()
         if tenant is None:
-            tenants = {name: totals.summary(name) for name in sorted(totals.tenants)}
-            return self._describe(summarize(totals.overall()), tenants, reading)
-        own = totals.summary(tenant)
-        # The workers' loads and caches would tell the sizes of others' prompts.
-        return {**self._describe(own, {tenant: own}, reading), "workers": []}
+            counts = totals.overall()
+            names = dict.fromkeys(sorted([*totals.tenants, *keys]))
+            tenants = {name: totals.summary(name) for name in names}
+            stats = self._describe(summarize(counts), tenants, reading)
+        else:
+            counts = totals.tenants.get(tenant, Counter())
+            own, keys = totals.summary(tenant), {tenant: keys.get(tenant, [])}
+            # The workers' loads and caches would tell the sizes of others' prompts.
+            stats = {**self._describe(own, {tenant: own}, reading), "workers": []}
+        # The advice is made last, so that it can tell nothing that this caller may not see.
+        recent = self._recent.growth(tenant, counts, self._dispatcher.clock())
+        return {**stats, "keys": keys, "advice": advise(stats, recent)}
+
+    async def _read(self) -> Reading:
+        reading = await self._books.read()
+        if not reading.is_partial:
+            totals = reading.totals
+            self._recent.sample(totals.overall(), totals.tenants, self._dispatcher.clock())
+        return reading
+
+    def _keys_by_tenant(self) -> dict[str, list[KeyLimits]]:
+        if (callers := self._keyring.callers) is not self._callers:
+            self._callers, self._keys = callers, {}
+            for caller in callers:
+                self._keys.setdefault(caller.tenant, []).append(_describe_key(caller))
+        return self._keys
+
+    def _state(self) -> FleetState:
+        num_staying = sum(not worker.status.draining for worker in self._workers.values())
+        if not self._dispatcher.fleet_was_whole and not self._trouble():
+            return "starting"
+        if not num_staying:
+            return "down"
+        return "short" if num_staying < (self._settings.workers or 1) else "serving"
 
     def _routers(self) -> list[Process]:
         return sorted({self._process, *self._dispatcher.routers})
 
     def _describe(self, totals: Summary, tenants: dict[str, Summary], reading: Reading) -> Stats:
-        stats: Stats = {
+        return {
             "model": self._settings.model_name,
             "block_size": self._settings.block_size,
             "max_model_len": self._max_model_len(),
@@ -75,8 +118,10 @@ class Reports:
             "routers": [cast(ProcessStats, router._asdict()) for router in self._routers()],
             "workers": [self._describe_worker(w) for _, w in sorted(self._workers.items())],
             "advice": [],
+            "state": self._state(),
+            "wanted_workers": self._settings.workers or 1,
+            "trouble": self._trouble(),
         }
-        return {**stats, "advice": advise(stats)}
 
     def _describe_worker(self, worker: WorkerClient) -> WorkerStats:
         index = self._placer.index
@@ -118,4 +163,16 @@ class Reports:
                 )
 
     async def _summary(self) -> Summary:
-        return summarize((await self._books.read()).totals.overall())
+        return summarize((await self._read()).totals.overall())
+
+
+def _describe_key(caller: Caller) -> KeyLimits:
+    return {
+        "key": caller.key_id,
+        "role": caller.role,
+        "weight": caller.weight,
+        "priority": caller.priority,
+        "max_running": caller.max_running,
+        "requests_per_minute": caller.requests_per_minute,
+        "tokens_per_minute": caller.tokens_per_minute,
+    }

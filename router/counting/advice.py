@@ -1,22 +1,39 @@
-"""Say, from the body of /stats, what would help the cluster most."""
+"""Say, from the body of /stats and from recent traffic, what would help the cluster most."""
 
+from collections import Counter
 from collections.abc import Iterator
+from typing import cast
 
-from warmfleet.router.counting.stats import Stats, Summary
+from warmfleet.router.backend import Sources
+from warmfleet.router.counting.recent import EARLY_TOKENS, NAMES
+from warmfleet.router.counting.stats import Stats
 
 MIN_REQUESTS = 10  # Fewer say more about chance than about the traffic.
 NOTABLE_SHARE = 0.05
+EARLY_SHARE = 0.6  # A healthy chat's first turn may be early too: half of all, with two turns.
 
 
-def advise(stats: Stats) -> list[str]:
-    """Return sentences that each name a finding and its remedy, faults first."""
-    return [*_on_fleet(stats), *_on_traffic(stats["totals"])]
+def advise(stats: Stats, recent: Counter[str] | None = None) -> list[str]:
+    """Return sentences that each name a finding and its remedy, faults first.
+
+    `recent` is how much the ledger's counts have grown lately. Without it, the totals are judged.
+    """
+    if recent is None:
+        totals = cast(dict[str, int], {**stats["totals"], **stats["totals"]["sources"]})
+        recent = Counter({name: totals.get(name, 0) for name in NAMES})
+    return [*_on_fleet(stats), *_on_traffic(recent)]
 
 
 def _on_fleet(stats: Stats) -> Iterator[str]:
     workers = [worker for worker in stats["workers"] if not worker["draining"]]
-    if not workers:
-        yield "No worker is taking requests: look at the server's log."
+    match stats.get("state", "serving" if workers else "down"):
+        case "starting":
+            yield "The fleet is starting: requests wait until a worker has loaded the model."
+        case "down":
+            cause = stats.get("trouble") or "The server's log says why."
+            yield f"No worker is taking requests. {cause}"
+        case "short":
+            yield "Fewer workers are taking requests than were asked for: look at the server's log."
     if stats["ledger_stale"]:
         yield "Redis is not working, so totals may lag and routing sees less: the log says why."
     waiting = sum(worker["num_waiting"] for worker in workers)
@@ -25,22 +42,32 @@ def _on_fleet(stats: Stats) -> Iterator[str]:
         yield f"{waiting:,} requests are waiting behind {running:,} running: add workers."
 
 
-def _on_traffic(totals: Summary) -> Iterator[str]:
-    offered = totals["requests"] + totals["rejected"]
+def _on_traffic(counts: Counter[str]) -> Iterator[str]:
+    offered = counts["requests"] + counts["rejected"]
     if offered < MIN_REQUESTS:
         return
-    if (share := totals["rejected"] / offered) >= NOTABLE_SHARE:
+    if (share := counts["rejected"] / offered) >= NOTABLE_SHARE:
         yield f"{share:.0%} of requests were turned away: add workers, or raise the limits."
-    if not totals["prompt_tokens"]:
-        return
-    shares = {name: count / totals["prompt_tokens"] for name, count in totals["sources"].items()}
-    if shares["evicted"] >= NOTABLE_SHARE:
+    if prompt_tokens := sum(counts[source] for source in Sources._fields):
+        shares = {name: counts[name] / prompt_tokens for name in NAMES}
+        yield from _on_waste(shares, counts)
+        yield from _on_prompts(shares, counts)
+
+
+def _on_waste(shares: dict[str, float], counts: Counter[str]) -> Iterator[str]:
+    """Work that the fleet had done before. `shares` are counts over the prompt tokens."""
+    if shares["lost_tokens"] >= NOTABLE_SHARE:
         yield (
-            f"{shares['evicted']:.0%} of prompt tokens had been evicted: "
+            f"{shares['lost_tokens']:.0%} of prompt tokens had been lost with a worker or in a "
+            "reset of the cache: it fills again by itself, and a larger one would not help."
+        )
+    if (share := shares["evicted"] - shares["lost_tokens"]) >= NOTABLE_SHARE:
+        yield (
+            f"{share:.0%} of prompt tokens had been evicted: "
             "add cache with --cache-tokens or --host-cache-tokens."
         )
-    if (share := totals["recomputed_tokens"] / totals["prompt_tokens"]) >= NOTABLE_SHARE:
-        yield _on_recomputing(share, totals)
+    if shares["recomputed_tokens"] >= NOTABLE_SHARE:
+        yield _on_recomputing(shares["recomputed_tokens"], counts)
     if shares["elsewhere"] >= NOTABLE_SHARE:
         yield (
             f"{shares['elsewhere']:.0%} of prompt tokens were cached on another worker: "
@@ -52,20 +79,30 @@ def _on_traffic(totals: Summary) -> Iterator[str]:
             "resume from: end shared text with a message or a cache breakpoint, send replies back "
             "unchanged, or add cache with --cache-tokens or --host-cache-tokens."
         )
+
+
+def _on_prompts(shares: dict[str, float], counts: Counter[str]) -> Iterator[str]:
+    """Misses that only the callers can prevent."""
     if shares["required"] >= 0.5:
         yield (
             f"{shares['required']:.0%} of prompt tokens could not use the cache: "
             "the prompts are very short, or the requests opt out of it."
         )
-    if shares["new"] >= 0.9:
+    remedy = (
+        "if prompts should share a start, move what changes, such as a timestamp, to their end."
+    )
+    early = counts["early_prompts"] / max(counts["requests"], 1)
+    if max(early, shares["early_tokens"]) >= EARLY_SHARE:
         yield (
-            f"{shares['new']:.0%} of prompt tokens were new: if prompts should share a start, "
-            "move what changes, such as a timestamp, to their end."
+            f"{early:.0%} of prompts left the cache within their first {EARLY_TOKENS} tokens, "
+            f"which cost {shares['early_tokens']:.0%} of prompt tokens: {remedy}"
         )
+    elif shares["new"] >= 0.9:
+        yield f"{shares['new']:.0%} of prompt tokens were new: {remedy}"
 
 
-def _on_recomputing(share: float, totals: Summary) -> str:
+def _on_recomputing(share: float, counts: Counter[str]) -> str:
     finding = f"Work equal to {share:.0%} of prompt tokens was done twice"
-    if totals["failovers"] > totals["preemptions"]:
+    if counts["failovers"] > counts["preemptions"]:
         return f"{finding}, after workers were lost: look at their logs."
     return f"{finding}, after preemptions: raise --cache-tokens or use --admission reserve."

@@ -1,7 +1,10 @@
 """The body of /stats. The metrics, the advice, the dashboard and `warmfleet status` all read it."""
 
 from collections.abc import AsyncIterator
-from typing import NamedTuple, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
+
+# "short" has fewer workers than were asked for, and "down" has none.
+FleetState = Literal["starting", "serving", "short", "down"]
 
 
 class Summary(TypedDict):
@@ -85,6 +88,13 @@ class WorkerStats(ProcessStats):
     index_agrees: bool
 
 
+class Viewer(TypedDict):
+    """Whose key asked."""
+
+    tenant: str
+    role: str
+
+
 class Stats(TypedDict):
     model: str
     block_size: int
@@ -98,3 +108,9 @@ class Stats(TypedDict):
     routers: list[ProcessStats]
     workers: list[WorkerStats]
     advice: list[str]
+    # A back end may lack the rest.
+    state: NotRequired[FleetState]
+    wanted_workers: NotRequired[int]
+    trouble: NotRequired[str]  # Why there is no worker, when waiting alone may not bring one.
+    keys: NotRequired[dict[str, list[KeyLimits]]]  # By tenant.
+    viewer: NotRequired[Viewer]  # The HTTP layer adds it.

@@ -81,11 +81,14 @@ class Index:
     """Owns this router's mirror of every worker's block hashes, and a memory of evicted ones.
 
     It may be stale, which costs a hit and never an answer: a worker matches the tokens itself.
+    Blocks that went all at once, with their worker or in a reset, are remembered apart as lost,
+    since a larger cache would not have kept them.
     """
 
     def __init__(self) -> None:
         self._workers: dict[str, Holdings] = {}
         self._evicted = RecentHashes()
+        self._lost = RecentHashes()
 
     def holdings(self, worker_id: str) -> Holdings:
         if worker_id not in self._workers:
@@ -97,7 +100,11 @@ class Index:
         worker, blocks = self.holdings(worker_id), set(hashes)
         if not worker.followed:  # Its evictions went unheard, so any expectation may be wrong.
             worker.expected = RecentHashes()
-        self.apply(worker_id, blocks, worker.announced - blocks)
+        gone = worker.announced - blocks
+        was_emptied = len(gone) == len(worker.announced)
+        self.apply(worker_id, blocks, gone)
+        if was_emptied:
+            self.note_lost(gone)
 
     def apply(self, worker_id: str, stored: Collection[int], evicted: Collection[int]) -> None:
         """Take one batch of events. Repeating it changes nothing."""
@@ -109,22 +116,25 @@ class Index:
         worker.digest ^= reduce(xor, gone, 0) ^ reduce(xor, added, 0)
         worker.expected.discard(stored)
         worker.followed = True
-        if gone:
-            self._evicted.add(gone, EVICTED_HASHES)
+        self._note_evicted(gone)
 
     def unfollow(self, worker_id: str) -> None:
         """A worker's announcements have stopped. What it held is now only expected."""
         worker = self.holdings(worker_id)
         if not worker.is_linked:
             return self.drop(worker_id)
-        self._evicted.add(worker.announced, EVICTED_HASHES)  # If one misses now, that is why.
+        self._note_evicted(worker.announced)  # If one misses now, that is why.
         worker.expected.older |= worker.announced
         worker.announced, worker.digest, worker.followed = set(), 0, False
 
     def drop(self, worker_id: str) -> None:
-        """Forget all about a worker. What it held counts as evicted."""
+        """Forget all about a worker. What it held counts as lost."""
         if worker := self._workers.pop(worker_id, None):
-            self._evicted.add(worker.announced, EVICTED_HASHES)
+            self.note_lost(worker.announced)
+
+    def note_lost(self, blocks: Collection[int]) -> None:
+        if blocks:
+            self._lost.add(blocks, EVICTED_HASHES)
 
     def digest(self, worker_id: str) -> int:
         """The XOR of the hashes that a worker has announced."""
@@ -134,4 +144,13 @@ class Index:
         return len(self._workers[worker_id].announced) if worker_id in self._workers else 0
 
     def was_evicted(self, block: int) -> bool:
-        return block in self._evicted
+        """Whether it was cached once and has gone since, for either reason."""
+        return block in self._evicted or block in self._lost
+
+    def was_lost(self, block: int) -> bool:
+        return block in self._lost
+
+    def _note_evicted(self, blocks: Collection[int]) -> None:
+        if blocks:
+            self._evicted.add(blocks, EVICTED_HASHES)
+            self._lost.discard(blocks)

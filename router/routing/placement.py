@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from warmfleet.router.backend import Sources
+from warmfleet.router.counting.recent import EARLY_TOKENS
 from warmfleet.router.routing.index import Index, RecentHashes, count_leading
 from warmfleet.router.routing.rules import (
     NO_ESTIMATE,
@@ -87,6 +88,7 @@ class Placer:
         self._workers.pop(worker_id, None)
         holdings = self.index.holdings(worker_id)
         holdings.is_linked = False
+        self.index.note_lost(holdings.announced)
         if not holdings.followed:
             self.index.drop(worker_id)
 
@@ -97,7 +99,9 @@ class Placer:
     def forget(self, worker_id: str) -> None:
         """Stop expecting hits from the prompts that this router has sent to a worker."""
         if worker_id in self._workers:
-            self.index.holdings(worker_id).expected = RecentHashes()
+            holdings = self.index.holdings(worker_id)
+            self.index.note_lost(holdings.expected.newer | holdings.expected.older)
+            holdings.expected = RecentHashes()
 
     def num_booked(self, worker_id: str) -> int:
         return self._workers[worker_id].num_booked if worker_id in self._workers else 0
@@ -173,7 +177,9 @@ class Placer:
         for source, end in ends:
             counts[source] += (count := max(min(end, last) - start, 0))
             start += count
-        return hit._replace(**counts)
+        sources = hit._replace(**counts)
+        placement.notes = self._explain(placement, sources)
+        return sources
 
     def first_token(self, placement: Placement) -> None:
         placement.is_computed = True
@@ -185,6 +191,21 @@ class Placer:
         if not placement.is_computed:
             worker.holdings.expected.discard(placement.prompt.hashes[placement.held_blocks :])
             worker.holdings.expected.discard(placement.new_states)
+
+    def _explain(self, placement: Placement, sources: Sources) -> dict[str, int]:
+        """Count what the advice needs to know of a miss, beyond its sources."""
+        notes, size = {}, self._block_size
+        seen = sum(sources) - sources.new - sources.required
+        if sources.evicted:
+            start = seen - sources.evicted
+            end = count_leading(placement.prompt.hashes, self.index.was_lost, start // size) * size
+            if end > start:
+                notes["lost_tokens"] = min(end, seen) - start
+        # Without an index an eviction looks new, but this router knows what it has sent before.
+        seen = max(seen, placement.held_blocks * size)
+        if seen <= EARLY_TOKENS <= sources.new and sources.new >= 2 * seen:
+            notes.update(early_prompts=1, early_tokens=sources.new)
+        return notes
 
     def _hashed_prompt(
         self, hashes: Sequence[int], num_tokens: int, now_s: float, workers: list[WorkerView]

@@ -30,6 +30,7 @@ def cluster_stats(sources, workers, **changes):
         "expected_tokens": sources.cached,
         "hit_rate": sources.cached / max(prompt_tokens, 1),
         "sources": sources._asdict(),
+        "refusals": {},
         **changes,
     }
     stats = {

@@ -57,3 +57,14 @@ def test_only_recent_evictions_are_remembered(monkeypatch):
     remembered = [block for block in range(100) if index.was_evicted(block)]
     assert 10 <= len(remembered) <= 20
     assert remembered[-1] == 98
+
+
+def test_blocks_that_go_all_at_once_are_lost_until_a_full_cache_evicts_them():
+    index = Index()
+    index.replace("w", [1, 2, 3])
+    index.replace("w", [1, 2])
+    index.replace("w", [4])
+    assert [index.was_lost(block) for block in (1, 2, 3, 4)] == [True, True, False, False]
+    index.apply("w", [1], [])
+    index.apply("w", [], [1])
+    assert (index.was_lost(1), index.was_evicted(1)) == (False, True)

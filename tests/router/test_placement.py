@@ -362,3 +362,30 @@ def test_kv_with_no_state_is_stateless_on_whichever_worker_it_lies():
     placer = fleet_with_states([(30, [10]), (50, [])])
     sources = placer.admit(place(placer, text(0, 1000)), Admitted(1, 165, 0, 0), stateless=320)
     assert sources == Sources(device=165, stateless=800 - 165, new=199, required=1)
+
+
+def test_only_the_part_of_a_miss_that_went_with_a_worker_is_noted_as_lost():
+    placer, tokens = fleet(2), text(0, 200)
+    placer.index.replace("w0", hashes(tokens[:160]))
+    placer.index.apply("w0", [], hashes(tokens[:160])[6:])
+    placer.remove_worker("w0")
+    placement = place(placer, tokens)
+    assert admit(placer, placement, device=20) == Sources(20, evicted=140, new=39, required=1)
+    assert placement.notes == {"lost_tokens": 76}
+
+
+@pytest.mark.parametrize(
+    ("length", "cached", "is_early"), [(150, 20, True), (40, 0, False), (2000, 500, False)]
+)
+def test_a_prompt_is_early_if_much_that_is_new_follows_a_short_hit(length, cached, is_early):
+    placer = fleet(1)
+    placement = place(placer, text(0, length))
+    new = admit(placer, placement, device=cached).new
+    assert placement.notes == ({"early_prompts": 1, "early_tokens": new} if is_early else {})
+
+
+def test_without_an_index_a_prompt_that_was_sent_before_is_not_early():
+    placer, tokens = fleet(1, indexed=False), text(0, 200)
+    serve(placer, tokens)
+    admit(placer, again := place(placer, tokens))
+    assert again.notes == {}
