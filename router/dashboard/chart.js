@@ -22,7 +22,7 @@ export function drawChart(svg, points, top, label) {
   const { width, height } = svg.getBoundingClientRect();
   const right = width - MARGIN.right;
   const floor = height - MARGIN.bottom;
-  const span = Math.max(LEAST_SPAN_S, points[0][0]);
+  const span = Math.max(LEAST_SPAN_S, points[0]?.[0] ?? 0);
   const x = (age) => right - (age / span) * (right - MARGIN.left);
   const y = (value) => floor - (value / top) * (floor - MARGIN.top);
 

@@ -1,6 +1,6 @@
 // The chat box. Under each answer it says how much of the prompt was cached, and where.
 
-import { byId, count, element, percent, request, segments } from "./page.js";
+import { accepted, byId, count, element, percent, request, segments } from "./page.js";
 
 const MAX_TOKENS = 256;
 const TEMPERATURE = 0.2; // A small model rambles at the usual 1.
@@ -32,7 +32,9 @@ function receipt(usage, worker, waitMs) {
 }
 
 async function answer(asked, turn, signal) {
-  const text = turn.appendChild(element("p", ""));
+  const text = element("p", "");
+  turn.replaceChildren(text, element("p", "note waiting", "Waiting for an answer…"));
+  scrollDown();
   const body = JSON.stringify({
     messages: asked,
     max_tokens: MAX_TOKENS,
@@ -41,17 +43,15 @@ async function answer(asked, turn, signal) {
     stream_options: { include_usage: true },
   });
   const start = performance.now();
-  const response = await request("v1/chat/completions", { method: "POST", body, signal });
-  if (!response.ok) {
-    const refusal = await response.json().catch(() => null);
-    throw new Error(refusal?.error?.message ?? `HTTP ${response.status}`);
-  }
+  const response = await accepted(await request("v1/chat/completions", { method: "POST", body, signal }));
   let content = "";
-  let waitMs, usage;
+  let waitMs, usage, finish;
   for await (const event of events(response)) {
     if (event.error) throw new Error(event.error.message);
+    turn.querySelector(".waiting")?.remove();
     waitMs ??= performance.now() - start;
     usage = event.usage ?? usage;
+    finish = event.choices[0]?.finish_reason ?? finish;
     const delta = event.choices[0]?.delta ?? {};
     if (delta.reasoning_content) text.append(element("em", "note", delta.reasoning_content));
     if (delta.content) text.append(delta.content);
@@ -59,34 +59,57 @@ async function answer(asked, turn, signal) {
     scrollDown();
   }
   if (!usage) throw new Error("The answer was cut off.");
+  if (finish === "length") turn.append(element("p", "note cut", `… stopped at the limit of ${MAX_TOKENS} tokens`));
   turn.append(receipt(usage, response.headers.get("x-warmfleet-worker"), waitMs));
   return { role: "assistant", content };
+}
+
+// Have `content` answered in `turn`. It joins the chat only once it has a whole answer.
+async function send(content, turn) {
+  const asked = [...messages, { role: "user", content }];
+  const { signal } = setRunning(new AbortController());
+  byId("turns").querySelector(".retry")?.remove(); // Only the latest turn can be tried again.
+  try {
+    const reply = await answer(asked, turn, signal);
+    if (!signal.aborted) messages = [...asked, reply];
+  } catch (error) {
+    const retry = element("button", "quiet retry", "Retry");
+    retry.addEventListener("click", () => {
+      byId("message").focus();
+      send(content, turn);
+    });
+    turn.querySelector(".waiting")?.remove();
+    turn.append(element("p", "error", error.message), retry);
+  }
+  if (!signal.aborted) setRunning(null);
+  scrollDown();
+}
+
+// A button that is really disabled would lose the focus.
+function setRunning(controller) {
+  byId("send").ariaDisabled = String(controller !== null);
+  return (running = controller);
 }
 
 function scrollDown() {
   byId("turns").scrollTop = byId("turns").scrollHeight;
 }
 
-byId("ask").addEventListener("submit", async (event) => {
+export function clearChat() {
+  running?.abort();
+  setRunning(null);
+  messages = [];
+  byId("turns").replaceChildren();
+}
+
+byId("ask").addEventListener("submit", (event) => {
   event.preventDefault();
+  if (running) return;
   const content = byId("message").value;
-  const asked = [...messages, { role: "user", content }];
   const turn = element("li", "assistant");
   byId("turns").append(element("li", "user", element("p", "", content)), turn);
   byId("message").value = "";
-  byId("send").disabled = true;
-  running = new AbortController();
-  try {
-    messages = [...asked, await answer(asked, turn, running.signal)];
-  } catch (error) {
-    turn.append(element("p", "error", error.message));
-  }
-  byId("send").disabled = false;
-  scrollDown();
+  send(content, turn);
 });
 
-byId("clear").addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  byId("turns").replaceChildren();
-});
+byId("clear").addEventListener("click", clearChat);

@@ -1,12 +1,14 @@
-// Reads /stats every second and shows it.
+// Reads /stats every second and shows it, and keeps the key.
 
-import { SPAN_S, drawChart, roundUp } from "./chart.js";
-import "./chat.js";
-import { byId, count, element, percent, request, segments } from "./page.js";
+import { clearChat } from "./chat.js";
+import { byId, count, element, fill, keyed, percent, request, segments } from "./page.js";
+import { forgetTenants, showTenants } from "./tenants.js";
+import { breakTrends, forgetTrends, lastTotals, record, showTrends } from "./trends.js";
+import { forgetWorkers, showWorkers } from "./workers.js";
 
 const POLL_MS = 1000;
-const TIMEOUT_MS = 5000;
-const WINDOW_S = 10; // Requests are booked whole, so a rate is smoothed over this long.
+const TIMEOUT_MS = 4000;
+const main = document.querySelector("main");
 const SOURCES = {
   cached: {
     device: "already on the worker",
@@ -22,37 +24,14 @@ const SOURCES = {
   },
 };
 
-let readings = []; // Each has the totals, its time and the rates up to it.
-
-function record(totals) {
-  const time = performance.now() / 1000;
-  const last = readings.at(-1);
-  if (last && totals.requests < last.totals.requests) readings = []; // The cluster restarted.
-  readings = readings.filter((reading) => time - reading.time <= SPAN_S);
-  const base = readings.find((reading) => time - reading.time <= WINDOW_S) ?? readings.at(-1);
-  const rate = (key) => (base ? Math.max(0, totals[key] - base.totals[key]) / (time - base.time) : 0);
-  const prompt = rate("prompt_tokens");
-  const hitRate = prompt ? Math.min(1, rate("cached_tokens") / prompt) : null;
-  readings.push({ time, totals, prompt, hitRate, output: base ? rate("output_tokens") : null });
-}
-
-function showTrends() {
-  const { time, totals, prompt, output } = readings.at(-1);
-  const series = (key) => readings.map((reading) => [time - reading.time, reading[key]]);
-  byId("hit-rate").textContent = totals.prompt_tokens ? percent(totals.hit_rate) : "–";
-  byId("hit-note").textContent = `of all ${count(totals.prompt_tokens)} prompt tokens`;
-  byId("rate").textContent = output === null ? "–" : count(output);
-  byId("rate-note").textContent = `with ${count(prompt)} prompt tokens a second`;
-  drawChart(byId("hit-chart"), series("hitRate"), 1, (share) => percent(share, 0));
-  const top = roundUp(Math.max(...readings.map((reading) => reading.output)));
-  const compact = new Intl.NumberFormat("en-US", { notation: "compact" });
-  drawChart(byId("rate-chart"), series("output"), top, compact.format);
-}
+let session = new AbortController(); // Ends with its key, so that no late answer is shown.
+let shownTo = null; // The viewer whose figures and chat are on the page.
+let answeredAt = null;
 
 function showSources({ sources, prompt_tokens }) {
   const share = (name) => sources[name] / Math.max(prompt_tokens, 1);
   const names = Object.values(SOURCES).flatMap(Object.keys);
-  byId("source-bar").replaceChildren(...segments(names.map((name) => [name, share(name)])));
+  fill(byId("source-bar"), ...segments(names.map((name) => [name, share(name)])));
   for (const [group, meanings] of Object.entries(SOURCES)) {
     const rows = Object.entries(meanings).map(([name, meaning]) =>
       element("tr", "",
@@ -61,92 +40,128 @@ function showSources({ sources, prompt_tokens }) {
         element("td", "number", percent(share(name))),
       ),
     );
-    byId(group).replaceChildren(...rows);
+    fill(byId(group), ...rows);
   }
 }
 
-function meter(parts, text) {
-  return element("td", "meter", element("div", "bar", ...segments(parts)), element("span", "note", text));
+// The figures in a sentence change, so each has its own node, apart from the words and the flags.
+function adviceItem(sentence) {
+  const parts = sentence.split(/(--[a-z-]+|\d[\d,]*%?)/);
+  const nodes = parts.map((part) => (part.startsWith("--") ? element("code", "", part) : part));
+  return keyed(parts.filter((_, place) => place % 2 === 0).join(), element("li", "", ...nodes));
 }
 
-function workerRow(worker) {
-  const tokens = (blocks) => `${count(blocks * worker.block_size)} tokens`;
-  const held = worker.kv_cache_usage;
-  const cached = worker.cached_blocks / worker.num_blocks;
-  const host = worker.host_blocks / worker.num_host_blocks;
-  return element("tr", "",
-    element("td", "", element("code", "", worker.id), worker.draining ? " draining" : ""),
-    element("td", "note", `${worker.device} on ${worker.node}`),
-    element("td", "number", count(worker.num_running)),
-    element("td", "number", count(worker.num_waiting)),
-    meter(
-      [["device", held], ["host", Math.max(0, cached - held)]],
-      `${percent(held, 0)} in use, ${percent(cached, 0)} cached, of ${tokens(worker.num_blocks)}`,
-    ),
-    worker.num_host_blocks
-      ? meter([["host", host]], `${percent(host, 0)} of ${tokens(worker.num_host_blocks)}`)
-      : element("td", "note", "none"),
-  );
+function whose({ tenant, role }) {
+  if (role === "operator") return "These are the figures of all tenants.";
+  const own = `These are the figures of the tenant ${tenant} alone.`;
+  if (role === "user") return own;
+  return `${own} This is a metrics key: it cannot send requests, and the fleet's figures are at /metrics.`;
+}
+
+function fleetState({ state, workers, wanted_workers, ledger_stale, ledger_partial }) {
+  const staying = workers.filter((worker) => !worker.draining).length;
+  const tally = workers.length ? `: ${staying} of ${wanted_workers}` : "";
+  if (state === "starting") return [`Starting workers${tally}`, "warn"];
+  if (state === "down") return ["No workers", "bad"];
+  if (state === "short") return [`Short of workers${tally}`, "warn"];
+  return ledger_stale || ledger_partial ? ["Totals may lag", "warn"] : ["Live", "good"];
 }
 
 function show(stats) {
+  const viewer = stats.viewer ?? { role: "operator" };
+  if (shownTo && shownTo !== JSON.stringify(viewer)) forget(); // The key was given to another.
+  shownTo = JSON.stringify(viewer);
   // A router that is cut off may be behind the one that answered before.
-  const { totals } = (stats.ledger_partial && readings.at(-1)) || stats;
-  byId("model").textContent = stats.model;
-  byId("advice").replaceChildren(...stats.advice.map((sentence) => element("li", "", sentence)));
-  byId("workers").replaceChildren(...stats.workers.map(workerRow));
-  byId("counts").textContent = Object.entries({
+  if (!stats.ledger_partial || !lastTotals()) {
+    record(stats.totals);
+    showTenants(stats);
+  }
+  const totals = lastTotals();
+  byId("fleet").hidden = viewer.role !== "operator";
+  byId("chat").hidden = viewer.role === "metrics";
+  byId("figures").hidden = viewer.role === "metrics" && !totals.requests;
+  byId("sign-out").hidden = !sessionStorage.getItem("key");
+  fill(byId("model"), stats.model);
+  fill(byId("whose"), whose(viewer), byId("figures").hidden ? " This tenant has no traffic." : "");
+  fill(byId("advice"), ...stats.advice.map(adviceItem));
+  const counts = Object.entries({
     routers: stats.routers.length,
     requests: totals.requests,
     rejected: totals.rejected,
     preemptions: totals.preemptions,
     failovers: totals.failovers,
-  }).map(([name, value]) => `${name} ${count(value)}`).join(" · ");
-  record(totals);
-  showTrends();
+  });
+  fill(byId("counts"), counts.map(([name, value]) => `${name} ${count(value)}`).join(" · "));
+  showWorkers(stats.workers);
   showSources(totals);
+  setState(...fleetState(stats));
 }
 
 function setState(text, className) {
-  Object.assign(byId("state"), { textContent: text, className });
+  fill(byId("state"), text);
+  byId("state").className = className;
 }
 
 function lock(locked) {
+  const hadFocus = byId("login").contains(document.activeElement);
   byId("login").hidden = !locked;
-  document.querySelector("main").hidden = locked;
+  main.hidden = locked;
+  if (locked) byId("key").focus();
+  else if (hadFocus) main.focus({ preventScroll: true });
 }
 
-async function poll() {
+async function poll(ended) {
   try {
-    const response = await request("stats", { signal: AbortSignal.timeout(TIMEOUT_MS) });
-    if (response.status === 401) return askForKey();
+    const signal = AbortSignal.any([ended, AbortSignal.timeout(TIMEOUT_MS)]);
+    const response = await request("stats", { signal });
+    if (response.status === 401) return askForKey(sessionStorage.getItem("key") !== null);
     if (!response.ok) throw new Error(`HTTP ${response.status}`);
-    const stats = await response.json();
+    show(await response.json());
     lock(false);
-    show(stats);
-    const mayLag = stats.ledger_stale || stats.ledger_partial;
-    setState(...(mayLag ? ["Totals may lag", "warn"] : ["Live", "good"]));
+    answeredAt = new Date().toLocaleTimeString();
+    main.classList.remove("stale");
   } catch (error) {
-    setState(`No answer from the server (${error.message})`, "bad");
+    if (ended.aborted) return;
+    const since = answeredAt ? `: the figures are stale, from ${answeredAt}` : "";
+    setState(`No answer from the server (${error.message})${since}`, "bad");
+    main.classList.add("stale");
+    breakTrends();
   }
-  setTimeout(poll, POLL_MS);
+  showTrends();
+  setTimeout(poll, POLL_MS, ended);
 }
 
-function askForKey() {
-  if (sessionStorage.getItem("key")) byId("login-note").textContent = "That key was refused.";
+// Leave nothing that the next key's holder could read, or send again.
+function forget() {
+  shownTo = answeredAt = null;
+  byId("message").value = "";
+  clearChat();
+  forgetTrends();
+  forgetTenants();
+  forgetWorkers();
+  for (const id of ["advice", "workers", "whose"]) fill(byId(id));
+}
+
+function askForKey(wasRefused) {
+  session.abort();
   sessionStorage.removeItem("key");
-  readings = [];
+  forget();
+  fill(byId("login-note"), wasRefused ? "That key was refused." : "The key stays in this tab until you close it.");
+  byId("sign-out").hidden = true;
   setState("Locked", "warn");
   lock(true);
-  byId("key").focus();
-  byId("login").addEventListener("submit", poll, { once: true });
 }
+
+byId("sign-out").addEventListener("click", () => askForKey(false));
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   // A header cannot carry every character, and a key that has others is wrong in any case.
   sessionStorage.setItem("key", byId("key").value.trim().replace(/[^ -~]/g, "?"));
   byId("key").value = "";
+  session.abort();
+  session = new AbortController();
+  poll(session.signal);
 });
 
-poll();
+poll(session.signal);

@@ -11,6 +11,41 @@ export function element(tag, className, ...children) {
   return node;
 }
 
+// Names a node, so that `fill` knows it again wherever it stands among its siblings.
+export function keyed(key, node) {
+  node.dataset.key = key;
+  return node;
+}
+
+// Like `replaceChildren`, but it edits the nodes that are there, so a selection outlasts it.
+export function fill(parent, ...children) {
+  const identity = (node, place) => `${node.nodeName} ${node.dataset?.key ?? place}`;
+  const old = new Map([...parent.childNodes].map((node, place) => [identity(node, place), node]));
+  const nodes = children.map((child, place) => {
+    const wanted = typeof child === "string" ? new Text(child) : child;
+    const twin = old.get(identity(wanted, place));
+    old.delete(identity(wanted, place));
+    return twin ? edit(twin, wanted) : wanted;
+  });
+  old.forEach((node) => node.remove());
+  nodes.forEach((node, place) => {
+    const present = parent.childNodes[place] ?? null;
+    if (present !== node) parent.insertBefore(node, present);
+  });
+}
+
+function edit(node, wanted) {
+  if (node.isEqualNode(wanted)) return node;
+  if (node instanceof Text) {
+    node.data = wanted.data;
+  } else {
+    node.className = wanted.className;
+    node.style.cssText = wanted.style.cssText;
+    fill(node, ...wanted.childNodes);
+  }
+  return node;
+}
+
 // A bar of [className, share] parts, from the left.
 export function segments(parts) {
   return parts.map(([className, share]) => {
@@ -25,4 +60,11 @@ export function request(path, options = {}) {
   const headers = { "Content-Type": "application/json" };
   if (key) headers.Authorization = `Bearer ${key}`;
   return fetch(path, { ...options, headers, cache: "no-store" });
+}
+
+// The response, or else an error in the server's own words.
+export async function accepted(response) {
+  if (response.ok) return response;
+  const refusal = await response.json().catch(() => null);
+  throw new Error(refusal?.error?.message ?? `HTTP ${response.status}`);
 }
