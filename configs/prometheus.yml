@@ -6,6 +6,7 @@ rule_files: [alerts.yml]
 
 scrape_configs:
   # Any router shows the whole cluster. A second target would count everything twice.
+  # Give each further cluster its own job, whose name also starts with "warmfleet".
   - job_name: warmfleet
     static_configs:
       - targets: ["127.0.0.1:8000"]

@@ -4,6 +4,7 @@ import re
 import runpy
 import shutil
 import subprocess
+from string import Template
 from unittest import mock
 
 import pytest
@@ -27,7 +28,8 @@ def load(name):
 def panel_queries():
     panels = json.loads((CONFIGS / "grafana.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
-    return [query.replace("$__rate_interval", "1m") for query in queries]
+    values = {"__rate_interval": "5m", "job": "warmfleet", "model": "a"}
+    return [Template(query).substitute(values) for query in queries]
 
 
 @pytest.mark.parametrize("name", ["ray-ssh.yaml", "ray-aws.yaml"])
@@ -71,8 +73,52 @@ def test_prometheus_accepts_its_config_and_the_dashboards_queries(tmp_path):
     subprocess.run(["promtool", "check", "rules", tmp_path / "rules.yml"], check=True)
 
 
+def test_every_query_filters_by_job_and_model():
+    alerts = [rule["expr"] for rule in load("alerts.yml")["groups"][0]["rules"]]
+    selectors = re.findall(r"(?:vllm|warmfleet):\w+(\{.*?\})?", " ".join(panel_queries() + alerts))
+    assert selectors and all("job=" in it and "model_name=" in it for it in selectors)
+    variables = json.loads((CONFIGS / "grafana.json").read_text())["templating"]["list"]
+    assert [variable["name"] for variable in variables] == ["datasource", "job", "model"]
+
+
+@needs_promtool
+def test_panels_and_alerts_keep_jobs_and_models_apart(tmp_path):
+    def series(name, job, model, each_minute, more=""):
+        labels = f'job="{job}", model_name="{model}"{more}'
+        return {"series": f"warmfleet:{name}_total{{{labels}}}", "values": f"0+{each_minute}x30"}
+
+    inputs = [
+        series(name, job, model, each_minute, more)
+        for job, model, requests in [("warmfleet", "a", 60), ("warmfleet", "b", 1e6), ("x", "a", 1)]
+        for name, each_minute, more in [
+            ("requests", requests, ""),
+            ("rejected_requests", 60, ""),
+            ("refused_requests", 60, ', status="429"'),
+            ("refused_requests", 0, ', status="400"'),
+        ]
+    ]
+    rules = {rule["alert"]: rule for rule in load("alerts.yml")["groups"][0]["rules"]}
+    (panel,) = (query for query in panel_queries() if "refused" in query)
+    expected = {
+        f"{panel} > 0": '{status="429"}',
+        rules["WarmfleetRejecting"]["expr"]: '{job="warmfleet", model_name="a"}',
+        rules["WarmfleetRefusingCallers"][
+            "expr"
+        ]: '{job="warmfleet", model_name="a", status="429"}',
+    }
+    checks = [
+        {"expr": query, "eval_time": "25m", "exp_samples": [{"labels": labels, "value": 1}]}
+        for query, labels in expected.items()
+    ]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
+    (tmp_path / "test.yml").write_text(json.dumps({"tests": [test]}))
+    subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], check=True)
+
+
 async def test_alerts_and_panels_name_only_metrics_that_exist(rig):
-    text = (await (await rig.start()).metrics()).decode()
+    fleet = await rig.start()
+    fleet.accounts.count_refusal(None, 401)
+    text = (await fleet.metrics()).decode()
     queries = " ".join([*panel_queries(), (CONFIGS / "alerts.yml").read_text()])
     names = set(re.findall(r"(?:vllm|warmfleet):\w+", queries))
     assert names and {name for name in names if f"\n{name}{{" not in text} == set()
