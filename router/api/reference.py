@@ -11,7 +11,7 @@ from pydantic import AliasChoices
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 from pydantic_core.core_schema import ModelSchema
 
-from warmfleet.router.api import exchanges
+from warmfleet.router.api import examples
 from warmfleet.router.api.http import Route
 from warmfleet.router.api.meanings import meaning_of
 from warmfleet.router.api.query import Options
@@ -68,7 +68,7 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
         }
         if route.body:
             content = {"schema": references[route.body, "validation"]}
-            if example := exchanges.EXAMPLES.get(route.path):
+            if example := examples.EXAMPLES.get(route.path):
                 content["example"] = example
             operation["requestBody"] = {"required": True, "content": {"application/json": content}}
         paths.setdefault(route.path, {})[route.method.lower()] = operation
@@ -91,25 +91,25 @@ def _strings(meanings: Mapping[str, str]) -> dict[str, dict[str, Any]]:
 
 
 def _parameters(path: str) -> list[dict[str, Any]]:
-    place, meanings = {"in": "query", "required": False}, exchanges.QUERIES.get(path, {})
+    place, meanings = {"in": "query", "required": False}, examples.QUERIES.get(path, {})
     if path.endswith("{id}"):
         place, meanings = {"in": "path", "required": True}, {"id": "The `id` that was returned."}
     return [{"name": name, **place, **rest} for name, rest in _strings(meanings).items()]
 
 
 def _responses(route: Route) -> dict[str, Any]:
-    success: dict[str, Any] = {"description": exchanges.FORMS.get(route.path, "JSON.")}
-    if fields := exchanges.REPLIES.get(f"{route.method} {route.path}"):
+    success: dict[str, Any] = {"description": examples.FORMS.get(route.path, "JSON.")}
+    if fields := examples.REPLIES.get(f"{route.method} {route.path}"):
         properties = {name: {"description": text} for name, text in fields.items()}
         schema: dict[str, Any] = {"type": "object", "properties": properties}
         if route.path == "/usage":
             schema = {"type": "array", "items": schema}
         success["content"] = {"application/json": {"schema": schema}}
-    if route.path in exchanges.FORMS and route.body and issubclass(route.body, Options):
-        success["headers"] = _strings(exchanges.GENERATION_HEADERS)
-    statuses = " ".join(f"{status}: {cause}" for status, cause in exchanges.ERRORS.items())
+    if route.path in examples.FORMS and route.body and issubclass(route.body, Options):
+        success["headers"] = _strings(examples.GENERATION_HEADERS)
+    statuses = " ".join(f"{status}: {cause}" for status, cause in examples.ERRORS.items())
     failure = {"description": f"{ERROR_FORM} {statuses}"}
-    return {"200": success, "default": failure | {"headers": _strings(exchanges.ERROR_HEADERS)}}
+    return {"200": success, "default": failure | {"headers": _strings(examples.ERROR_HEADERS)}}
 
 
 def as_page(description: dict[str, Any]) -> str:
@@ -119,7 +119,7 @@ def as_page(description: dict[str, Any]) -> str:
         for method, operation in methods.items()
     }
     links = (f'<li><a href="#{it["operationId"]}">{escape(k)}</a>' for k, it in operations.items())
-    headers = exchanges.GENERATION_HEADERS | exchanges.ERROR_HEADERS
+    headers = examples.GENERATION_HEADERS | examples.ERROR_HEADERS
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>warmfleet API</title>',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -128,7 +128,7 @@ def as_page(description: dict[str, Any]) -> str:
         f" {_prose(INTRODUCTION)}</p><ul>{''.join(links)}",
         '<li><a href="#errors">Errors</a> and <a href="#headers">headers</a></ul>',
         *(_section(title, operation) for title, operation in operations.items()),
-        f'<h2 id="errors">Errors</h2><p>{_prose(ERROR_FORM)}</p>{_terms(exchanges.ERRORS.items())}',
+        f'<h2 id="errors">Errors</h2><p>{_prose(ERROR_FORM)}</p>{_terms(examples.ERRORS.items())}',
         f'<h2 id="headers">Headers of a generated reply</h2>{_terms(headers.items())}',
         "<h2>Bodies, and the objects in them</h2>",
     ]

@@ -5,7 +5,7 @@ from html import unescape
 import pytest
 from pydantic import BaseModel
 
-from warmfleet.router.api import exchanges
+from warmfleet.router.api import examples
 from warmfleet.router.api.app import ROUTES
 from warmfleet.router.api.dialects.responses import ECHOED
 from warmfleet.router.api.meanings import MEANINGS
@@ -32,19 +32,19 @@ def test_no_meaning_is_left_over():
 
 def test_every_route_has_its_example_and_its_reply():
     routes = {f"{route.method} {route.path}" for route in ROUTES}
-    assert exchanges.REPLIES.keys() == routes - {"GET /metrics"}
-    assert exchanges.EXAMPLES.keys() == {route.path for route in ROUTES if route.body}
-    assert exchanges.REPLIES["GET /stats"].keys() == Stats.__annotations__.keys()
+    assert examples.REPLIES.keys() == routes - {"GET /metrics"}
+    assert examples.EXAMPLES.keys() == {route.path for route in ROUTES if route.body}
+    assert examples.REPLIES["GET /stats"].keys() == Stats.__annotations__.keys()
 
 
 @pytest.mark.parametrize(
-    "route", [it for it in exchanges.REPLIES if not it.endswith(("{id}", "/stats", "/usage"))]
+    "route", [it for it in examples.REPLIES if not it.endswith(("{id}", "/stats", "/usage"))]
 )
 def test_each_example_gets_the_reply_that_is_described(http, route):
     method, path = route.split()
-    reply = http.request(method, path, json=exchanges.EXAMPLES.get(path)).raise_for_status()
+    reply = http.request(method, path, json=examples.EXAMPLES.get(path)).raise_for_status()
     unasked = ECHOED - reply.json().keys()
-    assert reply.json().keys() == exchanges.REPLIES[route].keys() - unasked
+    assert reply.json().keys() == examples.REPLIES[route].keys() - unasked
 
 
 def test_the_page_has_examples_keys_limits_and_defaults_as_json(http):
