@@ -90,10 +90,6 @@ def _save_ledger(folder: Path) -> None:
     """Cut the running replies, wait for the routers' last writes, and have Redis store them."""
     from ray import serve as ray_serve
 
-    def has_routers() -> bool:
-        app = ray_serve.status().applications.get(_APP_NAME)
-        return app is not None and "Router" in app.deployments
-
     log.info("Saving the ledger.")
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
@@ -101,9 +97,9 @@ def _save_ledger(folder: Path) -> None:
                 process.kill()
     ray_serve.delete(_APP_NAME, _blocking=False)
     deadline_s = time.monotonic() + keeper.GRACE_S - 3
-    while has_routers():
+    while _APP_NAME in ray_serve.status().applications:
         if time.monotonic() > deadline_s:
-            log.warning("A router has not ended, so its last second's bookings may be lost.")
+            log.warning("A replica has not ended, so the last second's bookings may be lost.")
             break
         time.sleep(0.1)
     private_redis.close_file(folder)

@@ -1,11 +1,12 @@
 """`make chaos`: real traffic while parts fail, held to an undisturbed run and to the ledger.
 
 Each fault has a round of its own: traffic starts, the fault strikes, the cluster recovers, traffic
-ends, and then every text, the totals, the blocks and the index are checked. A few rounds aim their
-fault at one request instead, and have modules of their own.
+ends, and then every text, each tenant's bill, the blocks and the index are checked. A few rounds
+aim their fault at one request instead, and have modules of their own.
 """
 
 import argparse
+import secrets
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,17 +17,37 @@ from typing import NamedTuple
 
 import httpx
 
-from tests.harness import wait_until
-from tests.hosts import long_reply, pulls
-from tests.hosts.client import COUNTS, Client, completion
+from tests.harness import ROOT, wait_until
+from tests.hosts import bills, long_reply, pulls
+from tests.hosts.client import COUNTS, Client, completion, key_header
 from tests.live.traffic import words
 
+EVENING_S = 12  # How long before its midnight a round starts
 AIMED = {
     "long_reply": long_reply.outlive_routers,
     "kill_holder": pulls.kill_holder,
     "freeze_holder": pulls.freeze_holder,
     "cut_holder_off": pulls.cut_holder_off,
 }
+
+
+class Keys(NamedTuple):
+    """By default, those of a server that has none."""
+
+    tenants: dict = {"default": None}  # noqa: RUF012
+    operator: str | None = None
+    metrics: str | None = None
+
+    @classmethod
+    def draw(cls):
+        tenants = {name: secrets.token_hex(16) for name in ("acme", "birch", "cedar")}
+        return cls(tenants, secrets.token_hex(16), secrets.token_hex(16))
+
+    @property
+    def entries(self):
+        """The tenants share one cache, so that a slow machine has no more to compute."""
+        users = [f"{key} tenant={name} namespace=all" for name, key in self.tenants.items()]
+        return ", ".join([*users, f"{self.operator} role=operator", f"{self.metrics} role=metrics"])
 
 
 class Death(NamedTuple):
@@ -67,11 +88,13 @@ class Chaos:
         *("kill_worker", "freeze_worker", "kill_router"),
         *("kill_redis", "freeze_redis", "empty_redis"),
     )
-    ON_HOSTS = (*ON_ONE_MACHINE, "cut_host_off", "scale", "redeploy", *AIMED)
+    MIDNIGHTS = ("midnight", "midnight_without_redis")
+    ON_HOSTS = (*ON_ONE_MACHINE, *MIDNIGHTS, "cut_host_off", "scale", "redeploy", *AIMED)
 
-    def __init__(self, cluster, seed, num_kinds, num_clients):
+    def __init__(self, cluster, seed, num_kinds, num_clients, keys=None, calendar=None):
         self.cluster, self.random, self.num_clients = cluster, Random(seed), num_clients
-        self.http = httpx.Client(base_url=cluster.url)
+        self.keys, self.calendar = keys or Keys(), calendar or bills.Calendar()
+        self.http = httpx.Client(base_url=cluster.url, headers=key_header(self.keys.operator))
         self.told = Counter()  # By all completed responses of the rounds.
         self.num_cut = 0
         self.spared = set()  # The ids of processes that no fault picks.
@@ -87,7 +110,9 @@ class Chaos:
             self.round(fault, -(-min_requests // len(faults)))
 
     def round(self, fault, min_requests):
-        started_s, before = time.monotonic(), self.stats()["totals"]
+        started_s, before, bill = time.monotonic(), self.stats()["totals"], self.bill()
+        if fault in self.MIDNIGHTS:
+            self.calendar.skip_to_evening(EVENING_S)
         self._replies, self._deaths = [], []
         if fault in AIMED:
             AIMED[fault](self)
@@ -98,6 +123,7 @@ class Chaos:
                 wait_until(lambda: len(self._replies) >= min_requests, 600)
         self._check_cuts()
         self._check_books(before)
+        self._check_bills(bill, spans_midnight=fault in self.MIDNIGHTS)
         print(
             f"{fault}: passed in {time.monotonic() - started_s:.0f} s; "
             f"{self.told['requests']} requests so far, {self.num_cut} cut with their router",
@@ -109,9 +135,9 @@ class Chaos:
         """Keep every client busy, and hold each whole reply to its undisturbed text."""
         done, num_before = Event(), len(self._replies)
 
-        def keep_sending(seed):
+        def keep_sending(seat, seed):
             random = Random(seed)
-            with closing(Client(self.cluster.url)) as client:
+            with self._client(seat) as client:
                 while not done.is_set():
                     number = random.randrange(len(self.kinds))
                     reply = client.complete(self._vary(self.kinds[number], random))
@@ -122,7 +148,7 @@ class Chaos:
 
         with ThreadPoolExecutor(self.num_clients) as pool:
             seeds = [self.random.random() for _ in range(self.num_clients)]
-            clients = [pool.submit(keep_sending, seed) for seed in seeds]
+            clients = [pool.submit(keep_sending, *pair) for pair in enumerate(seeds)]
             try:
                 wait_until(lambda: len(self._replies) > num_before, 120, "a first reply")
                 yield
@@ -133,7 +159,7 @@ class Chaos:
 
     def send(self, body):
         """One request that must end whole. It counts in this round's books."""
-        with closing(Client(self.cluster.url)) as client:
+        with self._client(0) as client:
             reply = client.complete(body)
         assert not reply.cut_by, f"cut after {reply.ended_s - reply.sent_s:.0f} s: {reply.cut_by!r}"
         self._replies.append(reply)
@@ -154,6 +180,17 @@ class Chaos:
             f"the totals fell from {shown} to {self._shown}"
         )
         return stats
+
+    def bill(self, key=None):
+        """The operator's, or another key's, from a router that has Redis."""
+
+        def get():
+            with suppress(httpx.HTTPError):
+                response = self.http.get("/usage", headers=key_header(key), timeout=10)
+                if response.raise_for_status().headers["x-warmfleet-ledger-stale"] == "false":
+                    return response
+
+        return bills.read_bill(wait_until(get, 120, "a fresh /usage").json())
 
     def ids(self, kind):
         return {process["id"] for process in self.stats()[kind]}
@@ -205,6 +242,16 @@ class Chaos:
     def empty_redis(self):
         self.cluster.empty_redis()
 
+    def midnight(self):
+        """A router dies just after, with both days in its books."""
+        self._pass_midnight()
+        self.kill_router()
+
+    def midnight_without_redis(self):
+        self.cluster.kill_redis()
+        self._pass_midnight()
+        self.cluster.start_redis()
+
     def cut_host_off(self):
         nodes = {worker["node"] for worker in self.stats()["workers"]} - {self.cluster.head}
         self.cluster.cut_off(self.random.choice(sorted(nodes)), seconds=8)
@@ -227,6 +274,21 @@ class Chaos:
             return not old & ids and len(ids - lingering) == sum(self.size)
 
         wait_until(is_replaced, 1800, "new replicas in place of the old")
+
+    def _client(self, seat):
+        tenants = list(self.keys.tenants.items())
+        return closing(Client(self.cluster.url, *tenants[seat % len(tenants)]))
+
+    def _pass_midnight(self):
+        """Wait until every tenant has had a whole reply in the new day."""
+        day = self.calendar.day
+        old = day(min(reply.sent_s for reply in self._replies))
+
+        def is_past():
+            served = {it.tenant for it in self._replies if day(it.sent_s) > old and not it.cut_by}
+            return served == self.keys.tenants.keys()
+
+        wait_until(is_past, 300, "a reply to each tenant after midnight")
 
     def _victims(self, kind):
         return [process for process in self.stats()[kind] if process["id"] not in self.spared]
@@ -255,22 +317,25 @@ class Chaos:
             return all(row["index_agrees"] and not any(row[key] for key in keys) for row in rows)
 
         wait_until(is_settled, 5, "no block to be held, and the index to agree")
-        told, most_over, most_under = Counter(), Counter(), Counter()
         for reply in self._replies:
-            if reply.cut_by:
-                most_over.update(reply.most_counts)
-            else:
-                told.update(reply.counts)
-                if any(death.may_lose(reply) for death in self._deaths):
-                    most_under.update(reply.counts)
-        self.told.update(told)
+            self.told.update({} if reply.cut_by else reply.counts)
         after = self.stats()["totals"]
-        for name in COUNTS:
-            untold = after[name] - before[name] - told[name]
-            assert -most_under[name] <= untold <= most_over[name], f"{name} is off by {untold}"
         # A router that lives books a cut request as one of these, so each was on a dead router.
         for ending in ("abort", "error"):
             assert after["endings"][ending] == before["endings"][ending], after["endings"]
+
+    def _check_bills(self, before, spans_midnight):
+        def may_lose(reply):
+            return any(death.may_lose(reply) for death in self._deaths)
+
+        for _ in range(2 * self.size[1]):  # So that every router is asked
+            bill = self.bill()
+            bills.check_growth(before, bill, self._replies, may_lose, self.calendar.day)
+            bills.check_sums(bill, self.stats())
+        days = {place[0] for place in bill if bill[place] != before.get(place)}
+        assert len(days) == 2 or not spans_midnight, f"a midnight's requests are on {days}"
+        for tenant, key in self.keys.tenants.items():
+            assert self.bill(key) == {place: bill[place] for place in bill if place[1] == tenant}
 
     # Requests.
 
@@ -302,8 +367,11 @@ def main():
     rounds = options.rounds or Chaos.ON_HOSTS
 
     enter_lab("tests.hosts.chaos")
-    with Lab(workers=3, dtype="float32") as lab, Prometheus(lab) as prometheus:
-        chaos = Chaos(lab, options.seed, num_kinds=40, num_clients=12)
+    (ROOT / "build").mkdir(exist_ok=True)  # Unlike /tmp, it is the same folder on every host.
+    keys, calendar = Keys.draw(), bills.Calendar(ROOT / "build/chaos-clock")
+    env = {"WARMFLEET_API_KEYS": keys.entries, **calendar.env}
+    with Lab(env, workers=3, dtype="float32") as lab, Prometheus(lab, keys.metrics) as prometheus:
+        chaos = Chaos(lab, options.seed, num_kinds=40, num_clients=12, keys=keys, calendar=calendar)
         before = chaos.stats()["totals"]["prompt_tokens"]
         chaos.run(rounds, min_requests=225 * len(rounds))
         total = chaos.stats()["totals"]["prompt_tokens"]
@@ -315,6 +383,8 @@ def main():
             f"Prometheus saw {total - before} prompt tokens and no dip; "
             f"completed responses told of {chaos.told['prompt_tokens']}."
         )
+        for (day, tenant), counts in chaos.bill().items():
+            print(day, tenant, dict(counts))
 
 
 if __name__ == "__main__":

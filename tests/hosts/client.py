@@ -19,6 +19,7 @@ class Reply:
     worker: str | None = None
     usage: dict | None = None
     cut_by: Exception | None = None
+    tenant: str = "default"
 
     @property
     def counts(self):
@@ -41,14 +42,18 @@ class Reply:
 class Client:
     """One connection, kept alive. A broken one gives a cut reply, and an error of ours raises."""
 
-    def __init__(self, url):
+    def __init__(self, url, tenant="default", key=None):
+        self._tenant, self._headers = (
+            tenant,
+            {"Content-Type": "application/json", **key_header(key)},
+        )
         self._connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=600)
 
     def close(self):
         self._connection.close()
 
     def complete(self, body):
-        reply = Reply(body, [""] * body["n"], time.monotonic())
+        reply = Reply(body, [""] * body["n"], time.monotonic(), tenant=self._tenant)
         try:
             self._exchange(reply)
         except (ConnectionError, EOFError, http.client.HTTPException) as error:
@@ -58,9 +63,8 @@ class Client:
         return reply
 
     def _exchange(self, reply):
-        headers = {"Content-Type": "application/json"}
         self._connection.request(
-            "POST", "/v1/completions", json.dumps(reply.body).encode(), headers
+            "POST", "/v1/completions", json.dumps(reply.body).encode(), self._headers
         )
         response = self._connection.getresponse()
         data = response.read()
@@ -80,6 +84,10 @@ class Client:
             reply.texts[choice["index"]] += choice["text"]
             if choice["logprobs"]:
                 reply.logprobs += choice["logprobs"]["token_logprobs"]
+
+
+def key_header(key):
+    return {"x-api-key": key} if key else {}
 
 
 def completion(prompt, max_tokens, **fields):

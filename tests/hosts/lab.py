@@ -142,11 +142,12 @@ class Lab:
 class Prometheus:
     """A real Prometheus with the config from configs/, pointed at the lab."""
 
-    def __init__(self, lab):
+    def __init__(self, lab, key):
         config = yaml.safe_load((ROOT / "configs/prometheus.yml").read_text())
         config["rule_files"] = [str(ROOT / "configs" / name) for name in config["rule_files"]]
         config["global"]["scrape_interval"] = "1s"
         config["scrape_configs"][0]["static_configs"] = [{"targets": [f"{lab.head}:8000"]}]
+        config["scrape_configs"][0]["authorization"] = {"credentials": key}
         self._path = Path.home() / "prometheus.yml"
         self._path.write_text(yaml.safe_dump(config))
 

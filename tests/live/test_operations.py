@@ -1,10 +1,12 @@
 """What needs Ray but no real model: GPUs, autoscaling, keys, Redis's restart, and a clean end."""
 
 import re
+import resource
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import httpx
 import psutil
@@ -47,6 +49,9 @@ def test_each_key_has_its_own_cache_and_totals(toy):
     assert hits == [0, 39, 0]
     assert list(toy.stats(BOB)["tenants"]) == ["bob"]
     assert toy.stats(BOSS)["tenants"]["alice"]["prompt_tokens"] == 80
+    rows = httpx.get(f"{toy.url}/usage", headers=ALICE).json()
+    assert {row["tenant"] for row in rows} == {"alice"}
+    assert sum(row["prompt_tokens"] for row in rows) == 80
     statuses = [httpx.get(toy.url + path).status_code for path in ("/health", "/stats", "/metrics")]
     assert statuses == [200, 401, 401]
     assert "secret" not in toy.log + httpx.get(f"{toy.url}/metrics", headers=BOSS).text
@@ -71,12 +76,23 @@ def test_a_proxy_that_was_replaced_outlives_the_longest_request(toy):
     assert int(seconds["hard-stop-after"]) > 5000 + int(seconds["http-keep-alive"])
 
 
+def test_silent_connections_keep_nobody_out(toy):
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    with ExitStack() as stack:
+        address = ("127.0.0.1", toy.port)
+        silent = [stack.enter_context(socket.create_connection(address)) for _ in range(4100)]
+        httpx.get(f"{toy.url}/health").raise_for_status()
+        post(toy, BOB, token_ids(0, 40))
+        with pytest.raises(BlockingIOError):  # So it was not their end that made room.
+            silent[0].recv(1, socket.MSG_DONTWAIT)
+
+
 def test_redis_is_started_again_and_filled_again_each_time_that_it_dies(toy):
     def holds_keys():
-        with suppress(redis.ConnectionError), redis.Redis(unix_socket_path=socket) as client:
+        with suppress(redis.ConnectionError), redis.Redis(unix_socket_path=path) as client:
             return client.dbsize()
 
-    socket = str(toy.run_folder / "redis.sock")
+    path = str(toy.run_folder / "redis.sock")
     for num_deaths in 1, 2:
         before = toy.stats(BOSS)["totals"]["prompt_tokens"]
         [old] = toy.family(*REDIS)
