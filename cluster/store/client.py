@@ -5,10 +5,11 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from math import inf
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from redis import exceptions as errors
-from redis.asyncio import Redis
+from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
@@ -16,10 +17,11 @@ from warmfleet.cluster.store.tables import IndexTable, LedgerTable
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RETRY_S = 0.5
 TIMEOUT_S = 2.0
 _LOG_LOSS_EVERY_S = 60.0
+REDIS_ERRORS = (errors.RedisError, errors.RedisClusterException, OSError)
 _CALM_S = 3.0  # An outage ends when nothing has failed for this long, so that it is logged once.
 
 # What is wrong with Redis, by the class of its error or by words in it. The first match counts.
@@ -30,9 +32,14 @@ _CAUSES: tuple[tuple[str, tuple[type[Exception], ...], tuple[str, ...]], ...] = 
         ("WRONGPASS",),
     ),
     (
-        "is in Cluster mode, which warmfleet does not support",
-        (errors.ClusterError, errors.ClusterCrossSlotError, errors.AskError),
+        "is in Cluster mode, which has only database 0",
+        (),
         ("cluster mode",),
+    ),
+    (
+        "is a cluster in which no node serves our keys",
+        (errors.ClusterError, errors.AskError, errors.TryAgainError, errors.RedisClusterException),
+        (),
     ),
     (
         "is a read-only replica, and refuses writes",
@@ -70,7 +77,10 @@ class Store:
     def __init__(self, url: str | None, password: str | None, cluster_name: str) -> None:
         self.configured = url is not None
         self.place = urlsplit(url or "").netloc.rpartition("@")[2] or url
-        self._prefix = f"warmfleet:v{FORMAT_VERSION}:{cluster_name}"
+        # The braces are a hash tag: in Cluster mode all keys share a slot, as scripts need.
+        self._prefix = f"warmfleet:v{FORMAT_VERSION}:{{{cluster_name}}}"
+        self._old_prefix = f"warmfleet:v1:{cluster_name}"
+        self._knows_mode = False
         self._failing: set[str] = set()
         self._logged: set[str] = set()  # The causes that this outage has had.
         self._failed_s = 0.0
@@ -78,15 +88,46 @@ class Store:
         self._open(url or "redis://unused.invalid", password)
 
     def _open(self, url: str, password: str | None) -> None:
-        self.redis = Redis.from_url(
-            url,
-            password=password,
-            socket_timeout=TIMEOUT_S,
-            socket_connect_timeout=TIMEOUT_S,
-            retry=Retry(NoBackoff(), 0),
-        )
-        self.index = IndexTable(self.redis, self.key)
-        self.ledger = LedgerTable(self.redis, self.key)
+        self._url = url
+        self._options: dict[str, Any] = {
+            "password": password,
+            "socket_timeout": TIMEOUT_S,
+            "socket_connect_timeout": TIMEOUT_S,
+        }
+        single = Redis.from_url(url, retry=Retry(NoBackoff(), 0), **self._options)
+        self._use(single, self._old_prefix)
+
+    def _use(self, redis: Redis, old_prefix: str | None) -> None:
+        self.redis = redis
+        self.index = IndexTable(redis, self.key)
+        self.ledger = LedgerTable(redis, self.key, old_prefix)
+
+    async def connect(self) -> None:
+        """Find out, once, whether the URL names one node of a cluster. If so, use the cluster."""
+        if self._knows_mode:
+            return
+        try:
+            await self.redis.execute_command("CLUSTER SLOTS")
+            is_cluster = not self._url.startswith("unix:")
+        except errors.ResponseError as error:
+            if "cluster mode" in str(error):  # It has refused the URL's database.
+                raise
+            is_cluster = False  # Cluster mode is off, or this user may not ask.
+        if is_cluster and not self._knows_mode:
+            single, retry = self.redis, Retry(NoBackoff(), 1)
+            options = self._options | {"require_full_coverage": False, "retry": retry}
+            # Format 1 never worked in Cluster mode, so there is none to read.
+            self._use(cast(Redis, RedisCluster.from_url(self._url, **options)), None)
+            self._knows_mode = True
+            await single.connection_pool.disconnect(inuse_connections=False)
+        self._knows_mode = True
+
+    async def read_memory(self) -> dict[str, Any]:
+        """`INFO memory`, of the node that has our keys."""
+        if not isinstance(cluster := cast(object, self.redis), RedisCluster):
+            return await self.redis.info("memory")
+        await cluster.initialize()
+        return await cluster.info("memory", target_nodes=cluster.get_node_from_key(self._prefix))
 
     @property
     def up(self) -> bool:
@@ -112,7 +153,7 @@ class Store:
         clock = asyncio.get_running_loop().time
         try:
             yield
-        except (errors.RedisError, OSError) as error:
+        except REDIS_ERRORS as error:
             if (cause := diagnose(error)) not in self._logged:
                 log.warning(
                     "Redis at %s %s. Requests are served; hit rates may fall. The error: %.200r",

@@ -21,6 +21,7 @@ async def publish(store: Store, publisher: IndexPublisher, changed: asyncio.Even
     while store.configured:
         was_applied = False
         async with store.attempt("publish"):
+            await store.connect()
             if not store.up:  # Starting again copies the whole set, so see that Redis answers.
                 await store.index.read_newest()
             was_applied = await store.index.publish(publisher.next_batch())
@@ -42,6 +43,7 @@ async def follow(store: Store, follower: IndexFollower) -> None:
     while store.configured:
         async with store.attempt("follow"):
             try:
+                await store.connect()
                 if cursor is None or clock() >= audit_s:
                     cursor, audit_s = await _audit(store, follower, cursor), clock() + _AUDIT_S
                 for place, batch in await store.index.read_batches(cursor, _READ_WAIT_S):

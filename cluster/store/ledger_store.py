@@ -1,30 +1,70 @@
 """Keeps a router's ledger and Redis in step, in both directions."""
 
 import asyncio
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from math import inf
 
 from warmfleet.cluster.store.client import Store
-from warmfleet.router.counting.ledger import Ledger, Record, RecordExchange
+from warmfleet.router.counting.ledger import UNDATED, Ledger, heir
+from warmfleet.router.counting.records import Book, Record, book_of, first_batch
 
 BOOKING_WAIT_S = 0.045  # With the timer's own lateness, under 50 ms.
 _SCRAPE_WAIT_S = 0.5
 _REFRESH_S = 1.0
+_RECORDS_A_READ = 64
+_NAMES_A_DROP = 1000
+
+
+class Rounds:
+    """A job that runs when asked for. Each of its rounds serves all who asked before it began."""
+
+    def __init__(self, store: Store, job: Callable[[], Awaitable[None]]) -> None:
+        self.wanted = asyncio.Event()
+        self._store = store
+        self._job = job
+        self._next = asyncio.Event()
+
+    async def ask(self, timeout_s: float) -> bool:
+        """Say whether a round worked in time. While Redis is failing, do not wait for one."""
+        if not self._store.up:
+            return False
+        done = self._next
+        self.wanted.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await done.wait()
+        return done.is_set()
+
+    async def run(self, every_s: float | None) -> None:
+        clock = asyncio.get_running_loop().time
+        due_s = clock() if every_s else None
+        while self._store.configured:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(due_s):
+                    await self.wanted.wait()
+            self.wanted.clear()
+            done, self._next = self._next, asyncio.Event()
+            due_s = clock() + every_s if every_s else None
+            async with self._store.attempt("ledger"):
+                await self._store.connect()
+                await self._job()
+                done.set()
 
 
 class LedgerStore:
-    """One task talks to Redis. Each of its rounds serves all who asked before it began."""
+    """Bookings are written apart from the exchange of all records, so they never wait for one."""
 
     def __init__(self, store: Store, ledger: Ledger) -> None:
+        self.has_loaded = False  # It has had all that Redis has, at least once.
         self._store = store
         self._ledger = ledger
         self._clock = asyncio.get_running_loop().time
-        self._wanted = asyncio.Event()
-        self._read_wanted = True
-        self._next_round = asyncio.Event()
-        self._stored: dict[str, int] = {}  # The numbers that Redis was last known to have.
-        self._worked_s = -inf
+        self._saves, self._exchanges = Rounds(store, self._save), Rounds(store, self._exchange)
+        self._stored: set[str] = set()  # The records that Redis was last known to have.
+        self._old_numbers: dict[str, int] = {}  # Format 1's, as they were last read.
+        self._worked_s = self._read_old_s = -inf
 
     @property
     def is_behind(self) -> bool:
@@ -32,58 +72,84 @@ class LedgerStore:
         return not self._store.up or self._clock() - self._worked_s > 1.25 * _REFRESH_S
 
     async def save(self) -> None:
-        """Wait briefly for Redis to have all that is booked. It is tried again if that fails."""
-        if self._store.up:
-            await self._round(BOOKING_WAIT_S)
+        """Wait briefly for Redis to have each ended response. It is tried again if that fails."""
+        await self._saves.ask(BOOKING_WAIT_S)
 
-    async def refresh(self) -> bool:
+    async def refresh(self, timeout_s: float = _SCRAPE_WAIT_S) -> bool:
         """Exchange every record with Redis now, and say whether that worked."""
-        self._read_wanted = True
-        return self._store.up and await self._round(_SCRAPE_WAIT_S)
-
-    async def _round(self, timeout_s: float) -> bool:
-        done = self._next_round
-        self._wanted.set()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout_s):
-                await done.wait()
-        return done.is_set()
+        return await self._exchanges.ask(timeout_s)
 
     async def run(self) -> None:
-        read_at_s, own_id = 0.0, self._ledger.router_id
-        while self._store.configured:
-            self._wanted.clear()
-            done, self._next_round = self._next_round, asyncio.Event()
-            async with self._store.attempt("ledger"):
-                if self._read_wanted or self._clock() >= read_at_s:
-                    self._read_wanted, read_at_s = False, self._clock() + _REFRESH_S
-                    await self._exchange()
-                elif own := self._ledger.records().get(own_id):
-                    await self._write({own_id: own})
-                self._worked_s = self._clock()
-                done.set()
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(read_at_s):
-                    await self._wanted.wait()
+        async with asyncio.TaskGroup() as jobs:
+            jobs.create_task(self._saves.run(None))
+            jobs.create_task(self._exchanges.run(_REFRESH_S))
+
+    async def _save(self) -> None:
+        await self._write(self._ledger.own_records())
+        if self._ledger.is_sum_due:
+            self._exchanges.wanted.set()
 
     async def _exchange(self) -> None:
-        """Read the records that Redis has newer, and write back those that it has older."""
-        numbers = await self._store.ledger.read_numbers()
-        self._notice_losses(numbers)
-        exchange = RecordExchange(numbers)
-        if wanted := exchange.wanted(self._ledger.records()):
-            self._ledger.merge(await self._store.ledger.read(wanted))
-        if owed := exchange.outgoing(self._ledger.records()):
-            await self._write(owed)
+        """Read what is new in Redis, write what it lacks, and drop what it no longer needs."""
+        await self._read()
+        if self._clock() - self._read_old_s >= _REFRESH_S / 2:
+            await self._read_format_1()
+        self.has_loaded = True
+        await self._write(self._ledger.records())
+        if self._ledger.is_sum_due:
+            self._ledger.sum_own()
+            await self._write(self._ledger.records())
+        await self._drop()
+        self._worked_s = self._clock()
 
-    async def _write(self, records: Mapping[str, Record]) -> None:
-        await self._store.ledger.write(records)
-        self._stored.update({name: record.number for name, record in records.items()})
-
-    def _notice_losses(self, numbers: dict[str, int]) -> None:
-        known, self._stored = self._stored, numbers
-        if num_lost := sum(numbers.get(name, 0) < number for name, number in known.items()):
+    async def _read(self) -> None:
+        held, table = self._ledger.held.records, self._store.ledger
+        for _ in range(3):  # A record that goes between the list and the read has a successor.
+            known = set(self._stored)
+            listed = await table.read_names()
+            wanted = sorted(listed.difference(known, held))
+            found: set[str] = set()
+            for i in range(0, len(wanted), _RECORDS_A_READ):
+                records = await table.read(wanted[i : i + _RECORDS_A_READ])
+                self._ledger.merge(records)
+                found.update(records)
+            self._stored = (self._stored - known) | (listed.difference(wanted) | found)
+            if len(found) == len(wanted):
+                break
+        if num_lost := sum(name in held for name in known - listed):
             self._store.log_loss(
                 f"has evicted or lost {num_lost} of the ledger's records: writing them back. "
                 "Its maxmemory-policy should be noeviction."
             )
+
+    async def _write(self, records: Mapping[str, Record]) -> None:
+        owed = {name: record for name, record in records.items() if name not in self._stored}
+        while batch := first_batch(owed.items()):
+            await self._store.ledger.write(batch)
+            self._stored.update(batch)
+            owed = {name: record for name, record in owed.items() if name not in batch}
+
+    async def _drop(self) -> None:
+        held = self._ledger.held
+        outdated: defaultdict[Book, list[str]] = defaultdict(list)
+        for name in sorted(self._stored.difference(held.records)):
+            if book := book_of(name):
+                outdated[book].append(name)
+        covers = {book: [p.name for p in held.chapters[book].counted] for book in outdated}
+        for book, names in outdated.items():
+            if await self._store.ledger.drop(names[:_NAMES_A_DROP], covers[book]):
+                self._stored.difference_update(names[:_NAMES_A_DROP])
+
+    async def _read_format_1(self) -> None:
+        """Copy what routers of format 1 have written since the last look."""
+        started_s, ledger, table = self._clock(), self._ledger, self._store.ledger
+        numbers = await table.read_old_numbers()
+        if numbers and heir(ledger.held) is None:
+            ledger.take_claim(await table.claim(ledger.claim()))
+        copied = ledger.held.chapters[UNDATED].lasts if UNDATED in ledger.held.chapters else {}
+        for router_id, number in sorted(numbers.items() - self._old_numbers.items()):
+            # A number of 0 is one that Redis has lost.
+            is_wanted = not number or number > copied.get(router_id, 0)
+            if is_wanted and (record := await table.read_old(router_id)):
+                ledger.take_format_1(router_id, record)
+        self._old_numbers, self._read_old_s = numbers, started_s

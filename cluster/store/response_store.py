@@ -9,9 +9,9 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import ResponseError
 
-from warmfleet.cluster.store.client import Store, diagnose
+from warmfleet.cluster.store.client import REDIS_ERRORS, Store, diagnose
 from warmfleet.router.backend import Refusal
 
 log = logging.getLogger(__name__)
@@ -82,13 +82,11 @@ class ResponseStore:
     """The `Vault` of a router."""
 
     def __init__(self, store: Store, ttl_s: float, budget_bytes: int) -> None:
-        self._redis = store.redis
+        self._store = store
         self._prefix = store.key("responses", "")
         self._owners = [store.key("responses", "owners")]
         self._ttl_ms = max(round(1000 * ttl_s), 1)
         self._budget_bytes = budget_bytes
-        self._put = store.redis.register_script(_PRELUDE + _PUT)
-        self._delete = store.redis.register_script(_PRELUDE + _DELETE)
         self._writing = asyncio.Lock()  # One at a time, so that each sees the memory that is left.
         self._waiting_bytes = 0
         self._problem = ""
@@ -102,14 +100,15 @@ class ResponseStore:
             async with self._writing:
                 is_stored = await self._write(owner, name, parts, size)
             self._report("" if is_stored else "there is no room for one in Redis")
-        except (RedisError, OSError) as error:  # Its text could quote the command.
+        except REDIS_ERRORS as error:  # Its text could quote the command.
             self._report(f"Redis {diagnose(error)}")
         finally:
             self._waiting_bytes -= size
 
     async def get(self, names: Sequence[str], parts: Sequence[str]) -> list[dict[str, bytes]]:
         with _needing_redis():
-            pipeline = self._redis.pipeline(transaction=False)
+            await self._store.connect()
+            pipeline = self._store.redis.pipeline(transaction=False)
             for name in names:
                 pipeline.hmget(self._prefix + name, list(parts))
             rows = await pipeline.execute()
@@ -117,12 +116,13 @@ class ResponseStore:
 
     async def delete(self, owner: str, name: str) -> None:
         with _needing_redis():
-            await self._delete(self._owners, [self._prefix, owner, name])
+            await self._run(_DELETE, owner, name)
 
     async def _write(self, owner: str, name: str, parts: dict[str, bytes], size: int) -> bool:
         budget = spare = self._budget_bytes
+        await self._store.connect()
         try:
-            memory = await self._redis.info("memory")
+            memory = await self._store.read_memory()
         except ResponseError:  # This user may not ask.
             memory = {}
         if ceiling := memory.get("maxmemory"):
@@ -135,8 +135,12 @@ class ResponseStore:
         if 4 * size > budget:  # One response must not push out most others.
             return False
         fields = [item for pair in parts.items() for item in pair]
-        arguments = [self._prefix, owner, name, size, self._ttl_ms, budget, spare, *fields]
-        return bool(await self._put(self._owners, arguments))
+        return await self._run(_PUT, owner, name, size, self._ttl_ms, budget, spare, *fields)
+
+    async def _run(self, source: str, *arguments: str | bytes | int) -> bool:
+        await self._store.connect()
+        script = self._store.redis.register_script(_PRELUDE + source)
+        return bool(await script(self._owners, [self._prefix, *arguments]))
 
     def _report(self, problem: str) -> None:
         if problem and problem != self._problem:
@@ -148,6 +152,6 @@ class ResponseStore:
 def _needing_redis() -> Iterator[None]:
     try:
         yield
-    except (RedisError, OSError) as error:
+    except REDIS_ERRORS as error:
         message = f"Stored responses cannot be reached, since Redis {diagnose(error)}."
         raise Refusal(503, message, retry_after_s=1) from None

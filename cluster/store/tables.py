@@ -11,7 +11,7 @@ from typing import Any
 
 from redis.asyncio import Redis
 
-from warmfleet.router.counting.ledger import Record
+from warmfleet.router.counting.records import Record
 from warmfleet.router.routing.announcements import BlockSet, IndexBatch
 
 LEASE_MS = 5000
@@ -42,20 +42,14 @@ redis.call('XADD', events, 'MAXLEN', '~', kept, '*', 'worker', worker, 'previous
 return 1
 """
 
-# Redis may evict either of the two hashes alone, so a record counts as stored only with its body.
-_WRITE = """
-local numbers, bodies = unpack(KEYS)
-local function stored(router)
-  if redis.call('HEXISTS', bodies, router) == 0 then return -1 end
-  return tonumber(redis.call('HGET', numbers, router)
-    or redis.call('HGET', bodies, router):match('^{"number":(%d+)') or 0)
+# ARGV: how many names to drop, those names, and then those of the records that cover them.
+_DROP = """
+local num_dropped = tonumber(ARGV[1])
+for i = num_dropped + 2, #ARGV do
+  if redis.call('HEXISTS', KEYS[1], ARGV[i]) == 0 then return 0 end
 end
-for i = 1, #ARGV, 3 do
-  if stored(ARGV[i]) <= tonumber(ARGV[i + 1]) then
-    redis.call('HSET', bodies, ARGV[i], ARGV[i + 2])
-    redis.call('HSET', numbers, ARGV[i], ARGV[i + 1])
-  end
-end
+redis.call('HDEL', KEYS[1], unpack(ARGV, 2, num_dropped + 1))
+return 1
 """
 _NUMBER_IN_BODY = re.compile(rb'\{"number":(\d+)')
 
@@ -125,32 +119,52 @@ def _batch(fields: Mapping[bytes, bytes]) -> IndexBatch:
 
 
 class LedgerTable:
-    """Each router's record, in two hashes, so that the numbers can be read without the bodies."""
+    """One hash of records, which never change. Format 1's two hashes are only read."""
 
-    def __init__(self, redis: Redis, key: Callable[..., str]) -> None:
+    def __init__(self, redis: Redis, key: Callable[..., str], old_prefix: str | None) -> None:
         self._redis = redis
-        self._keys = self._numbers, self._bodies = key("ledger", "numbers"), key("ledger", "bodies")
-        self._write = redis.register_script(_WRITE)
+        self._records, self._claim = key("ledger", "records"), key("ledger", "claim")
+        self._old = old_prefix and (f"{old_prefix}:ledger:numbers", f"{old_prefix}:ledger:bodies")
+        self._drop = redis.register_script(_DROP)
 
-    async def read_numbers(self) -> dict[str, int]:
-        """The number of each stored record, or 0 where Redis has lost that number."""
-        async with self._redis.pipeline(transaction=True) as pipeline:
-            pipeline.hgetall(self._numbers)
-            pipeline.hkeys(self._bodies)
-            numbers, router_ids = await pipeline.execute()
-        return {router_id.decode(): int(numbers.get(router_id, 0)) for router_id in router_ids}
+    async def read_names(self) -> set[str]:
+        names: Any = await self._redis.hkeys(self._records)
+        return {name.decode() for name in names}
 
-    async def read(self, router_ids: Sequence[str]) -> dict[str, Record]:
-        async with self._redis.pipeline(transaction=True) as pipeline:
-            for key in self._keys:
-                pipeline.hmget(key, list(router_ids))
-            rows = zip(router_ids, *await pipeline.execute(), strict=True)
-        return {name: Record(int(n or _number_in(body)), body) for name, n, body in rows if body}
+    async def read(self, names: Sequence[str]) -> dict[str, Record]:
+        bodies: Any = await self._redis.hmget(self._records, list(names))
+        return {name: Record(0, body) for name, body in zip(names, bodies, strict=True) if body}
 
     async def write(self, records: Mapping[str, Record]) -> None:
-        """Store each record, unless Redis has a newer copy."""
-        fields = [field for name, record in records.items() for field in (name, *record)]
-        await self._write(self._keys, fields)
+        bodies: Any = {name: record.body for name, record in records.items()}
+        await self._redis.hset(self._records, mapping=bodies)
+
+    async def drop(self, names: Sequence[str], covers: Sequence[str]) -> bool:
+        """Delete records, but only if Redis has all of those that take their place."""
+        return bool(await self._drop([self._records], [len(names), *names, *covers]))
+
+    async def claim(self, text: str) -> str:
+        """Claim format 1's totals, and return the first claim that was made."""
+        await self._redis.set(self._claim, text, nx=True)
+        first: Any = await self._redis.get(self._claim)
+        return first.decode() if first else text
+
+    async def read_old_numbers(self) -> dict[str, int]:
+        """The number of each record of format 1, or 0 where Redis has lost that number."""
+        if not self._old:
+            return {}
+        async with self._redis.pipeline(transaction=False) as pipeline:
+            pipeline.hkeys(self._old[1])
+            pipeline.hgetall(self._old[0])
+            router_ids, numbers = await pipeline.execute()
+        return {router_id.decode(): int(numbers.get(router_id, 0)) for router_id in router_ids}
+
+    async def read_old(self, router_id: str) -> Record | None:
+        async with self._redis.pipeline(transaction=True) as pipeline:
+            for key in self._old or ():
+                pipeline.hget(key, router_id)
+            number, body = await pipeline.execute()
+        return Record(int(number or _number_in(body)), body) if body else None
 
 
 def _number_in(body: bytes) -> int:

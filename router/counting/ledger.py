@@ -1,244 +1,241 @@
-"""The totals of a cluster, counted exactly once.
+"""One router's ledger: it books counts, seals them as entries, and sums entries up.
 
-Each start of a router adds only to its own record. A record holds absolute values and a number
-that grows with them, so copies can be exchanged in any order and any number of times: the copy
-with the highest number wins, and the cluster's totals are the sum of the winners.
+records.py has the rule that keeps the totals exact, whoever sums what and when. The rules here for
+when to sum only keep the records few, and keep two routers from summing the same entries.
 """
 
+import time
 from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from fractions import Fraction
-from typing import Any, NamedTuple
-
-import orjson
-from msgspec import Raw, Struct, json
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from datetime import date, timedelta
 
 from warmfleet.router.backend import Sources
-from warmfleet.router.counting.stats import Summary
-
-_SECONDS = (
-    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
-    *(1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0, 2560.0),
+from warmfleet.router.counting.records import (
+    Book,
+    Posting,
+    Record,
+    RecordExchange,
+    RecordSet,
+    fold_record,
+    merge,
+    run_record,
 )
-_TOKENS = tuple(float(digit * 10**power) for power in range(6) for digit in (1, 2, 5))
+from warmfleet.router.counting.sheet import Sheet
+from warmfleet.router.counting.totals import (
+    CELLS,
+    ENDED,
+    ENDINGS,
+    HISTOGRAMS,
+    SUM_PARTS,
+    Totals,
+    add_up,
+    read_format_1,
+    summarize,
+)
 
-# The upper bounds of each histogram's buckets. They are part of the stored format.
-HISTOGRAMS = {
-    "time_to_first_token_seconds": _SECONDS,
-    "inter_token_latency_seconds": _SECONDS,
-    "request_time_per_output_token_seconds": _SECONDS,
-    "request_queue_time_seconds": _SECONDS,
-    "request_prefill_time_seconds": _SECONDS,
-    "request_decode_time_seconds": _SECONDS,
-    "e2e_request_latency_seconds": _SECONDS,
-    "request_prompt_tokens": _TOKENS,
-    "request_generation_tokens": _TOKENS,
-}
-ENDINGS = ("stop", "length", "abort", "error")
+__all__ = ["ENDINGS", "HISTOGRAMS", "Ledger", "Record", "RecordExchange", "RecordSet", "Totals"]
+__all__ += ["add_up", "merge", "summarize"]
 
+SUM_AT = 128  # A router sums its own records after this many entries.
+QUIET_S = 60.0  # A router's records are folded once it has added nothing to their book for this.
+_FOLD_BYTES = 256 << 10  # About the most that one fold takes in, so that it is quick.
+_FEW_TENANTS = 8
+_DAY_S = 86400
+_LAST_COUNTS = {*ENDED.values(), "rejected"}  # A response ends with one of these.
 
-class Record(NamedTuple):
-    number: int
-    body: bytes  # JSON, which docs/redis.md describes.
+# Format 1's records are runs in a book of their own. It is never folded, since a router of that
+# format can only write its whole record again. The earliest claim says which model they go to.
+UNDATED, _CLAIM = Book("undated", ""), "claim"
 
-
-class Totals:
-    """Counts for each tenant, and histograms for all of them together."""
-
-    def __init__(self) -> None:
-        self.tenants: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self.histograms: dict[str, list[float]] = {
-            name: [0] * (len(edges) + 2) for name, edges in HISTOGRAMS.items()
-        }
-
-    def add(self, record: Record) -> None:
-        body = orjson.loads(record.body)
-        for tenant, counts in body["tenants"].items():
-            self.tenants[tenant].update(counts)
-        for name, cells in self.histograms.items():
-            for i, value in enumerate(body["histograms"].get(name, ())):
-                cells[i] += value
-
-    def overall(self) -> Counter[str]:
-        return sum(self.tenants.values(), Counter())
-
-
-class _Skimmed(Struct):
-    """A record's body with each tenant's counts left as text, since few change at a time."""
-
-    tenants: dict[str, Raw]
-    histograms: dict[str, list[Any]]
-
-
-_skim = json.Decoder(_Skimmed).decode
-_read_counts = json.Decoder(dict[str, int]).decode
-
-
-class RunningTotals(Totals):
-    """The sum of every router's newest record. A change costs what that one record does."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._added: dict[str, Record] = {}
-        self._overall: Counter[str] = Counter()
-        self._summaries: dict[str, Summary] = {}  # Of the tenants that have not changed since.
-        # Floats would round by the order of the records, and a sum that differs in its last bit
-        # from one router to the next looks to Prometheus like a counter that was reset.
-        self._sums = dict.fromkeys(HISTOGRAMS, Fraction())
-
-    def update(self, router_id: str, record: Record) -> bool:
-        """Put a record in the place of its older copy. False if it is no newer."""
-        earlier = self._added.get(router_id)
-        if earlier and earlier.number >= record.number:
-            return False
-        self._added[router_id] = record
-        old, new = _skim(earlier.body) if earlier else _Skimmed({}, {}), _skim(record.body)
-        for tenant, counts in new.tenants.items():
-            if counts != (before := old.tenants.get(tenant)):
-                self._add_counts(tenant, _read_counts(before or b"{}"), _read_counts(counts))
-        for name in HISTOGRAMS.keys() & new.histograms.keys():
-            cells = new.histograms[name]
-            self._add_cells(name, old.histograms.get(name, [0] * len(cells)), cells)
-        return True
-
-    def overall(self) -> Counter[str]:
-        return self._overall
-
-    def summary(self, tenant: str) -> Summary:
-        if tenant not in self._summaries:
-            self._summaries[tenant] = summarize(self.tenants.get(tenant, {}))
-        return self._summaries[tenant]
-
-    def _add_counts(self, tenant: str, old: Mapping[str, int], new: Mapping[str, int]) -> None:
-        self._summaries.pop(tenant, None)
-        counts = self.tenants[tenant]
-        for name, value in new.items():
-            if growth := value - old.get(name, 0):
-                counts[name] += growth
-                self._overall[name] += growth
-
-    def _add_cells(self, name: str, old: list[Any], new: list[Any]) -> None:
-        cells = self.histograms[name]
-        for i in range(len(cells) - 1):
-            cells[i] += new[i] - old[i]
-        self._sums[name] += Fraction(new[-1]) - Fraction(old[-1])
-        cells[-1] = float(self._sums[name])
-
-
-def summarize(counts: Mapping[str, int]) -> Summary:
-    """Spell out one set of counts, with all that follows from them."""
-    count = counts.get
-    sources = {name: count(name, 0) for name in Sources._fields}
-    prompt_tokens = sum(sources.values())
-    cached_tokens = Sources._make(sources.values()).cached
-    return {
-        "requests": count("requests", 0),
-        "rejected": count("rejected", 0),
-        "prompt_tokens": prompt_tokens,
-        "cached_tokens": cached_tokens,
-        "output_tokens": count("output_tokens", 0),
-        "hit_rate": cached_tokens / max(prompt_tokens, 1),
-        "sources": sources,
-        "expected_tokens": count("expected_tokens", 0),
-        "overestimated_tokens": count("overestimated_tokens", 0),
-        "underestimated_tokens": count("underestimated_tokens", 0),
-        "recomputed_tokens": count("recomputed_tokens", 0),
-        "preemptions": count("preemptions", 0),
-        "failovers": count("failovers", 0),
-        "endings": {ending: count(f"ended_{ending}", 0) for ending in ENDINGS},
-        "refusals": {
-            name.removeprefix("refused_"): number
-            for name, number in counts.items()
-            if name.startswith("refused_")
-        },
-    }
-
-
-def merge(records: dict[str, Record], others: Mapping[str, Record]) -> None:
-    """Keep the newer copy of each router's record."""
-    for router_id, record in others.items():
-        if router_id not in records or records[router_id].number < record.number:
-            records[router_id] = record
-
-
-def add_up(records: Iterable[Record]) -> Totals:
-    totals = Totals()
-    for record in records:
-        totals.add(record)
-    return totals
-
-
-class RecordExchange:
-    """Knows which copies the other end of an exchange holds, so that only news travels."""
-
-    def __init__(self, numbers: Mapping[str, int] = {}) -> None:
-        self._numbers = dict(numbers)
-
-    def outgoing(self, records: Mapping[str, Record]) -> dict[str, Record]:
-        """Those that the other end lacks. From now on it is taken to have them."""
-        news = {name: r for name, r in records.items() if r.number > self._numbers.get(name, -1)}
-        self.incoming(news)
-        return news
-
-    def incoming(self, records: Mapping[str, Record]) -> None:
-        for name, record in records.items():
-            self._numbers[name] = max(record.number, self._numbers.get(name, 0))
-
-    def wanted(self, records: Mapping[str, Record]) -> list[str]:
-        """The routers whose record the other end has newer, or may have: 0 is a lost number."""
-        return [
-            name
-            for name, theirs in self._numbers.items()
-            if not (ours := records.get(name))
-            or ours.number < theirs
-            or (ours.number and not theirs)
-        ]
+_Counts = defaultdict[str, int]
 
 
 class Ledger:
-    """Owns one router's counts, and the newest copy that it has seen of every router's record.
+    """Owns what one router has booked and not yet sealed, and its copy of every record."""
 
-    Counts only grow, and each change raises `number`, so two copies of a record with one number are
-    equal.
-    """
-
-    def __init__(self, router_id: str) -> None:
+    def __init__(
+        self, router_id: str, model: str = "", wall_clock: Callable[[], float] | None = None
+    ) -> None:
         self.router_id = router_id
-        self.number = 0
-        self._own = Totals()
-        self._records: dict[str, Record] = {}
+        self.model = model
+        self.number = 0  # Grows with each booking.
+        self.held = RecordSet()
+        self._wall_clock = wall_clock or time.time
+        # Not yet sealed: counts by day and tenant, and the histograms' cells.
+        self._open: defaultdict[tuple[float, str], _Counts] = defaultdict(lambda: defaultdict(int))
+        self._cells: _Counts = defaultdict(int)
+        self._ended: set[str] = set()  # The tenants among them with a response that has ended.
+        self._num_entries: defaultdict[Book, int] = defaultdict(int)
+        self._own: dict[str, Record] = {}  # This router's runs, and some that were folded since.
+        self._num_unsummed = 0
+        self._quiet: dict[tuple[Book, str], tuple[int, float]] = {}  # A last entry, and since when.
+
+    # Booking. Each count goes to the day on which it is booked.
 
     def book_prompt(self, tenant: str, sources: Sources, expected_tokens: int) -> None:
         """Book a prompt at its first admission. Its length and its hit follow from `sources`."""
-        self._own.tenants[tenant].update(
-            requests=1,
-            expected_tokens=expected_tokens,
-            overestimated_tokens=max(expected_tokens - sources.cached, 0),
-            underestimated_tokens=max(sources.cached - expected_tokens, 0),
-            **sources._asdict(),
-        )
+        counts = self._open[self._wall_clock() // _DAY_S, tenant]
+        for name, amount in (
+            ("requests", 1),
+            ("expected_tokens", expected_tokens),
+            ("overestimated_tokens", max(expected_tokens - sources.cached, 0)),
+            ("underestimated_tokens", max(sources.cached - expected_tokens, 0)),
+            *zip(Sources._fields, sources, strict=True),
+        ):
+            if amount:
+                counts[name] += amount
         self.number += 1
 
     def count(self, tenant: str, name: str, amount: int = 1) -> None:
         assert amount >= 0, "totals never fall"
-        self._own.tenants[tenant][name] += amount
+        self._open[self._wall_clock() // _DAY_S, tenant][name] += amount
         self.number += 1
+        if name in _LAST_COUNTS:
+            self._ended.add(tenant)
 
     def observe(self, histogram: str, value: float) -> None:
-        cells = self._own.histograms[histogram]
-        cells[bisect_left(HISTOGRAMS[histogram], value)] += 1
-        cells[-1] += value
+        names = CELLS[histogram]
+        self._cells[names[bisect_left(HISTOGRAMS[histogram], value)]] += 1
+        self._cells[names[-1]] += round(value * SUM_PARTS[histogram])
         self.number += 1
 
+    # Records.
+
     def merge(self, others: Mapping[str, Record]) -> None:
-        merge(self._records, others)
+        self.held.add(others)
 
     def records(self) -> dict[str, Record]:
-        """Every record, with this router's as it stands now. An idle router has none."""
-        sealed = self._records.get(self.router_id)
-        if self.number > (sealed.number if sealed else 0):
-            own = self._own
-            body = {"number": self.number, "tenants": own.tenants, "histograms": own.histograms}
-            self._records[self.router_id] = Record(self.number, orjson.dumps(body))
-        return dict(self._records)
+        """Every record, with all that this router has booked."""
+        self._seal([*self._open])
+        return dict(self.held.records)
+
+    def own_records(self) -> dict[str, Record]:
+        """This router's, with every response that has ended.
+
+        If many tenants have streams running, theirs stay open, so that the newest entry is small.
+        """
+        is_few = len(self._open) <= _FEW_TENANTS
+        self._seal([key for key in self._open if is_few or key[1] in self._ended])
+        return {name: record for name, record in self._own.items() if name in self.held.records}
+
+    def _seal(self, keys: Collection[tuple[float, str]]) -> None:
+        days: defaultdict[float, dict[str, _Counts]] = defaultdict(dict)
+        for day, tenant in keys:
+            days[day][tenant] = self._open.pop((day, tenant))
+        if self._cells and not days:
+            days[self._wall_clock() // _DAY_S] = {}
+        self._ended.clear()
+        for day, tenants in days.items():
+            book = Book((date(1970, 1, 1) + timedelta(day)).isoformat(), self.model)
+            sheet, after = Sheet.of(tenants, self._cells), self._num_entries[book]
+            self._cells.clear()
+            self._num_entries[book] += 1
+            self._num_unsummed += 1
+            self._add_own(run_record(book, self.router_id, after, after + 1, sheet.pack()))
+
+    def _add_own(self, records: dict[str, Record]) -> None:
+        self._own.update(records)
+        self.held.add(records)
+
+    # Keeping them few. Call these only just after an exchange that others have a part in: a router
+    # that is cut off would not know that some of its entries have been folded.
+
+    @property
+    def is_sum_due(self) -> bool:
+        return self._num_unsummed >= SUM_AT
+
+    def sum_own(self) -> None:
+        """Put one record in the place of this router's many, in each book that has them."""
+        counted, self._num_unsummed = self.held.counted, 0
+        self._own = {name: record for name, record in self._own.items() if name in counted}
+        books: defaultdict[Book, list[Posting]] = defaultdict(list)
+        for name in self._own:
+            books[counted[name].book].append(counted[name])
+        for book, runs in books.items():
+            if len(runs) > 1:
+                runs.sort(key=lambda run: run.spans[self.router_id])
+                after = runs[0].spans[self.router_id][0]
+                lasts = {self.router_id: after}
+                sheet = _add_sheets(_continuing(runs, lasts))
+                self._add_own(run_record(book, self.router_id, after, lasts[self.router_id], sheet))
+
+    def foldable(self, now_s: float) -> list[Book]:
+        """This model's books in which some router has fallen quiet. Asking starts the watch."""
+        seen, self._quiet = self._quiet, {}
+        for book, chapter in self.held.chapters.items():
+            if book.model == self.model and is_dated(book):
+                for router_id in _next_routers(chapter.counted):
+                    last, earlier = chapter.lasts[router_id], seen.get((book, router_id))
+                    is_same = earlier and earlier[0] == last
+                    self._quiet[book, router_id] = earlier if earlier and is_same else (last, now_s)
+        return [*{book: None for book, r in self._quiet if self._is_quiet(book, r, now_s)}]
+
+    def fold(self, book: Book, now_s: float) -> None:
+        """Add some of a book's quiet routers to its fold. They may have ended, or only be idle."""
+        counted = self.held.chapters[book].counted
+        taken = [posting for posting in counted[:1] if posting.is_fold]
+        lasts = {router_id: last for fold in taken for router_id, (_, last) in fold.spans.items()}
+        quiet = (
+            p for p in counted if not p.is_fold and self._is_quiet(book, *p.spans, now_s=now_s)
+        )
+        num_bytes = 0
+        for run in _continuing(quiet, lasts):
+            taken.append(run)
+            if (num_bytes := num_bytes + run.num_bytes) >= _FOLD_BYTES:
+                break
+        if num_bytes:
+            self.held.add(fold_record(book, lasts, _add_sheets(taken)))
+
+    def _is_quiet(self, book: Book, router_id: str, now_s: float) -> bool:
+        last, since_s = self._quiet.get((book, router_id), (0, now_s))
+        return last == self.held.chapters[book].lasts[router_id] and now_s - since_s >= QUIET_S
+
+    # Format 1.
+
+    def claim(self) -> str:
+        """The text with which this router would claim format 1's totals for its model."""
+        return f"{round(self._wall_clock() * 1e6):020}:{self.model}"
+
+    def take_claim(self, claim: str) -> None:
+        stamp, _, model = claim.partition(":")
+        self.held.add(run_record(Book(_CLAIM, model), stamp, 0, 1, Sheet().pack()))
+
+    def take_format_1(self, router_id: str, record: Record) -> None:
+        sheet = read_format_1(record.body).pack()
+        self.held.add(run_record(UNDATED, router_id, 0, max(record.number, 1), sheet))
+
+
+def is_dated(book: Book) -> bool:
+    return book.day not in (UNDATED.day, _CLAIM)
+
+
+def heir(held: RecordSet) -> str | None:
+    """The model that format 1's totals appear under."""
+    claims = [(min(c.lasts), book.model) for book, c in held.chapters.items() if book.day == _CLAIM]
+    return min(claims)[1] if claims else None
+
+
+def _next_routers(counted: list[Posting]) -> Iterator[str]:
+    """The routers with a run that starts where the fold ends."""
+    folded = counted[0].spans if counted[0].is_fold else {}
+    for run in counted[bool(folded) :]:
+        ((router_id, (after, _)),) = run.spans.items()
+        if after == folded.get(router_id, (0, 0))[1]:
+            yield router_id
+
+
+def _continuing(runs: Iterable[Posting], lasts: dict[str, int]) -> Iterator[Posting]:
+    """The runs that go on from `lasts` with no gap. Each one yielded has moved `lasts` past it."""
+    for run in runs:
+        ((router_id, (after, last)),) = run.spans.items()
+        if after == lasts.get(router_id, 0):
+            lasts[router_id] = last
+            yield run
+
+
+def _add_sheets(postings: Iterable[Posting]) -> bytes:
+    total = Sheet()
+    for posting in postings:
+        total.add(posting.record.sheet)
+    return total.pack()

@@ -13,8 +13,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from warmfleet.router.counting.ledger import HISTOGRAMS
 from warmfleet.router.counting.stats import Stats
+from warmfleet.router.counting.totals import HISTOGRAMS
 
 # Metric name, key in the totals, help.
 _COUNTERS = (
@@ -75,6 +75,8 @@ class _Scrape(Collector):
         yield self._split(kind, name, help_text, "source", totals["sources"])
         name, help_text = "vllm:request_success", "Ended requests, by how they ended."
         yield self._split(kind, name, help_text, "finished_reason", totals["endings"])
+        name, help_text = "warmfleet:refused_requests", "Responses with an error, by their status."
+        yield self._split(kind, name, help_text, "status", totals.get("refusals", {}))
 
     def _gauges(self) -> Iterator[Metric]:
         stats, workers, kind = self._stats, self._stats["workers"], GaugeMetricFamily

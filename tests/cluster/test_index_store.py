@@ -7,7 +7,7 @@ from warmfleet.cluster.store import tables
 from warmfleet.router.routing import announcements
 from warmfleet.router.routing.rules import HashedPrompt
 
-KEY = "warmfleet:v1:test:"
+KEY = "warmfleet:v2:{test}:"
 
 
 async def fill(rig, seeds):

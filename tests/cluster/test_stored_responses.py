@@ -21,7 +21,7 @@ from warmfleet.router.api.tenants import Keyring
 KEYS = Keyring.parse("sk-a namespace=team, sk-b namespace=team, sk-other")
 TOOLS = [{"type": "function", **WEATHER}]
 SAID = "<think>\nHm.\n</think>\n\nWait.\n" + write_calls("hermes", ("get_weather", {"city": "A"}))
-PREFIX = "warmfleet:v1:test:responses:"
+PREFIX = "warmfleet:v2:{test}:responses:"
 
 
 @pytest.fixture
