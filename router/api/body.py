@@ -2,42 +2,51 @@
 
 import asyncio
 from codecs import BOM_UTF8
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-import orjson
 from pydantic import BaseModel, ValidationError
 from starlette.types import Receive
 
+from warmfleet.router.api.access import CLIENT_LEFT
 from warmfleet.router.api.limits import MAX_BODY_BYTES, MAX_BRACKETS, MAX_NESTING, MAX_UPLOAD_S
 from warmfleet.router.backend import Refusal
+from warmfleet.router.text.long_json import MAX_JSON_VALUES, TooManyValues, load_json
 
 Model = TypeVar("Model", bound=BaseModel)
 
-CLIENT_LEFT = 499
 
-
-async def read_body(receive: Receive, content_length: bytes) -> bytes:
+async def read_body(
+    receive: Receive, content_length: bytes, hold: Callable[[int], None] = lambda size: None
+) -> bytes:
+    """`hold` is told how many bytes have come so far, and may refuse."""
     try:
         async with asyncio.timeout(MAX_UPLOAD_S):
-            return await _receive_all(receive, content_length)
+            return await _receive_all(receive, content_length, hold)
     except TimeoutError:
         raise Refusal(408, f"The request's body took over {MAX_UPLOAD_S} s to arrive.") from None
 
 
-async def _receive_all(receive: Receive, content_length: bytes) -> bytes:
+async def _receive_all(
+    receive: Receive, content_length: bytes, hold: Callable[[int], None]
+) -> bytes:
     too_large = f"The request's body is larger than {MAX_BODY_BYTES} bytes."
     if content_length.isdigit() and float(content_length) > MAX_BODY_BYTES:
         raise Refusal(413, too_large)
-    body = bytearray()
+    body, parts, size = bytearray(), list[bytes](), 0
     while True:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise Refusal(CLIENT_LEFT, "The client has left.")
-        body += message.get("body", b"")
-        if len(body) > MAX_BODY_BYTES:
+        body += (part := message.get("body", b""))
+        if (size := size + len(part)) > MAX_BODY_BYTES:
             raise Refusal(413, too_large)
+        hold(size)
         if not message.get("more_body"):
-            return bytes(body)
+            return b"".join([*parts, body])
+        if len(body) >= 2**16:  # One buffer that kept growing would be copied again and again.
+            parts.append(bytes(body))
+            body.clear()
 
 
 def parse_body(body: bytes, model: type[Model]) -> Model:
@@ -46,8 +55,10 @@ def parse_body(body: bytes, model: type[Model]) -> Model:
     if num_brackets > MAX_BRACKETS:
         raise Refusal(400, f"The request's body has more than {MAX_BRACKETS} opening brackets.")
     try:
-        data = orjson.loads(body.removeprefix(BOM_UTF8))
-    except orjson.JSONDecodeError as error:
+        data = load_json(body.removeprefix(BOM_UTF8), getattr(model, "max_values", MAX_JSON_VALUES))
+    except TooManyValues as error:
+        raise Refusal(400, f"The request's body is too large: {error}.") from None
+    except ValueError as error:
         raise Refusal(400, f"The request's body is not valid JSON: {error}.") from None
     if not isinstance(data, dict):
         raise Refusal(400, "The request's body must be a JSON object.")
@@ -57,6 +68,11 @@ def parse_body(body: bytes, model: type[Model]) -> Model:
         return model.model_validate(data)
     except ValidationError as error:
         raise _explain(error) from None
+
+
+def estimate_parsed(body: bytes) -> int:
+    """The bytes that a body takes as objects, and again as the chat that is made of those."""
+    return 4 * len(body) + 512 * (body.count(b"[") + body.count(b"{")) + 40 * body.count(b",")
 
 
 def _check_nesting(data: dict[str, Any]) -> None:

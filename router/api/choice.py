@@ -1,14 +1,22 @@
 """Turns one choice's tokens into events: bytes, then text, then markup, then stop strings."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable
+from itertools import accumulate, chain, islice
 
-from warmfleet.router.api.events import Event, Finish, Logprobs, ScoredToken
+from warmfleet.router.api.events import (
+    PACKED_TOKENS,
+    Event,
+    Finish,
+    Logprobs,
+    PackedLogprobs,
+    ScoredToken,
+)
 from warmfleet.router.api.prompts import Prompt
 from warmfleet.router.api.query import Options
 from warmfleet.router.text.decoder import StopMatcher, Utf8Stream, Vocabulary
 from warmfleet.router.text.pieces import Piece, Reasoning, Text
 from warmfleet.router.text.reply import ReplyParser
+from warmfleet.router.threads import stop_if_abandoned
 from warmfleet.worker.protocol import Output, Score
 
 
@@ -22,6 +30,7 @@ class ChoiceDecoder:
         self.finished = False
         self._options = options
         self._parser = parser
+        self._vocabulary = vocabulary
         self._data = vocabulary.data
         self._hidden = vocabulary.special_ids - parser.marker_ids
         if not options.skip_special_tokens:
@@ -32,7 +41,7 @@ class ChoiceDecoder:
         self._num_chars = 0
         self._scored: list[ScoredToken] = []  # They wait for their text.
 
-    def echo(self, prompt: Prompt, scores: Sequence[Score] | None) -> list[Event]:
+    def echo(self, prompt: Prompt, scores: Iterable[Score] | None) -> list[Event]:
         """Repeat the prompt, as it was sent if it was text. `scores` begin at its second token."""
         parts = [self._utf8.feed(self._data[token]) for token in prompt.tokens]
         decoded = "".join(parts)
@@ -42,14 +51,23 @@ class ChoiceDecoder:
         events: list[Event] = [Text(text)] if text else []
         if scores is not None:
             offsets = accumulate(map(len, parts), initial=-added)
-            scored = [
+            scored = (
                 ScoredToken(token, self._data[token], max(offset, 0), score)
                 for token, offset, score in zip(
-                    prompt.tokens, offsets, [None, *scores], strict=False
+                    prompt.tokens, offsets, chain([None], scores), strict=False
                 )
-            ]
-            events.append(Logprobs(scored))
+            )
+            while batch := list(islice(scored, PACKED_TOKENS)):
+                stop_if_abandoned()
+                events.append(pack := PackedLogprobs())
+                pack.add(batch)
         return events
+
+    def after_echo(self, parser: ReplyParser) -> "ChoiceDecoder":
+        """Another choice of the same prompt, which goes on from this one's echo."""
+        other = ChoiceDecoder(self._vocabulary, self._options, parser, starts_text=False)
+        other._num_chars, other._utf8.pending = self._num_chars, self._utf8.pending
+        return other
 
     def feed(self, output: Output) -> list[Event]:
         _, _, token, finish, score = output

@@ -1,8 +1,11 @@
 """The one stream of events that answers a query, and what a dialect needs to word it."""
 
+import marshal
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from sys import getsizeof
 from typing import Any, Literal, Protocol
 
 import orjson
@@ -10,6 +13,8 @@ import orjson
 from warmfleet.router.backend import Refusal, Sources
 from warmfleet.router.text.pieces import CallArguments, CallStart, Piece, Reasoning, Text
 from warmfleet.worker.protocol import Score
+
+PACKED_TOKENS = 512  # About as many as are packed, and later worded, at a time.
 
 
 @dataclass(slots=True)
@@ -28,6 +33,28 @@ class Logprobs:
 
 
 @dataclass(slots=True)
+class PackedLogprobs:
+    """Logprobs as bytes: a seventh of the memory, and nothing for the garbage collector to walk."""
+
+    chunks: list[bytes] = field(default_factory=list)
+    num_tokens: int = 0
+
+    def add(self, tokens: Sequence[ScoredToken]) -> int:
+        """Returns the bytes that they take."""
+        rows = [(it.token, it.data, it.offset, it.score and tuple(it.score)) for it in tokens]
+        self.chunks.append(marshal.dumps(rows))
+        self.num_tokens += len(rows)
+        return getsizeof(self.chunks[-1])
+
+    def unpack(self) -> list[ScoredToken]:
+        return [
+            ScoredToken(token, data, offset, score and Score(*score))
+            for chunk in self.chunks
+            for token, data, offset, score in marshal.loads(chunk)
+        ]
+
+
+@dataclass(slots=True)
 class Finish:
     """Each choice's last event."""
 
@@ -35,7 +62,7 @@ class Finish:
     stop: str | None = None  # The stop string, if one ended it.
 
 
-Event = Piece | Logprobs | Finish
+Event = Piece | Logprobs | PackedLogprobs | Finish
 SSE_COMMENT = b": keep-alive\n\n"
 
 
@@ -47,7 +74,7 @@ class Usage:
     sources: Sources = field(default_factory=Sources)
     completion_tokens: int = 0
     reasoning_tokens: int = 0  # A part of `completion_tokens`.
-    retained_tokens: int = 0  # The length of the prefix that the request asked to retain.
+    retained_tokens: int = 0  # The length of the prefix that a worker agreed to retain.
     first_uncached_message: int | None = None  # An index into `Chat.messages`.
 
 
@@ -68,6 +95,13 @@ class Answer:
     tokens: list[ScoredToken] = field(default_factory=list)
     finish: Finish | None = None
     events: Sequence[Event] = ()  # As they came, for a dialect that keeps their order.
+    packed: list[PackedLogprobs] = field(default_factory=list)  # They come before `tokens`.
+
+    def column(self, word: Callable[[list[ScoredToken]], list[Any]]) -> list[Any] | Iterator[Any]:
+        """Word all the scored tokens: at once, or if they are many, for `dump_in_parts`."""
+        if len(self.packed) <= 1:
+            return word([*self.packed[0].unpack(), *self.tokens] if self.packed else self.tokens)
+        return map(word, chain((pack.unpack() for pack in self.packed), [self.tokens]))
 
 
 def join_events(events: Sequence[Event]) -> Answer:
@@ -80,6 +114,8 @@ def join_events(events: Sequence[Event]) -> Answer:
             arguments[event.index].append(event.text)
         elif isinstance(event, Logprobs):
             answer.tokens += event.tokens
+        elif isinstance(event, PackedLogprobs):
+            answer.packed.append(event)
         elif isinstance(event, Finish):
             answer.finish = event
     starts = (event for event in events if isinstance(event, CallStart))
@@ -93,7 +129,8 @@ class Writer(Protocol):
     Choices are numbered through all of a query's prompts, `n` for each.
     """
 
-    def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]: ...
+    def whole(self, answers: Iterable[Answer], usage: Usage) -> dict[str, Any]:
+        """A value for `dump_in_parts`."""
 
     def stream(self, choice: int, events: list[Event], usage: Usage) -> bytes:
         """Word one or more events of one choice. This runs for every token."""

@@ -1,22 +1,27 @@
 """Runs a query on the backend: makes its jobs, reads their streams, and keeps the usage."""
 
 import asyncio
+from collections import deque
 from collections.abc import Sequence
 from secrets import randbits
 
 from warmfleet.router.api import limits
-from warmfleet.router.api.choice import ChoiceDecoder
 from warmfleet.router.api.events import Event, Usage
+from warmfleet.router.api.prompt_run import News, PromptRun
 from warmfleet.router.api.prompts import Overlong, Prompt, check_tokens
 from warmfleet.router.api.query import Chat, Query
 from warmfleet.router.api.tenants import Caller
-from warmfleet.router.backend import Backend, Job, Refusal, Sources, Stream
+from warmfleet.router.backend import Backend, Job, Refusal, Sources
 from warmfleet.router.text.model import ServedModel
-from warmfleet.worker.protocol import Output, PromptScores, Sampling, Score
-
-News = dict[int, list[Event]]  # By choice.
+from warmfleet.router.threads import Compute
+from warmfleet.worker.protocol import Output, PromptScores, Sampling
 
 MIN_TEMPERATURE = 1e-5  # Dividing by less could overflow, and greedy is what it means.
+# Rough sizes of what the router and its back end hold, in bytes.
+PROMPT_BYTES = 4096  # For each prompt, beside its tokens.
+CHOICE_BYTES = 2048
+HASH_BYTES = 3  # For each token of a prompt, its part of the blocks' hashes.
+OUTPUT_BYTES = 64  # For each token generated, which is kept in case its worker is lost.
 
 
 def check_query(model: ServedModel, query: Query) -> None:
@@ -86,6 +91,10 @@ def make_job(
     request_id: str, caller: Caller, query: Query, prompt: Prompt, sampling: Sampling
 ) -> Job:
     options = query.options
+    priority = options.priority
+    if caller.priority is not None:
+        is_stated = "priority" in options.model_fields_set
+        priority = max(priority, caller.priority) if is_stated else caller.priority
     retain_tokens = None
     if query.retain_messages and prompt.message_ends:
         retain_tokens = prompt.message_ends[: query.retain_messages][-1]
@@ -98,99 +107,86 @@ def make_job(
         cache_salt=options.cache_salt,
         n=options.n,
         prompt_logprobs=query.logprobs if query.echo else None,
-        priority=options.priority,
+        priority=priority,
         cache_prompt=options.cache_prompt,
         retain_s=float(max(query.retain_s, options.retain_s)) if options.cache_prompt else 0.0,
         retain_tokens=retain_tokens,
         timeout_s=options.timeout,
         marks=prompt.marks,
+        weight=caller.weight,
     )
-
-
-class _PromptRun:
-    """One prompt of a query, in flight."""
-
-    def __init__(
-        self, stream: Stream, prompt: Prompt, choices: list[ChoiceDecoder], first: int, query: Query
-    ) -> None:
-        self.stream = stream
-        self.num_open = len(choices)
-        self._prompt = prompt
-        self._choices = choices
-        self._first = first
-        self._echo = query.echo
-        self._scores: list[Score] | None = None if query.logprobs is None else []
-        self._admitted = False
-
-    def take(self, items: list[PromptScores | Output], usage: Usage, news: News) -> None:
-        assert items, "a stream ends only after its choices"
-        if not self._admitted:
-            self._admit(usage)
-        num_tokens = 0
-        for item in items:
-            if isinstance(item, PromptScores):
-                assert self._scores is not None
-                self._scores[item.start - 1 :] = item.scores
-                continue
-            choice = self._choices[item.choice]
-            if choice.finished:
-                continue
-            echoed = self._echo and not choice.num_tokens
-            events = choice.echo(self._prompt, self._scores) if echoed else []
-            events += choice.feed(item)
-            num_tokens += item.token is not None
-            if events:
-                news.setdefault(self._first + item.choice, []).extend(events)
-            if choice.finished:
-                self.num_open -= 1
-                usage.reasoning_tokens += choice.num_reasoning_tokens
-                if item.finish is None:
-                    self.stream.stop(item.choice)
-        usage.completion_tokens += num_tokens
-        self.stream.count(num_tokens)
-
-    def _admit(self, usage: Usage) -> None:
-        self._admitted = True
-        sources = self.stream.sources
-        usage.sources = Sources(*map(sum, zip(usage.sources, sources, strict=True)))
-        usage.first_uncached_message = self._prompt.first_uncached_message(sources.cached)
 
 
 class Generation:
     """A query in flight. It must be closed, even if `submit` refused."""
 
-    def __init__(self, model: ServedModel, query: Query) -> None:
+    def __init__(
+        self, model: ServedModel, query: Query, compute: Compute = asyncio.to_thread
+    ) -> None:
         self.usage = Usage(prompt_tokens=0)
         self.worker_id: str | None = None  # The first to answer.
         self.finished = False
+        self.has_echoed = False  # Whether the latest news holds a prompt's echo.
+        self.num_bytes = 0
         self._model = model
         self._query = query
-        self._parts: list[_PromptRun] = []
-        self._reads: dict[asyncio.Task[list[PromptScores | Output]], _PromptRun] = {}
+        self._compute = compute
+        self._parts: list[PromptRun] = []
+        self._unread: list[PromptRun] = []  # They have no backlog, and no read under way.
+        self._reads: dict[asyncio.Task[list[PromptScores | Output]], PromptRun] = {}
+        self._ready: deque[PromptRun] = deque()  # They have a backlog.
 
     def submit(self, backend: Backend, jobs: Sequence[Job], prompts: Sequence[Prompt]) -> None:
+        """Add some of the query's prompts, in their order."""
         for job, prompt in zip(jobs, prompts, strict=True):
-            choices = [self._new_choice(prompt) for _ in range(job.n)]
             first = len(self._parts) * job.n
-            self._parts.append(_PromptRun(backend.submit(job), prompt, choices, first, self._query))
+            part = PromptRun(backend.submit(job), job, prompt, first, self._model, self._query)
+            self._parts.append(part)
+            self._unread.append(part)
             self.usage.prompt_tokens += len(job.tokens)
-            if job.retain_s:
-                self.usage.retained_tokens += job.retain_tokens or len(job.tokens)
-        if len(self._parts) > 1:
-            self._reads = {asyncio.create_task(p.stream.read()): p for p in self._parts}
+            token_bytes = HASH_BYTES + getattr(job.tokens, "itemsize", 40)
+            self.num_bytes += PROMPT_BYTES + job.n * CHOICE_BYTES + token_bytes * len(job.tokens)
 
     async def read(self) -> News:
-        """Wait for the backend. There may be no events, as when text is being held back."""
-        news: News = {}
-        if self._reads:
-            part = await self._read_any(news)
-            self.finished = not self._reads
+        """Wait for the backend. There may be no events, as when text is being held back.
+
+        Each call decodes only a little, so that a backlog never holds up the event loop.
+        """
+        if self._ready:
+            await asyncio.sleep(0)
+        elif len(self._parts) == 1:
+            self._receive(self._parts[0], await self._unread.pop().stream.read())
         else:
-            part = self._parts[0]
-            part.take(await part.stream.read(), self.usage, news)
-            self.finished = not part.num_open
-        self.worker_id = self.worker_id or part.stream.worker_id
+            await self._read_any()
+        part, news = self._ready.popleft(), dict[int, list[Event]]()
+        self.num_bytes -= part.num_bytes + OUTPUT_BYTES * self.usage.completion_tokens
+        if part.needs_echo:
+            await self._compute(part.make_echo)
+        self.has_echoed = part.take(self.usage, news)
+        self.num_bytes += part.num_bytes + OUTPUT_BYTES * self.usage.completion_tokens
+        if part.num_open:
+            (self._ready if part.backlog else self._unread).append(part)
+        self.finished = not (self._unread or self._ready or self._reads)
         return news
+
+    def sources(self) -> Sources | None:
+        """Those of every prompt that a worker has admitted, whether or not it has answered."""
+        admitted = [part.stream for part in self._parts if part.is_admitted]
+        if not admitted:
+            return None
+        self.worker_id = self.worker_id or admitted[0].worker_id
+        return Sources(*map(sum, zip(*(stream.sources for stream in admitted), strict=True)))
+
+    def admitted_tokens(self) -> int:
+        return sum(len(part.job.tokens) for part in self._parts if part.is_admitted)
+
+    def queue_s(self) -> float | None:
+        """The longest that any prompt waited."""
+        streams = (part.stream for part in self._parts)
+        return max((it.queue_s for it in streams if hasattr(it, "queue_s")), default=None)
+
+    def max_unread_bytes(self) -> int:
+        return sum(part.max_unread_bytes() for part in self._parts if part.num_open)
 
     async def close(self) -> None:
         parts, self._parts = self._parts, []
@@ -202,18 +198,17 @@ class Generation:
             closes = [part.stream.close() for part in parts]
             await asyncio.shield(asyncio.gather(*self._reads, *closes, return_exceptions=True))
 
-    async def _read_any(self, news: News) -> _PromptRun:
+    async def _read_any(self) -> None:
         """Read every stream at once: one left unread would look like a slow reader."""
+        while self._unread:
+            part = self._unread.pop()
+            self._reads[asyncio.create_task(part.stream.read())] = part
         done, _ = await asyncio.wait(self._reads, return_when=asyncio.FIRST_COMPLETED)
         for read in done:
-            part = self._reads.pop(read)
-            part.take(read.result(), self.usage, news)
-            if part.num_open:
-                self._reads[asyncio.create_task(part.stream.read())] = part
-        return part
+            self._receive(self._reads.pop(read), read.result())
 
-    def _new_choice(self, prompt: Prompt) -> ChoiceDecoder:
-        chat = self._query.prompt if isinstance(self._query.prompt, Chat) else None
-        parser = self._model.markup.parser(prompt.tail, chat.tools if chat else None)
-        starts_text = chat is not None and not chat.continue_final_message
-        return ChoiceDecoder(self._model.vocabulary, self._query.options, parser, starts_text)
+    def _receive(self, part: PromptRun, items: list[PromptScores | Output]) -> None:
+        assert items, "a stream ends only after its choices"
+        part.receive(items, self.usage)
+        self._ready.append(part)
+        self.worker_id = self.worker_id or part.stream.worker_id

@@ -1,9 +1,11 @@
 """What one request may ask for. Each limit lies above real use and is checked before the work."""
 
+MAX_MEMORY_BYTES = 256 * 2**20  # For all of a router's requests together.
 MAX_BODY_BYTES = 8 * 2**20
 MAX_UPLOAD_S = 120
 MAX_NESTING = 64
 MAX_BRACKETS = 2**17  # Each "[" and "{" of a body, since parsing millions would stall the router.
+MAX_IDS = 2**20  # In one list of token ids.
 MAX_MESSAGES = 4096
 MAX_PROMPTS = 256
 MAX_N = 128

@@ -22,7 +22,7 @@ WORD = re.compile(r"[A-Za-z0-9]+")  # No template escapes these.
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: list[int]
+    tokens: Sequence[int]
     tail: str | None = None  # How a conversation's text ends, which may open a think block.
     message_ends: Sequence[int] = ()  # In tokens.
     text: str | None = None  # A plain prompt, if it came as text.

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
 from warmfleet.router.api import limits
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.grammar import Structure
+from warmfleet.router.text.long_json import MAX_JSON_VALUES
 from warmfleet.router.text.tools import Tools
 
 StopString = Annotated[str, Field(max_length=limits.MAX_STOP_CHARS)]
@@ -58,6 +59,8 @@ class Fields(BaseModel):
 
 class Body(Fields):
     """A request's body."""
+
+    max_values: ClassVar[int] = MAX_JSON_VALUES
 
     model: str = Field("", max_length=1024, description="The served model's name, or absent.")
 
@@ -180,3 +183,12 @@ class Query:
     retain_messages: int | None = None  # Retain only this many leading messages.
     fits_max_tokens: bool = False  # Lower `max_tokens` to the room left, in place of refusing.
     breakpoints: Sequence[MarkedText] = ()
+
+    def forget_prompt(self) -> None:
+        """Once there are tokens, free the texts that they came from, whoever else holds them."""
+        texts = [
+            getattr(self.options, it, None) for it in ("prompt", "messages", "system", "input")
+        ]
+        for held in (*texts, getattr(self.prompt, "messages", None), self.breakpoints):
+            while isinstance(held, list) and held:  # One by one, to let go of the GIL in between.
+                held.pop()

@@ -2,7 +2,7 @@
 
 import time
 from importlib import metadata
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -27,6 +27,8 @@ class TokenizeBody(Conversation):
 
 
 class DetokenizeBody(Body):
+    max_values: ClassVar[int] = 2 * limits.MAX_TOKENIZED
+
     tokens: TokenIds = Field(max_length=limits.MAX_TOKENIZED)
 
 
@@ -53,7 +55,7 @@ async def tokenize(call: Call, body: TokenizeBody) -> dict[str, Any]:
 
 async def detokenize(call: Call, body: DetokenizeBody) -> dict[str, Any]:
     """The text of token ids, special tokens included."""
-    check_tokens(call.model, body.tokens, "tokens")
+    await call.translate(check_tokens, call.model, body.tokens, "tokens")
     return {"prompt": await call.compute(call.model.vocabulary.decode, body.tokens)}
 
 
@@ -108,7 +110,9 @@ async def metrics(call: Call) -> None:
 
 async def stats(call: Call) -> Stats:
     """Totals, routers and workers. Only an operator sees other tenants and the workers."""
-    return await call.backend.stats(None if call.caller.role == "operator" else call.caller.tenant)
+    tenant, role = call.caller.tenant, call.caller.role
+    figures = await call.backend.stats(None if role == "operator" else tenant)
+    return {**figures, "viewer": {"tenant": tenant, "role": role}}
 
 
 async def reset_prefix_cache(call: Call) -> dict[str, Any]:

@@ -16,6 +16,8 @@ from threading import Lock
 
 from tokenizers import Tokenizer
 
+from warmfleet.router.threads import stop_if_abandoned
+
 MEMORY_BYTES = 64 * 2**20
 ENTRY_BYTES = 256  # What an entry costs beside its text and tokens.
 SLICE_CHARS = 2**15
@@ -45,7 +47,8 @@ class Encoder:
         self._tokenizer = tokenizer
         cuts = [re.escape(marker) for marker in markers if _is_safe_cut(tokenizer, marker)]
         self._cuts = re.compile("|".join(cuts) or "(?!)")
-        self._pieces: OrderedDict[tuple[Hashable, str], list[int]] = OrderedDict()
+        # The garbage collector walks a list at each full pass, and a tuple of numbers only once.
+        self._pieces: OrderedDict[tuple[Hashable, str], tuple[int, ...]] = OrderedDict()
         self._ids: dict[int, int] = {}  # Pieces share one object for each id.
         self._free_bytes = memory_bytes
         self._lock = Lock()
@@ -71,7 +74,7 @@ class Encoder:
                 raise TooLong
         return Encoded(tokens, char_starts, token_starts)
 
-    def _encode_piece(self, piece: str, max_tokens: int, scope: Hashable | None) -> list[int]:
+    def _encode_piece(self, piece: str, max_tokens: int, scope: Hashable | None) -> Sequence[int]:
         if scope is None:
             return self.encode(piece, max_tokens, False)
         key = (scope, piece)
@@ -80,7 +83,7 @@ class Encoder:
                 self._pieces.move_to_end(key)
                 return tokens
         fresh = self.encode(piece, max_tokens, False)
-        tokens = list(map(self._ids.setdefault, fresh, fresh))
+        tokens = tuple(map(self._ids.setdefault, fresh, fresh))
         with self._lock:
             if self._pieces.setdefault(key, tokens) is tokens:
                 self._free_bytes -= _size(piece, tokens)
@@ -101,6 +104,7 @@ class Encoder:
                 raise TooLong
 
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        stop_if_abandoned()
         # Unlike `encode`, this releases the GIL and computes no offsets.
         batch = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return batch[0].ids

@@ -6,9 +6,7 @@ refused if the request is strict, and is otherwise left out and reported.
 
 import asyncio
 import re
-from concurrent.futures import ThreadPoolExecutor
 from enum import Enum, auto
-from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from tokenizers import Tokenizer
@@ -22,10 +20,9 @@ from warmfleet.router.text.reasoning import CHANNELS, Thinking
 from warmfleet.router.text.schema import check_size, fit_schema
 from warmfleet.router.text.schema_view import Node
 from warmfleet.router.text.tools import Tools
+from warmfleet.router.threads import Compute, stop_if_abandoned
 
 MAX_REGEX_CHARS = 16 * 1024
-MAX_TRIALS = 8
-MAX_WAITING = 1024
 BARE_CALL = r'/((?s:.*)\n)?\s*\{\s*"name"/'
 
 
@@ -54,10 +51,7 @@ class GrammarWriter:
             for token_id, token in tokenizer.get_added_tokens_decoder().items()
             if token.special or re.fullmatch("<.*>", token.content)
         }
-        # Threads of its own, so that a slow schema never holds up a prompt's tokenizing.
-        self._threads = ThreadPoolExecutor(MAX_TRIALS, "grammar")
-        self._num_waiting = 0
-        self._problem = lru_cache(maxsize=128)(GrammarTrial(tokenizer.to_str).problem)
+        self._problem = GrammarTrial(tokenizer.to_str).problem
 
     async def build(
         self,
@@ -65,20 +59,15 @@ class GrammarWriter:
         tools: Tools | None,
         structure: Structure | None,
         unenforced: set[str] | None = None,
+        compute: Compute = asyncio.to_thread,
     ) -> str | None:
         """The keywords of schemas that the grammar does not enforce are added to `unenforced`."""
         if structure is None and not (tools and _constrains(tools)):
             return None
-        if self._num_waiting >= MAX_WAITING:
-            raise Refusal(503, "Too many grammars are waiting to compile.", retry_after_s=1)
-        self._num_waiting += 1
         try:
-            job = self._threads.submit(self._build, thinking, tools, structure)
-            grammar, keywords = await asyncio.wrap_future(job)
+            grammar, keywords = await compute(self._build, thinking, tools, structure)
         except OSError as error:
             raise Refusal(503, "The grammar could not be checked.", retry_after_s=1) from error
-        finally:
-            self._num_waiting -= 1
         if unenforced is not None:
             unenforced |= keywords
         return grammar
@@ -91,6 +80,7 @@ class GrammarWriter:
             self._build(None, None, structure)
         problems: dict[str, str] = {}  # By grammar, since an attempt may change nothing.
         for rigor in Rigor:
+            stop_if_abandoned()
             draft, grammar = _Draft(Rules(self._special), self._form, rigor), ""
             try:
                 grammar = draft.write(thinking, tools, structure)

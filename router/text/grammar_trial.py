@@ -18,12 +18,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from hashlib import sha256
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 MAX_CPU_S = 0.5
 STACK_BYTES = 2**20  # Well below that of the worker's threads.
 WAIT_S = 60
+MAX_VERDICTS = 4096
 TOO_COMPLEX = f"it is too complex: compiling it takes over {MAX_CPU_S} s or recurses too deeply"
 
 
@@ -35,9 +37,21 @@ class GrammarTrial:
         self._lock = threading.Lock()
         self._helper: subprocess.Popen[bytes] | None = None
         self._idle: list[socket.socket] = []
+        self._verdicts: dict[bytes, str] = {}  # By digest, the least recently used first.
 
     def problem(self, grammar: str) -> str:
         """What is wrong with a grammar, or "". Raises OSError if no judge hears it."""
+        digest = sha256(grammar.encode(errors="surrogatepass")).digest()
+        if (verdict := self._verdicts.get(digest)) is None:
+            verdict = self._hear(grammar)
+        with self._lock:
+            self._verdicts.pop(digest, None)
+            self._verdicts[digest] = verdict
+            if len(self._verdicts) > MAX_VERDICTS:
+                del self._verdicts[next(iter(self._verdicts))]
+        return verdict
+
+    def _hear(self, grammar: str) -> str:
         with ExitStack() as cleanup:
             judge = cleanup.enter_context(self._take_judge())
             judge.sendall(_line(grammar))

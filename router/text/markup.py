@@ -1,5 +1,6 @@
 """All that a model reads and writes besides plain text: turns, thinking, calls and structure."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,7 @@ from warmfleet.router.text.template import (
     renders_calls_as,
 )
 from warmfleet.router.text.tools import Message, Tools, prepare_history
+from warmfleet.router.threads import Compute
 
 
 class Markup:
@@ -113,11 +115,12 @@ class Markup:
         tools: Tools | None,
         structure: Structure | None,
         unenforced: set[str] | None = None,
+        compute: Compute = asyncio.to_thread,
     ) -> str | None:
         """The grammar that the reply must follow, if any. `prompt` is None outside a chat."""
         thinking = None if prompt is None else thinking_after(prompt, self.tags)
         offered = tools if tools and tools.functions else None
-        return await self._grammars.build(thinking, offered, structure, unenforced)
+        return await self._grammars.build(thinking, offered, structure, unenforced, compute)
 
     def parser(self, prompt: str | None, tools: Tools | None) -> ReplyParser:
         thinking = None if prompt is None else thinking_after(prompt, self.tags)

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from hashlib import blake2b
 from typing import Any, Literal
 
-import orjson
-
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.formats import ToolFormat
+from warmfleet.router.text.long_json import load_json
 from warmfleet.router.text.schema import check_size
 
 Message = dict[str, Any]
@@ -111,7 +110,7 @@ def _parse_call(call: dict[str, Any]) -> dict[str, Any]:
 def parse_or_keep(arguments: str) -> Any:
     """The arguments of a call that was cut short are no JSON, and stay a string."""
     with suppress(ValueError):
-        value = orjson.loads(arguments)
+        value = load_json(arguments.encode())
         check_size([value], max_values=len(arguments) + 1)  # Only its depth can be too much.
         return value
     return arguments

@@ -139,9 +139,9 @@ def shared_length(first, second):
 
 
 @contextmanager
-def serve(backend, model, keyring=None, vault=None):
+def serve(backend, model, keyring=None, vault=None, accounts=None, **settings):
     """Serve the real application on a loopback port, and yield its URL."""
-    app = build_app(backend, model, keyring or Keyring(), vault)
+    app = build_app(backend, model, keyring or Keyring(), vault, accounts, **settings)
     config = uvicorn.Config(app, lifespan="off", log_level="warning", timeout_graceful_shutdown=2)
     server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:

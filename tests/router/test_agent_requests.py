@@ -9,7 +9,7 @@ from openai.types.responses import ResponseStreamEvent
 from tests.router.scripted import Scripted, serve
 from tests.router.test_dialects import prompt, read_events
 from tests.router.tool_models import SPECS, WEATHER, load_variant, write_calls
-from warmfleet.router.api import http as exchange
+from warmfleet.router.api import answering
 from warmfleet.router.backend import Refusal
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -275,7 +275,7 @@ def test_a_header_names_what_is_not_enforced_and_strict_refuses_it(served, post,
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_waiting_stream_shows_that_it_is_alive(served, backend, monkeypatch, route):
-    monkeypatch.setattr(exchange, "IDLE_S", 0.05)
+    monkeypatch.setattr(answering, "IDLE_S", 0.05)
     backend.say("Hi")
     backend.delay_s = 0.5
     with served[1].stream("POST", route, json=ROUTES[route] | {"stream": True}) as reply:
@@ -291,6 +291,6 @@ def test_a_refusal_keeps_its_status_until_a_stream_has_had_to_start(served, back
     backend.delay_s, backend.read_refusal = 0.3, Refusal(429, "The queues are full.")
     body = {"messages": HELLO, "stream": True}
     assert served[1].post("/v1/chat/completions", json=body).status_code == 429
-    monkeypatch.setattr(exchange, "IDLE_S", 0.05)
+    monkeypatch.setattr(answering, "IDLE_S", 0.05)
     late = served[1].post("/v1/chat/completions", json=body)
     assert late.status_code == 200 and "rate_limit_error" in late.text

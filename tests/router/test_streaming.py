@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import wait_until
 from tests.router.scripted import Scripted, serve
-from warmfleet.router.api import http as api_http
+from warmfleet.router.api import answering
 from warmfleet.router.api.app import build_app
 from warmfleet.router.api.tenants import Keyring
 from warmfleet.router.backend import Refusal
@@ -236,7 +236,7 @@ async def test_a_stream_is_closed_before_the_last_bytes(app, backend, stream, fa
 async def test_a_request_that_the_server_cancels_leaves_no_stream_or_task(app, backend, prompt):
     backend.delay_s = 600
     task = asyncio.create_task(call(app, {"prompt": prompt}, None))
-    while not backend.streams:
+    while len(backend.streams) < len(prompt):
         await asyncio.sleep(0)
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -249,7 +249,7 @@ async def test_a_request_that_the_server_cancels_leaves_no_stream_or_task(app, b
 async def test_a_long_prompt_stalls_nobody_and_is_dropped_if_its_client_leaves(
     app, backend, monkeypatch
 ):
-    encode, release, leave = api_http.encode_plain, threading.Event(), asyncio.Event()
+    encode, release, leave = answering.encode_plain, threading.Event(), asyncio.Event()
 
     def encode_slowly(model, prompt, *rest):
         assert prompt == "short" or release.wait(20)
@@ -258,7 +258,7 @@ async def test_a_long_prompt_stalls_nobody_and_is_dropped_if_its_client_leaves(
     async def send(message):
         pass
 
-    monkeypatch.setattr(api_http, "encode_plain", encode_slowly)
+    monkeypatch.setattr(answering, "encode_plain", encode_slowly)
     long = asyncio.create_task(call(app, {"prompt": "word " * 4000}, send, leave))
     await call(app, {"prompt": "short"}, send)
     assert not long.done()

@@ -11,6 +11,7 @@ from warmfleet.router.api.dialects.diagnosis import Fingerprint
 from warmfleet.router.api.events import Usage, sse
 from warmfleet.router.api.http import Call, Route
 from warmfleet.router.api.prompts import Overlong
+from warmfleet.router.api.query import Query
 from warmfleet.router.backend import Refusal
 
 ERROR_TYPES = {
@@ -164,12 +165,17 @@ class MessageWriter(BlockWriter):
 
 async def create_message(call: Call, body: MessagesBody) -> None:
     """Answer a conversation in Anthropic's dialect. `max_tokens: 0` only warms the cache."""
-    query, chat = await call.compute(body.query)
-    fingerprint = Fingerprint(call.id, chat, body.cache_salt)
+    await call.answer(*await call.compute(_read_message, call, body))
+
+
+def _read_message(call: Call, body: MessagesBody) -> tuple[Query, MessageWriter]:
+    query, chat = body.query()
+    keys = (call.commons.secret, call.caller.namespace)
+    fingerprint = Fingerprint(call.id, chat, body.cache_salt, *keys)
     earlier_id = body.diagnostics.previous_message_id
     retain_s = max(query.retain_s, body.retain_s)
     writer = MessageWriter(call.model.name, fingerprint, earlier_id, retain_s, body.max_tokens)
-    await call.answer(query, writer)
+    return query, writer
 
 
 async def count_tokens(call: Call, body: CountBody) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What the Responses and Messages dialects share: a reply is a list of blocks, streamed in turn."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -49,7 +50,7 @@ class BlockWriter(ABC):
     @abstractmethod
     def close_block(self, block: Block) -> bytes: ...
 
-    def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]:
+    def whole(self, answers: Iterable[Answer], usage: Usage) -> dict[str, Any]:
         (answer,) = answers
         for event in answer.events:
             if isinstance(event, CallStart):
@@ -91,5 +92,5 @@ class BlockWriter(ABC):
 
 
 def written_tokens(usage: Usage) -> int:
-    """The tokens that were computed and that the request asked to retain."""
+    """The tokens that were computed and that a worker agreed to retain."""
     return max(usage.retained_tokens - usage.sources.cached, 0)

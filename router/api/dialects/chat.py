@@ -192,7 +192,7 @@ class ChatWriter(OpenAIWriter):
         message = {"role": "assistant", "content": content, **_reasoning(answer)}
         if answer.calls:
             message["tool_calls"] = list(map(self._call, answer.calls))
-        logprobs = self._logprobs(answer.tokens) if self.has_logprobs else None
+        logprobs = self._logprobs(answer) if self.has_logprobs else None
         return {"index": index, "message": message, "logprobs": logprobs, **word_finish(answer)}
 
     def word_delta(self, index: int, events: list[Event], is_first: bool) -> dict[str, Any]:
@@ -204,7 +204,7 @@ class ChatWriter(OpenAIWriter):
             delta["content"] = answer.text
         if calls := self._call_deltas(events, answer):
             delta["tool_calls"] = calls
-        logprobs = self._logprobs(answer.tokens) if answer.tokens else None
+        logprobs = self._logprobs(answer) if answer.tokens else None
         return {"index": index, "delta": delta, "logprobs": logprobs, **word_finish(answer)}
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
@@ -227,9 +227,12 @@ class ChatWriter(OpenAIWriter):
             deltas.insert(0, {"index": more[0].index, "function": {"arguments": arguments}})
         return deltas
 
-    def _logprobs(self, tokens: list[ScoredToken]) -> dict[str, Any]:
+    def _logprobs(self, answer: Answer) -> dict[str, Any]:
+        return {"content": answer.column(self._entries), "refusal": None}
+
+    def _entries(self, tokens: list[ScoredToken]) -> list[dict[str, Any]]:
         """One entry for each token that the output shows, so that their bytes join to it."""
-        content = [
+        return [
             {
                 **_entry(scored.data, scored.score.logprob),
                 "top_logprobs": [_entry(self.data[t], logprob) for t, logprob in scored.score.top],
@@ -237,7 +240,6 @@ class ChatWriter(OpenAIWriter):
             for scored in tokens
             if scored.data and scored.score
         ]
-        return {"content": content, "refusal": None}
 
 
 def _entry(data: bytes, logprob: float) -> dict[str, Any]:
@@ -255,11 +257,15 @@ def _reasoning(answer: Answer) -> dict[str, Any]:
 
 async def complete_chat(call: Call, body: ChatBody) -> None:
     """Answer a conversation, through the model's chat template."""
+    await call.answer(*await call.translate(_read_chat, call, body))
+
+
+def _read_chat(call: Call, body: ChatBody) -> tuple[Query, ChatWriter]:
     if body.top_logprobs and not body.logprobs:
         raise Refusal(400, "`top_logprobs` needs `logprobs: true`.", param="top_logprobs")
     marked = [MarkedText(i, text) for i, it in enumerate(body.messages) for text in it.marked_texts]
     query = Query(
-        await call.translate(body.chat),
+        body.chat(),
         body,
         structure=body.structure(),
         logprobs=body.top_logprobs if body.logprobs else None,
@@ -267,7 +273,7 @@ async def complete_chat(call: Call, body: ChatBody) -> None:
         retain_messages=marked[-1].message + 1 if marked else None,
         breakpoints=marked,
     )
-    await call.answer(query, ChatWriter(call, body, body.logprobs))
+    return query, ChatWriter(call, body, body.logprobs)
 
 
 ROUTES = [Route("POST", "/v1/chat/completions", complete_chat, ChatBody)]

@@ -1,8 +1,8 @@
 """OpenAI's text completions."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from warmfleet.router.api import limits
 from warmfleet.router.api.dialects.openai import (
@@ -15,14 +15,25 @@ from warmfleet.router.api.dialects.openai import (
 from warmfleet.router.api.events import Answer, Event, ScoredToken, join_events
 from warmfleet.router.api.http import Call, Route
 from warmfleet.router.api.query import Query, TokenId
+from warmfleet.router.backend import Refusal
 
-TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+
+def _limit_ids(ids: Any) -> Any:
+    """Being Python, this also lets other threads run between the lists of a batch."""
+    if isinstance(ids, list) and len(ids) > limits.MAX_IDS:
+        raise Refusal(400, f"A list may have at most {limits.MAX_IDS} token ids.")
+    return ids
+
+
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True), BeforeValidator(_limit_ids)]
 Prompts = Annotated[
     list[str | TokenIds], Field(min_length=1, max_length=limits.MAX_PROMPTS, fail_fast=True)
 ]
 
 
 class CompletionBody(OpenAIBody):
+    max_values: ClassVar[int] = limits.MAX_BODY_BYTES  # Token ids are many, and small.
+
     prompt: Prompts
     echo: bool = False
     logprobs: int | None = Field(None, ge=0, le=limits.MAX_TOP_LOGPROBS)
@@ -46,18 +57,21 @@ class CompletionWriter(OpenAIWriter):
     text_choice = b'{"index":%d,"text":%b,"logprobs":null,"finish_reason":null}'
 
     def word_answer(self, index: int, answer: Answer) -> dict[str, Any]:
-        logprobs = self._logprobs(answer.tokens) if self.has_logprobs else None
+        logprobs = self._logprobs(answer) if self.has_logprobs else None
         return {"index": index, "text": answer.text, "logprobs": logprobs, **word_finish(answer)}
 
     def word_delta(self, index: int, events: list[Event], is_first: bool) -> dict[str, Any]:
         return self.word_answer(index, join_events(events))
 
-    def _logprobs(self, tokens: list[ScoredToken]) -> dict[str, Any]:
+    def _logprobs(self, answer: Answer) -> dict[str, Any]:
+        data = self.data
         return {
-            "tokens": [token_name(self.data[scored.token]) for scored in tokens],
-            "token_logprobs": [s.score and max(s.score.logprob, LOWEST_LOGPROB) for s in tokens],
-            "top_logprobs": [self._top(scored) for scored in tokens],
-            "text_offset": [scored.offset for scored in tokens],
+            "tokens": answer.column(lambda tokens: [token_name(data[it.token]) for it in tokens]),
+            "token_logprobs": answer.column(
+                lambda tokens: [it.score and max(it.score.logprob, LOWEST_LOGPROB) for it in tokens]
+            ),
+            "top_logprobs": answer.column(lambda tokens: list(map(self._top, tokens))),
+            "text_offset": answer.column(lambda tokens: [it.offset for it in tokens]),
         }
 
     def _top(self, scored: ScoredToken) -> dict[str, float] | None:
@@ -75,7 +89,7 @@ async def complete(call: Call, body: CompletionBody) -> None:
     query = Query(
         body.prompt,
         body,
-        structure=body.structure(),
+        structure=await call.translate(body.structure),
         logprobs=body.logprobs,
         echo=body.echo,
         add_special_tokens=body.add_special_tokens,

@@ -1,6 +1,7 @@
 """What OpenAI's chat and text completions share: stream options, output formats and envelopes."""
 
 import time
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import orjson
@@ -11,6 +12,7 @@ from warmfleet.router.api.http import Call, openai_error
 from warmfleet.router.api.query import Fields, Options
 from warmfleet.router.backend import Refusal
 from warmfleet.router.text.grammar import Structure
+from warmfleet.router.text.long_json import load_json
 from warmfleet.router.text.pieces import Text
 
 DONE = b"data: [DONE]\n\n"
@@ -73,8 +75,8 @@ def _structure(kind: Any, value: Any, param: str) -> Structure:
         raise Refusal(400, f"`{param}.{kind[:64]}` is not supported.", param=param)
     if kind == "json" and isinstance(value, str):
         try:
-            value = orjson.loads(value)
-        except orjson.JSONDecodeError as error:
+            value = load_json(value.encode())
+        except ValueError as error:
             raise Refusal(400, f"`{param}` is not valid JSON: {error}.", param=param) from None
     return Structure(kind, value, param)
 
@@ -121,8 +123,8 @@ class OpenAIWriter:
     def word_delta(self, index: int, events: list[Event], is_first: bool) -> dict[str, Any]:
         raise NotImplementedError
 
-    def whole(self, answers: list[Answer], usage: Usage) -> dict[str, Any]:
-        choices = [self.word_answer(index, answer) for index, answer in enumerate(answers)]
+    def whole(self, answers: Iterable[Answer], usage: Usage) -> dict[str, Any]:
+        choices = ([self.word_answer(index, answer)] for index, answer in enumerate(answers))
         return {**self._envelope, "choices": choices, "usage": word_usage(usage)}
 
     def stream(self, choice: int, events: list[Event], usage: Usage) -> bytes:

@@ -4,6 +4,8 @@ import time
 from itertools import count
 from typing import Any
 
+import orjson
+
 from warmfleet.router.api.dialects.blocks import Block, BlockWriter, written_tokens
 from warmfleet.router.api.dialects.diagnosis import Fingerprint
 from warmfleet.router.api.dialects.responses_body import ResponsesBody
@@ -72,7 +74,7 @@ class ResponseWriter(BlockWriter):
         self._numbers = count()
         self._started_as: dict[str, Any] = {}
         choice = request.tool_choice
-        self._fixed = request.model_dump(include=ECHOED, by_alias=True, exclude_none=True) | {
+        fixed = request.model_dump(include=ECHOED, by_alias=True, exclude_none=True) | {
             "object": "response",
             "created_at": int(time.time()),
             "model": call.model.name,
@@ -83,6 +85,10 @@ class ResponseWriter(BlockWriter):
             "tools": [tool.model_dump(exclude_unset=True) for tool in request.tools],
             "store": request.store and call.vault is not None,
         }
+        # Several events repeat these, and instructions and tools can be long.
+        texts = {name: orjson.dumps(value) for name, value in fixed.items()}
+        self._fixed = {name: orjson.Fragment(text) for name, text in texts.items()}
+        self.num_bytes = sum(map(len, texts.values()))
 
     @property
     def _status(self) -> str:

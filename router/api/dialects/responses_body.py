@@ -1,5 +1,6 @@
 """The body of OpenAI's /v1/responses, and its translation into a query."""
 
+from itertools import islice
 from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -13,6 +14,7 @@ from warmfleet.router.backend import Refusal
 from warmfleet.router.text.grammar import Structure
 
 MAX_ITEMS = 4 * limits.MAX_MESSAGES
+MAX_METADATA = 64
 NEEDS_STATE = ("conversation", "background", "prompt")
 UNSUPPORTED = ("top_logprobs", "moderation")
 STATELESS = "Send the conversation as `input`, or name its last response in `previous_response_id`."
@@ -77,7 +79,7 @@ class ResponsesBody(TemplateFields, Options):
     reasoning: ReasoningConfig = ReasoningConfig()
     truncation: Literal["auto", "disabled"] = Field("disabled", description="Nothing is cut.")
     context_management: Any = Field(None, description="Ignored.")
-    metadata: dict[str, str] = Field({}, max_length=64)
+    metadata: dict[str, str] = Field({}, max_length=MAX_METADATA)
     prompt_cache_options: ResponseCacheOptions | None = None
 
     @model_validator(mode="before")
@@ -100,6 +102,12 @@ class ResponsesBody(TemplateFields, Options):
     @classmethod
     def _list_input(cls, items: Any) -> Any:
         return [{"role": "user", "content": items}] if isinstance(items, str) else items
+
+    @field_validator("metadata", mode="before")
+    @classmethod
+    def _cut_metadata(cls, pairs: Any) -> Any:
+        """One pair too many is enough for the error. pydantic would first check them all."""
+        return dict(islice(pairs.items(), MAX_METADATA + 1)) if isinstance(pairs, dict) else pairs
 
     def query(self) -> tuple[Query, Chat]:
         return self.read()[:2]

@@ -10,14 +10,17 @@ import re
 import zlib
 from collections.abc import Sequence
 from secrets import token_bytes, token_urlsafe
-from typing import Any
+from typing import Any, NamedTuple
 
-import orjson
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
+from warmfleet.router.api.body import estimate_parsed
+from warmfleet.router.api.commons import INLINE_BYTES, Portion
 from warmfleet.router.api.limits import MAX_STORED_BYTES
 from warmfleet.router.backend import Refusal, Vault
+from warmfleet.router.text.long_json import TooManyValues, dump_in_parts, load_json
+from warmfleet.router.threads import stop_if_abandoned
 
 SECRET = re.compile(r"[a-z]+_([A-Za-z0-9_-]{22})")
 NONCE_BYTES = 12
@@ -35,22 +38,41 @@ def secret_in(some_id: str) -> str:
     return found[1] if found else ""
 
 
+class SealedPart(NamedTuple):
+    data: bytes
+    num_json_bytes: int
+
+
 class Shelf:
     """One namespace's responses. Each has the parts `response`, `input` and `output`."""
 
-    def __init__(self, vault: Vault | None, namespace: str) -> None:
+    def __init__(self, vault: Vault | None, namespace: str, portion: Portion) -> None:
+        self._portion = portion
         self._vault = vault
         self._namespace = namespace.encode()
         self._room = MAX_STORED_BYTES  # What one request may still read.
+        self._opened_bytes = 0  # What the latest batch takes as objects.
 
     @property
     def exists(self) -> bool:
         return self._vault is not None
 
-    async def keep(self, secret: str, parts: dict[str, Any]) -> None:
+    async def keep(self, secret: str, sealed_input: SealedPart, **parts: Any) -> None:
+        """The input is sealed early, since it then takes far less memory while the reply runs."""
         assert self._vault is not None
-        if sealed := await asyncio.to_thread(self._seal, secret, parts):
-            await self._vault.put(self._owner, self._name(secret), sealed)
+        self._portion.expect(INLINE_BYTES + 1)
+        sealed = {"input": sealed_input} | await self._portion.compute(
+            lambda: {name: self.seal(secret, name, part) for name, part in parts.items()}
+        )
+        if sum(part.num_json_bytes for part in sealed.values()) <= MAX_STORED_BYTES:
+            record = {name: part.data for name, part in sealed.items()}
+            await self._vault.put(self._owner, self._name(secret), record)
+
+    def seal(self, secret: str, name: str, part: Any) -> SealedPart:
+        text, nonce = b"".join(dump_in_parts(part)), token_bytes(NONCE_BYTES)
+        cipher = AESGCM(self._derive(secret, b"key"))
+        data = nonce + cipher.encrypt(nonce, zlib.compress(text, 1), name.encode())
+        return SealedPart(data, len(text))
 
     async def find(self, secrets: Sequence[str], *parts: str) -> dict[str, dict[str, Any]]:
         """Some parts of each of these responses, by secret. Stops early at one that is missing."""
@@ -64,7 +86,12 @@ class Shelf:
                 rows = await self._vault.get(list(map(self._name, batch)), parts)
                 if all(rows):
                     break
-            found |= await asyncio.to_thread(self._open, batch, rows)
+            num_bytes = sum(len(data) for row in rows for data in row.values())
+            self._portion.hold_more("body", num_bytes)
+            self._portion.expect(max(4 * num_bytes, INLINE_BYTES + 1))  # It was compressed.
+            found |= await self._portion.compute(self._open, batch, rows)
+            self._portion.hold_more("body", self._opened_bytes - num_bytes)
+            self._portion.expect(MAX_STORED_BYTES - self._room)
             if len(found) < start + len(batch):
                 break
         return found
@@ -91,21 +118,12 @@ class Shelf:
     def _derive(self, secret: str, purpose: bytes) -> bytes:
         return hmac.digest(secret.encode(), purpose + b"\0" + self._namespace, "sha256")
 
-    def _seal(self, secret: str, parts: dict[str, Any]) -> dict[str, bytes]:
-        texts = {name: orjson.dumps(part) for name, part in parts.items()}
-        if sum(map(len, texts.values())) > MAX_STORED_BYTES:
-            return {}
-        cipher, sealed = AESGCM(self._derive(secret, b"key")), {}
-        for name, text in texts.items():
-            nonce = token_bytes(NONCE_BYTES)
-            sealed[name] = nonce + cipher.encrypt(nonce, zlib.compress(text, 1), name.encode())
-        return sealed
-
     def _open(
         self, secrets: Sequence[str], rows: Sequence[dict[str, bytes]]
     ) -> dict[str, dict[str, Any]]:
-        found = {}
+        found, self._opened_bytes = {}, 0
         for secret, row in zip(secrets, rows, strict=True):
+            stop_if_abandoned()
             cipher = AESGCM(self._derive(secret, b"key"))
             try:
                 parts = {
@@ -124,4 +142,8 @@ class Shelf:
         if self._room < 0:
             message = f"The stored responses that it names exceed {MAX_STORED_BYTES} bytes."
             raise Refusal(413, message, param="input")
-        return orjson.loads(text)
+        self._opened_bytes += estimate_parsed(text)
+        try:
+            return load_json(text)
+        except TooManyValues as error:
+            raise Refusal(413, f"A stored response is too large: {error}.", param="input") from None
