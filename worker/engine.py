@@ -38,7 +38,7 @@ from warmfleet.worker.protocol import (
 )
 from warmfleet.worker.scheduling.scheduler import Schedule, Scheduler
 from warmfleet.worker.scheduling.sequence import Seq, SeqGroup
-from warmfleet.worker.step import STATELESS, Drawn, Parcel, Runner, Span, Step
+from warmfleet.worker.step import LATE, STATELESS, Drawn, Parcel, Runner, Span, Step
 
 if TYPE_CHECKING:
     from warmfleet.worker.ranks.leader import Followers
@@ -140,6 +140,8 @@ class Engine:
         for choice in sorted(request.choices, key=lambda choice: len(choice.resumed)):
             sequence_id = next(self._displaced_ids if request.displaced else self._sequence_ids)
             group.seqs[choice.number] = Seq(sequence_id, group, choice, self.capacity.max_model_len)
+        if request.sampling.needs_history and (expect := getattr(self.runner, "expect", None)):
+            expect(request, {seq.id: seq.tokens for seq in group.seqs.values()})
         first, *first.attached = group.seqs.values()
         self.scheduler.enqueue(first)
 
@@ -357,6 +359,8 @@ class Engine:
     def _accept(self, seq: Seq, drawn: Drawn) -> None:
         token, score, error = drawn
         group, tokens = seq.group, seq.tokens
+        if error == LATE:  # The draw is void, so it is made again once its mask is ready.
+            return self.scheduler.requeue(seq)
         if error is not None:
             return self._fail(group, error)
         tokens.generated.append(token)

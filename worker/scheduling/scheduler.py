@@ -102,8 +102,7 @@ class Scheduler:
         seq.state = "waiting"
         num_tokens = max(len(seq.tokens) - (seq.num_seen or self._door.lookup(seq).num_tokens), 1)
         self.waiting.add(seq, num_tokens)
-        sampling = seq.group.request.sampling
-        if sampling.grammar is not None and not self._runner.ready(sampling):
+        if seq.group.request.sampling.grammar is not None and not self._can_draw(seq):
             # It follows itself, which sets it aside until `_wake_ready` finds its grammar compiled.
             self.waiting.follow(seq, seq, 0, num_tokens)
             self._unready.append(seq)
@@ -159,6 +158,7 @@ class Scheduler:
     def prefilled(self, seq: Seq) -> None:
         """Share the chunk of a running sequence's prompt that a step has just computed."""
         self.publish(seq)
+        self.retainer.prefilled(seq)
         self._stalled = None
         if self.states:
             self.states.prefilled(seq)
@@ -212,10 +212,14 @@ class Scheduler:
             self.hidden.let_go(seq.lease)
             seq.keeps_hidden, self._stalled = False, None
 
+    def _can_draw(self, seq: Seq) -> bool:
+        can_draw = getattr(self._runner, "can_draw", None)
+        return can_draw(seq.id) if can_draw else self._runner.ready(seq.group.request.sampling)
+
     def _wake_ready(self) -> None:
         unready, self._unready = self._unready, []
         for seq in unready:
-            if seq.state != "waiting" or self._runner.ready(seq.group.request.sampling):
+            if seq.state != "waiting" or self._can_draw(seq):
                 self.waiting.wake(seq)
             else:
                 self._unready.append(seq)
