@@ -151,7 +151,9 @@ class Router:
         vault = None
         if settings.store_responses and store.configured:
             vault = ResponseStore(store, settings.response_ttl_s, settings.response_store_mib << 20)
-        self._app = build_app(fleet, model, keyring, vault, fleet.accounts, settings.fairness)
+        self._app = build_app(
+            fleet, model, keyring, vault, fleet.accounts, settings.fairness, credentials.secret
+        )
         loop = asyncio.get_running_loop()
         address_listeners.append(
             lambda found: loop.call_soon_threadsafe(fleet.set_addresses, found)

@@ -14,12 +14,12 @@ def _time(record: logging.LogRecord) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-class TextFormat(logging.Formatter):
+class TextLines(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return f"{_time(record)} {record.message}"
 
 
-class JsonFormat(logging.Formatter):
+class JsonLines(logging.Formatter):
     """A record that has `fields`, as the access log's do, gives them in place of a message."""
 
     def format(self, record: logging.LogRecord) -> str:
@@ -33,7 +33,7 @@ class JsonFormat(logging.Formatter):
 
 def start_log(settings: Settings) -> None:
     handler = logging.StreamHandler(sys.__stderr__)  # Serve may have redirected `sys.stderr`.
-    handler.setFormatter(JsonFormat() if settings.log_format == "json" else TextFormat())
+    handler.setFormatter(JsonLines() if settings.log_format == "json" else TextLines())
     own_log = logging.getLogger("warmfleet")
     own_log.handlers, own_log.propagate = [handler], False
     own_log.setLevel(settings.log_level.upper())

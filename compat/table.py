@@ -102,6 +102,11 @@ RENAMED = {
     "router.api.dialects.responses_body:CallItem": "router.api.dialects.responses_items",
     "router.api.dialects.responses_body:ResultItem": "router.api.dialects.responses_items",
     "router.api.dialects.responses_body:Function": "router.api.dialects.responses_items",
+    "router.api.http:INLINE_BYTES": "router.api.commons",
+    "router.api.http:INLINE_JSON_BYTES": "router.api.commons",
+    "router.api.http:INLINE_EVENTS": "router.api.answering",
+    "router.api.http:HARMLESS_ID": "router.api.wire",
+    "router.api.http:Result": "router.threads",
     # Renamed
     "router.api.prompts:too_long": "router.api.prompts:Overlong",
     "router.api.dialects.anthropic_body:OnlyText": "router.api.dialects.anthropic_body:Readable",

@@ -56,7 +56,7 @@ class Fleet:
         self._max_model_len = max_model_len
         self._tasks = Background()
         self._placer = Placer(settings.block_size, settings.routing, settings.kv_pull)
-        ledger = Ledger(process.id)
+        ledger = Ledger(process.id, settings.model_name)
         self._dispatcher = Dispatcher(
             self._placer, ledger, settings.max_waiting, clock, settings.fairness
         )

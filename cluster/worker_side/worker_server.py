@@ -20,8 +20,8 @@ from warmfleet.cluster.store.index_store import publish
 from warmfleet.cluster.worker_side.engine_thread import EngineThread
 from warmfleet.cluster.worker_side.switchboard import LinkedRouter, Switchboard
 from warmfleet.cluster.worker_side.transfer import Transfers, prefix_to_pull
-from warmfleet.router.counting.ledger import Record, merge
 from warmfleet.router.counting.quotas import Meters
+from warmfleet.router.counting.records import RecordSet
 from warmfleet.router.routing.announcements import IndexPublisher
 from warmfleet.router.routing.rules import NO_ESTIMATE, RateEstimate
 from warmfleet.worker.engine import Engine
@@ -61,7 +61,7 @@ class WorkerServer:
         self._board = Switchboard()
         self._routers = self._board.routers
         self._pulls: dict[int, asyncio.Task[None]] = {}  # By the request that waits for each.
-        self._records: dict[str, Record] = {}
+        self._records = RecordSet()
         self._meters = Meters()
         self._peers: Sequence[Address] = ()
         self._draining = False
@@ -179,9 +179,9 @@ class WorkerServer:
             case messages.Reset(call_id):
                 self._engine.reset(lambda events: self._announce_reset(events, router, call_id))
             case messages.SwapRecords(call_id, records):
-                merge(self._records, records)
+                self._records.add(records)
                 router.exchange.incoming(records)
-                router.link.send(Done(call_id, router.exchange.outgoing(self._records)))
+                router.link.send(Done(call_id, router.exchange.outgoing(self._records.records)))
             case messages.Spent(spendings):
                 self._meters.note(router.process.id, spendings, self._engine.clock())
             case messages.Charge(call_id, spending, num_tokens):

@@ -10,6 +10,7 @@ from warmfleet.cluster.link.connection import connect
 from warmfleet.cluster.link.messages import LinkRefused
 from warmfleet.cluster.router_side import dispatcher
 from warmfleet.router.backend import Refusal
+from warmfleet.router.counting.ledger import add_up
 
 
 @pytest.mark.parametrize("n", [1, 3])
@@ -107,7 +108,7 @@ async def test_stream_that_loses_its_worker_goes_before_new_arrivals(rig):
     rig.kill_worker(stream.stream.worker_id)
     await until(lambda: fleet.num_workers == 1)
     before, ledger = len(started), fleet._dispatcher.ledger
-    await until(lambda: ledger._own.overall()["failovers"])
+    await until(lambda: add_up(ledger.records().values()).overall()["failovers"])
     assert len(started) - before <= 2  # Those that ran while it was on its way.
     for task in crowd:
         task.cancel()

@@ -9,7 +9,7 @@ import pytest
 
 from tests.cluster.rig import until
 from warmfleet.cluster import environment
-from warmfleet.cluster.logs import JsonFormat, TextFormat
+from warmfleet.cluster.logs import JsonLines, TextLines
 from warmfleet.cluster.settings import parse_settings
 
 
@@ -66,12 +66,12 @@ def test_every_event_is_one_line_of_json():
         arguments = "warmfleet.x", logging.ERROR, "", 0, "a\n%s", ("\udc80",), sys.exc_info()
     record = logging.LogRecord(*arguments)
     record.created = 86400.5
-    line = JsonFormat().format(record)
+    line = JsonLines().format(record)
     assert "\n" not in line and "ValueError: why" in json.loads(line)["traceback"]
     assert json.loads(line)["message"] == "a\n\\udc80"
-    assert TextFormat().format(record).startswith("1970-01-02T00:00:00.500Z a")
+    assert TextLines().format(record).startswith("1970-01-02T00:00:00.500Z a")
     record.fields, record.exc_info = {"status": 200}, None
-    assert json.loads(JsonFormat().format(record)) == {
+    assert json.loads(JsonLines().format(record)) == {
         "time": "1970-01-02T00:00:00.500Z",
         "level": "error",
         "logger": "warmfleet.x",

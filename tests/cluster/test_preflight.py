@@ -147,7 +147,7 @@ async def test_a_worker_tells_the_routers_what_its_node_lacks(old_machine, monke
     ids=["no card", "no driver", "hidden", "container"],
 )
 def test_a_card_is_never_passed_over_in_silence(
-    files, visible, is_meant, note, tmp_path, monkeypatch, capsys, caplog
+    files, visible, is_meant, note, tmp_path, monkeypatch, caplog
 ):
     monkeypatch.setattr(machine.measure_hardware, "__defaults__", (write_root(tmp_path, files),))
     monkeypatch.setattr(machine, "LIBCUDA", "libabsent.so")
@@ -157,8 +157,7 @@ def test_a_card_is_never_passed_over_in_silence(
     assert launch._wants_gpus(Settings()) == is_meant
     with pytest.raises(SetupError, match="no driver") if is_meant else nullcontext():
         preflight.check_uncounted(filter(None, [survey_machine()]))
-    for said in (capsys.readouterr().err, caplog.text):
-        assert note in said and bool(said) == bool(note)
+    assert len(caplog.messages) == 2 * bool(note) and all(note in it for it in caplog.messages)
 
 
 def test_a_list_of_problems_is_taken_whole_from_a_workers_traceback():

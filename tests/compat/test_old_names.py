@@ -21,6 +21,7 @@ REPLACED = {
     "kernels.cpu.backend": {"Buffers"},
     "kernels.gpu.pointwise": {"add_norm"},
     "kernels.interface": {"Linear", "Layer", "Parameters"},
+    "router.text.grammar": {"MAX_TRIALS", "MAX_WAITING"},
     "router.text.reasoning": {"ReasoningParser"},
     "router.text.tools_parser": {"PUNCTUATION"},
     "worker.model.config": {"DEFAULTS"},
