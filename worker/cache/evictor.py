@@ -113,7 +113,8 @@ class Evictor:
 
     def _finish(self, node: int) -> None:
         if self._is_done(node):
-            return self._pool.remove(node)
+            self._pool.remove(node)
+            return
         host_blocks = self.leaving.pop(node)
         self.num_leaving -= len(host_blocks)
         self._pool.settle_on_host(node, host_blocks)

@@ -16,7 +16,7 @@ from warmfleet.worker.cache.attachments import HIDDEN, Attachments, BlockIds, Sa
 from warmfleet.worker.cache.evictor import Evictor
 from warmfleet.worker.cache.moves import CopyList
 from warmfleet.worker.cache.order import AWAITED, RETAINED, SPENT, EvictionOrder, Policy
-from warmfleet.worker.cache.retention import Retention
+from warmfleet.worker.cache.retention import Dropped, Retention
 from warmfleet.worker.cache.tree import NONE, HashJournal, Parent, PrefixTree
 from warmfleet.worker.step import Copy, Place
 
@@ -59,7 +59,7 @@ class BlockPool:
         capacity = (self.num_blocks + self.num_host_blocks) * (1 + self.has_states)
         self.journal.clear()
         self.tree = PrefixTree(capacity, self.journal)
-        self.retention = Retention(self._max_retained)
+        self.retention = Retention(self._max_retained, self.has_states)
         self.node_at = array("i", [NONE]) * self.num_blocks
         self.block_of = array("i", [NONE]) * capacity
         self.on_host = bytearray(capacity)
@@ -282,7 +282,7 @@ class BlockPool:
         self.release([block], AWAITED)
         return self._hold(node)
 
-    def remove(self, node: int) -> None:
+    def remove(self, node: int) -> Dropped:
         """Forget a leaf. Its blocks are free, or else stay with their other owners."""
         if not self.is_held(node):
             self._dequeue(node)
@@ -293,13 +293,20 @@ class BlockPool:
             self.count_staying(node, -1)
         parent = self.tree.parents[node]
         self.tree.remove(node)
-        self.retention.drop(node)
+        claims = self.retention.drop(node)
         self.pulled_for.pop(node, None)
         self.scored.pop(node, None)
         self.unheld_host.lost_child(parent)
         if self.has_states:
             self.states.pop(node, None)
             self.spend_if_useless(parent)
+        return claims
+
+    def pass_on(self, claims: Dropped, node: int) -> None:
+        """Retain a node in place of one that was just removed for it, if that was retained."""
+        if claims:
+            self.retention.inherit(node, claims, len(self.blocks(node)))
+            self.touch(node)
 
     def count_staying(self, node: int, change: int) -> None:
         """Tell a node's parent that it has come to the device, or has begun to leave."""

@@ -191,29 +191,30 @@ class PrefixCache:
             whole = start + size <= stop
             key = self.codec.pack(tokens, start, start + size if whole else stop)
             own = pool.node_at[lease.block_ids[lease.num_shared]]
-            if own != NONE:
-                if pool.tree.keys[own] == key:
-                    return
-                pool.remove(own)  # It has grown since it was published.
+            if own != NONE and pool.tree.keys[own] == key:
+                return
+            claims = {} if own == NONE else pool.remove(own)  # It has grown since it was published.
             if whole:
-                parent = self._publish_whole(lease, parent, key)
+                node = parent = self._publish_whole(lease, parent, key)
                 lease.num_shared += 1
             else:
-                self._publish_partial(lease, parent, key)
+                node = self._publish_partial(lease, parent, key)
+            pool.pass_on(claims, node)
 
-    def retain(self, root: bytes, tokens: Sequence[int], stop: int, duration_s: float) -> None:
-        """Keep what is cached of the first `stop` tokens ahead of other blocks."""
-        nodes = self.path(root, tokens, stop)
-        start = len(nodes) * self.block_size
-        if 0 < stop - start < self.block_size:
-            key = self.codec.pack(tokens, start, stop)
-            tail, num_common = self._closest(nodes[-1] if nodes else root, key, NOTHING)
-            if tail is not None and start + num_common == stop:
-                nodes.append(tail)
-        for node in nodes:
-            self.pool.retention.keep(node, self.pool.now_s + duration_s)
-        for node in reversed(nodes):
-            self.pool.touch(node)
+    def ending(
+        self, root: bytes, tokens: Sequence[int], path: Sequence[int], stop: int
+    ) -> int | None:
+        """Return the node that takes a path of whole blocks on to `stop`, a retained one if any.
+
+        That is the state at `stop`, or a block that starts with the tokens that are left.
+        """
+        pool, start = self.pool, len(path) * self.block_size
+        parent, key = path[-1] if path else root, self.codec.pack(tokens, start, stop)
+        if pool.has_states:
+            return pool.tree.find(parent, key)
+        near = pool.tree.around(parent, key, SCORED_REACH) if key else ()
+        covers = [it for it in near if self.codec.common(key, pool.tree.keys[it]) == stop - start]
+        return max(covers, key=pool.is_retained, default=None)
 
     def release(self, lease: Lease, kind: int = AWAITED) -> None:
         self.pool.reserve(-lease.num_reserved)
@@ -276,17 +277,19 @@ class PrefixCache:
             self._remove_covered(parent, key, attached)
         return pool.insert(block, parent, key, self._hash(lease, parent, key), attached)
 
-    def _publish_partial(self, lease: Lease, parent: Parent, key: bytes) -> None:
+    def _publish_partial(self, lease: Lease, parent: Parent, key: bytes) -> int:
         cover, num_common = self._closest(parent, key, lease.needs)
         if cover is not None and num_common == self.codec.count(key):
             self.pool.touch(cover)
-            return
+            return cover
         # A block with these very tokens must lack hidden states, or it would have been the cover.
         twin = self.pool.tree.find(parent, key)
-        if twin is not None:
-            self.pool.remove(twin)  # An author that still holds it keeps it as a private block.
+        # An author that still holds it keeps it as a private block.
+        claims = {} if twin is None else self.pool.remove(twin)
         self._remove_covered(parent, key, lease.needs)
-        self.pool.insert(lease.block_ids[lease.num_shared], parent, key, None, lease.needs)
+        node = self.pool.insert(lease.block_ids[lease.num_shared], parent, key, None, lease.needs)
+        self.pool.pass_on(claims, node)
+        return node
 
     def _remove_covered(self, parent: Parent, key: bytes, attached: Attachments) -> None:
         """Remove a partial block that one with this key makes useless."""

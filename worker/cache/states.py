@@ -140,28 +140,17 @@ class StateCache:
         parent: Parent = pool.node_at[lease.block_ids[depth - 1]] if depth else lease.root
         key = self._cache.codec.pack(tokens, position - offset, position)
         attached = lease.needs | STATE | (0 if offset else HIDDEN)  # No token lacks a hidden state.
-        if (twin := pool.tree.find(parent, key)) is not None:
-            if pool.has(twin, attached):
-                return pool.states[twin]
-            pool.remove(twin)
+        twin = pool.tree.find(parent, key)
+        if twin is not None and pool.has(twin, attached):
+            return pool.states[twin]
+        claims = {} if twin is None else pool.remove(twin)
         announced = None
         if isinstance(parent, int) and lease.hashes is not None:
             announced = state_hash(pool.tree.hashes[parent])
         state = SavedState(position, block_ids, turn)
         pool.insert_state(state, parent, key, announced, attached)
+        pool.pass_on(claims, state.node)
         return state
-
-    def retain(self, root: bytes, tokens: Sequence[int], stop: int, duration_s: float) -> None:
-        """Keep the deepest state within `stop` tokens and its KV, if the cap has room for both."""
-        path, node, *_ = self._cache.match(root, tokens, stop, STATE)
-        if node is None:
-            return
-        retention = self._pool.retention
-        sizes = dict.fromkeys(path, 1) | {node: len(self._pool.states[node].block_ids)}
-        if retention.has_room(sizes):
-            for each in reversed(sizes):
-                retention.keep(each, self._pool.now_s + duration_s, sizes[each])
-                self._pool.touch(each)
 
     def _row_index(self, lease: Lease, position: int) -> int:
         """Where in a lease's state the first row lies that `position` can see."""

@@ -38,6 +38,7 @@ class Marks:
         self.retained = self.turn.end  # The state that retention keeps, if there is any.
         if (asked := request.retain_tokens) is not None and asked < self.retained:
             self.retained = next((at for at in sent if asked <= at <= asked + NEAR_TOKENS), asked)
+        self._promised = self.retained if request.retain_s else None
         self.purposes: dict[int, Purpose] = {}
         if request.cache_prompt:
             self.purposes[last] = "spare" if sent else "turn"
@@ -62,7 +63,8 @@ class Marks:
     def within(self, start: int, stop: int) -> list[int]:
         """The marks that a span reaches, those that matter most first."""
         reached = [at for at in self.purposes if start < at <= stop]
-        return sorted(reached, key=lambda at: (self.purposes[at] == "spare", -at))
+        spare = {at for at in reached if self.purposes[at] == "spare"}
+        return sorted(reached, key=lambda at: (at in spare, at != self._promised, -at))
 
     def resume(self, state: SavedState) -> None:
         """Learn from the state that the request was admitted at whose next turn it is, if any."""

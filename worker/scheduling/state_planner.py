@@ -52,6 +52,9 @@ class StatePlanner:
             )
         return longest
 
+    def saved_blocks(self, position: int) -> int:
+        return self._states.num_blocks(position)
+
     def slide(self, seq: Seq) -> None:
         self._states.slide(_lease(seq), seq.num_launched)
 
@@ -124,10 +127,6 @@ class StatePlanner:
             has_no_answer = position == tokens.num_prompt and not seq.group.seqs
             marks.saved(state, "spare" if has_no_answer else "turn")
         marks.release(kind)
-
-    def retain(self, seq: Seq) -> None:
-        request = seq.group.request
-        self._states.retain(request.root, request.tokens, _marks(seq).retained, request.retain_s)
 
     def foresee(self, seq: Seq) -> None:
         """Mark where waiting prompts part from this one, before its next span passes there."""
