@@ -1,22 +1,29 @@
 """Grammars on a random model, which follows them only because it must."""
 
 import json
+import threading
 import time
 from itertools import count
+from random import Random
 
 import jsonschema
+import numpy as np
 import pytest
 import torch
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
+from tests.worker import invariants
 from tests.worker.real import engine_for, request, run
+from tests.worker.toy import MODES, Client, random_shape
 from warmfleet.kernels.reference import ReferenceKernels
+from warmfleet.worker.engine import Engine
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.model.weights import random_weights
 from warmfleet.worker.protocol import Choice, Sampling
-from warmfleet.worker.sampling import grammars
+from warmfleet.worker.sampling import grammars, pacing
+from warmfleet.worker.step import LATE, Drawn
 
 VOCAB_SIZE = 49_152 + 99  # Padded past the tokenizer's, and no multiple of 32.
 END, OTHER_END = 2, 0
@@ -38,7 +45,15 @@ YES = Sampling(9, stop_token_ids=[END], grammar=LLMatcher.grammar_from_regex("ye
 def new_engine(model_folder):
     config = ModelConfig(1, 16, 16, 1, 1, 16, VOCAB_SIZE, 256)
     model = Transformer(config, random_weights(config, torch.float32, "cpu"), ReferenceKernels())
-    return lambda **options: engine_for(model, model_folder, **options)
+    with pytest.MonkeyPatch.context() as patch:  # All engines share a tokenizer, to save time.
+        load, loaded = grammars.GrammarCache._load_tokenizer, {}
+
+        def load_once(cache):
+            size = cache._vocab_size
+            return loaded.get(size) or loaded.setdefault(size, load(cache))
+
+        patch.setattr(grammars.GrammarCache, "_load_tokenizer", load_once)
+        yield lambda **options: engine_for(model, model_folder, **options)
 
 
 @pytest.fixture(scope="module")
@@ -66,12 +81,6 @@ def test_output_fits_the_schema_and_is_the_same_after_preemption(
     tight = new_engine(cache_tokens=128, growth_tokens=1, overlaps=overlaps)
     assert [a.tokens for a in run(tight, json_requests())] == [a.tokens for a in roomy]
     assert tight.load().total_preemptions > 0
-
-
-def test_a_resumed_choice_continues_inside_its_grammar(engine):
-    [whole] = run(engine, [request([7], AS_JSON)])
-    [rest] = run(engine, [request([7], AS_JSON, choices=[Choice(0, whole.tokens[:11])])])
-    assert rest.tokens == whole.tokens[11:]
 
 
 @pytest.mark.parametrize("end", [END, OTHER_END])
@@ -108,7 +117,7 @@ def test_a_grammar_that_is_slow_at_every_token_is_dropped(engine, monkeypatch):
     ticks = count(step=0.13)
     monkeypatch.setattr(grammars, "thread_time", lambda: next(ticks))
     [answer] = run(engine, [request([7], AS_JSON)])
-    assert len(answer.tokens) == 4 and "over 20 ms a token" in answer.failure.message
+    assert len(answer.tokens) == 5 and "over 20 ms a token" in answer.failure.message
 
 
 def test_grammars_compile_in_the_background_once_and_few_are_kept(model_folder, monkeypatch):
@@ -127,3 +136,173 @@ def test_grammars_compile_in_the_background_once_and_few_are_kept(model_folder, 
             time.sleep(0.001)
         store.start(grammar, 0)
     assert compiled == [a, b, c, b]
+
+
+def test_a_mask_fits_a_vocabulary_that_fills_its_last_word(model_folder, decode):
+    mask = np.zeros(49_152 // 8, np.uint8)
+    grammars.GrammarCache(model_folder, 49_152).start('start: "a"', 0).fill(mask, [END])
+    assert decode(np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()) == "a"
+
+
+class Meter:
+    """Notes where llguidance works, and sets what each grammar's masks cost. No time passes."""
+
+    def __init__(self, monkeypatch):
+        self.compiled, self.in_step, self.on_threads = [], [], []
+        self.gate = threading.Event()  # While it is closed, the word "stuck" holds up a compile.
+        self.gate.set()
+        self.cost_s = {}  # By grammar
+        compile_grammar, advance = grammars.GrammarCache._compile, pacing.GrammarWalk.advance
+
+        def note_compile(cache, grammar):
+            assert threading.current_thread() is not threading.main_thread()
+            self.compiled.append(grammar)
+            assert "stuck" not in grammar or self.gate.wait(30)
+            return compile_grammar(cache, grammar)
+
+        def note_advance(walk, output):
+            is_in_step = threading.current_thread() is threading.main_thread()
+            (self.in_step if is_in_step else self.on_threads).append((walk, len(output)))
+            cost_s = self.cost_s.get(walk.party.grammar.text, 0)
+            return advance(walk, output)._replace(cost_s=cost_s)
+
+        monkeypatch.setattr(grammars.GrammarCache, "_compile", note_compile)
+        monkeypatch.setattr(pacing.GrammarWalk, "advance", note_advance)
+        monkeypatch.setattr(pacing, "monotonic", lambda: 0.0)
+
+
+@pytest.fixture
+def meter(monkeypatch):
+    meter = Meter(monkeypatch)
+    yield meter
+    meter.gate.set()
+
+
+def word(text):
+    return Sampling(4, stop_token_ids=[END], grammar=f'start: "{text}"')
+
+
+def letters(name, max_tokens=12):
+    return Sampling(max_tokens, 1.0, grammar=f'start: /[a-z ]+/ "{name}!"')
+
+
+def choices(count):
+    return [Choice(number) for number in range(count)]
+
+
+def by_choice(answer):
+    return [output[1:] for output in sorted(answer.outputs, key=lambda output: output.choice)]
+
+
+def step_until(engine, is_done):
+    deadline = time.monotonic() + 30
+    while not is_done():
+        assert time.monotonic() < deadline
+        engine.step(0.0)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_costly_masks_leave_the_step_and_answers_stay_the_same(new_engine, meter, overlaps):
+    def requests():
+        costly = request([7], letters("costly"), choices=choices(8))
+        return [costly, request([8], AS_JSON, tenant="other")]
+
+    usual = run(new_engine(overlaps=overlaps), requests())
+    assert not meter.on_threads  # Cheap grammars never sit a step out.
+    meter.in_step.clear()
+    meter.cost_s[letters("costly").grammar] = 0.025
+    paced = run(new_engine(overlaps=overlaps), requests())
+    assert list(map(by_choice, paced)) == list(map(by_choice, usual))
+    # Three masks overdraw the tenant's allowance. The other five draws of that step were late.
+    assert sum(walk.party.grammar.tenant == "default" for walk, _ in meter.in_step) == 3
+    assert {walk.party.grammar.tenant for walk, _ in meter.on_threads} == {"default"}
+
+
+def test_a_costly_grammar_leaves_its_tenants_cheap_ones_in_the_step(new_engine, meter, monkeypatch):
+    monkeypatch.setattr(pacing, "monotonic", count(step=0.1).__next__)
+    meter.cost_s[letters("costly").grammar] = 0.008
+    run(new_engine(), [request([7], letters("costly")), request([8], AS_JSON)])
+    assert {walk.party.grammar.text for walk, _ in meter.on_threads} == {letters("costly").grammar}
+
+
+def test_many_grammars_get_no_more_of_the_steps_than_one(new_engine, meter):
+    samplings = [letters(number, max_tokens=3) for number in range(20)]
+    meter.cost_s = {sampling.grammar: 0.025 for sampling in samplings}
+    answers = run(new_engine(), [request([7], sampling) for sampling in samplings])
+    assert [len(answer.tokens) for answer in answers] == [3] * 20 and len(meter.in_step) <= 3
+
+
+def test_a_resumed_choice_replays_its_tokens_on_a_thread(new_engine, meter):
+    engine = new_engine()
+    [whole] = run(engine, [request([7], AS_JSON)])
+    [rest] = run(engine, [request([7], AS_JSON, choices=[Choice(0, whole.tokens[:11])])])
+    assert rest.tokens == whole.tokens[11:]
+    assert [count for _, count in meter.on_threads] == [11]
+    assert {count for _, count in meter.in_step} == {1}
+
+
+def test_a_long_queue_of_grammars_is_compiled_once_and_a_few_at_a_time(new_engine, meter, decode):
+    engine = new_engine(max_running=4)
+    queued = [request([7], word(number)) for number in range(100)]
+    ahead = []
+    launch = engine.runner.launch
+
+    def note(step):
+        ahead.append(len(meter.compiled) - (100 - engine.load().num_waiting))
+        launch(step)
+
+    engine.runner.launch = note
+    answers = run(engine, queued)
+    assert [decode(answer.tokens) for answer in answers] == list(map(str, range(100)))
+    assert len(meter.compiled) == 100 and max(ahead) <= grammars.MAX_COMPILING
+
+
+def test_a_tenants_compiles_delay_no_others_and_end_with_their_requests(new_engine, meter):
+    engine = new_engine()
+    meter.gate.clear()
+    stuck = [request([7], word(f"stuck {number}"), tenant="heavy") for number in range(50)]
+    light = request([7], YES, tenant="light")
+    for each in (*stuck, light):
+        engine.submit(each)
+    step_until(engine, lambda: light.id not in engine.groups and len(meter.compiled) == 2)
+    for each in stuck:
+        engine.abort(each.id)
+    meter.gate.set()
+    run(engine, [request([7], word("last"), tenant="heavy")])
+    assert len(meter.compiled) == 3
+
+
+def test_a_runner_that_is_told_of_no_request_still_follows_its_grammar(new_engine, decode):
+    engine = new_engine()
+    del engine.runner.expect, engine.runner.can_draw
+    engine = Engine(engine.scheduler.config, engine.runner)
+    [answer] = run(engine, [request([7], YES)])
+    assert decode(answer.tokens) == "yes"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_late_draws_change_no_answer_and_spoil_no_state(seed):
+    random = Random(seed)
+    shape = random_shape(random, MODES[seed % 3])
+    client = Client(60, overlaps=seed % 2 == 1, block_size=4, state_shape=shape)
+    runner, draw_in_time = client.runner, client.runner._draw
+
+    def draw(span, each, entry):
+        if span.stop == each.num_prompt_tokens or random.random() < 0.7:
+            return draw_in_time(span, each, entry)
+        runner.masking.add(each.sequence_id)
+        return Drawn(0, error=LATE)
+
+    runner._draw, runner.on_launch = draw, lambda _: runner.masking.clear()
+    sampling = {"temperature": 1.0, "grammar": "any"}
+    answers = [client.submit(range(length), 12, n=2, sampling=sampling) for length in (1, 4, 9)]
+    for _ in range(500):
+        client.step()
+        invariants.check_blocks(client.engine)
+        if not runner.in_flight:
+            runner.masking.clear()
+        if not client.engine.busy:
+            break
+    invariants.check_contents(client.engine)
+    for answer in answers:
+        client.check(answer)

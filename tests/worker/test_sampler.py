@@ -65,6 +65,18 @@ def test_penalties_follow_their_definitions_and_survive_a_release(sampler, repet
             sampler.release(0)
 
 
+def test_rows_with_different_prompts_are_each_penalized_by_their_own(sampler):
+    prompts, factors = [[5, 6, 5], [9], [1, 2, 3, 4]], [1.5, 1.0, 0.5]
+    rows = [
+        Row(Draw(n, 0, len(prompt), Sampling(1, repetition_penalty=factor)), len(prompt), prompt)
+        for n, (prompt, factor) in enumerate(zip(prompts, factors, strict=True))
+    ]
+    logits, expected = torch.ones(3, VOCAB_SIZE), torch.ones(3, VOCAB_SIZE)
+    expected[0, [5, 6]], expected[2, 1:5] = 1 / 1.5, 2
+    sampler.draw(logits, rows)
+    torch.testing.assert_close(logits, expected)
+
+
 def test_logit_bias_forces_and_bans_tokens_in_its_own_row_only(sampler):
     logits = random_logits(1).repeat(4, 1)
     best, second = logits[0].topk(2).indices.tolist()

@@ -40,6 +40,9 @@ log = logging.getLogger(__name__)
 MAX_SCORED_LOGITS = 2**23  # A prompt is scored in chunks of this many logits: 32 MiB.
 # Tokens are sampled in slices of this many, so that choices cannot raise a step's peak memory.
 MAX_SAMPLED_ROWS = 256
+IDLE_WAIT_S = (
+    0.002  # With nothing to launch, a step waits this long for a mask instead of spinning.
+)
 
 
 class InFlight(NamedTuple):
@@ -95,14 +98,22 @@ class ModelRunner:
         self._in_flight: deque[InFlight] = deque()
         self._drawn = torch.empty(0)  # The last step's tokens, on the device,
         self._drawn_rows: dict[int, int] = {}  # and each sequence's row in them.
+        self._is_idle = True  # Whether nothing was launched since the last `unready`
+        self.expect, self.can_draw = sampler.expect, sampler.can_draw
 
     def ready(self, sampling: Sampling) -> bool:
         return self._sampler.ready(sampling)
 
+    def unready(self) -> set[int]:
+        unready = set(self._sampler.unready(IDLE_WAIT_S if self._is_idle else 0))
+        self._is_idle = True
+        # No step may build on a void draw, of which the engine learns only when it lands.
+        return unready.union(*(part.late for step in self._in_flight for part in step.draws))
+
     @torch.inference_mode()
     def launch(self, step: Step) -> None:
         assert len(self._in_flight) < 2, "two steps are uncollected"
-        spans, size = step.spans, self._block_size
+        spans, size, self._is_idle = step.spans, self._block_size, False
         batch = make_batch(spans, self._layout, size) if spans else None
         if step.copies:
             self._copy(step.copies, blocks_written(batch, size) if batch else NO_BLOCKS)

@@ -18,17 +18,30 @@ def penalizes(sampling: Sampling) -> bool:
     return penalties != (0, 0, 1)
 
 
+class PromptTokens:
+    """A prompt's distinct tokens. Its choices share them, and they are uploaded only once."""
+
+    def __init__(self, prompt: Sequence[int]) -> None:
+        self.prompt = prompt
+        self._distinct: Tensor | None = None
+
+    def distinct(self, device: torch.device) -> Tensor:
+        if self._distinct is None:
+            self._distinct = upload(np.flatnonzero(np.bincount(self.prompt)), device)
+        return self._distinct
+
+
 class Penalties:
     """One sequence's distinct tokens. Their logits shrink by `factor`, then fall by their costs."""
 
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+    def __init__(self, sampling: Sampling, prompt: Sequence[int] | PromptTokens) -> None:
         self._sampling = sampling
-        self.position = len(prompt)
+        self.prompt = prompt if isinstance(prompt, PromptTokens) else PromptTokens(prompt)
+        self.position = len(self.prompt.prompt)
         self.factor = min(max(sampling.repetition_penalty, 1 / MAX_REPETITION), MAX_REPETITION)
-        self.tokens = array("q", set(prompt) if self.factor != 1 else ())
-        self.costs = array("f", [0]) * len(self.tokens)
-        self._slots = {token: slot for slot, token in enumerate(self.tokens)}
-        self._counts: dict[int, int] = {}  # In the output alone.
+        self.tokens, self.costs = array("q"), array("f")  # Of the output alone
+        self._slots: dict[int, int] = {}
+        self._counts: dict[int, int] = {}
 
     def extend(self, output: Sequence[int]) -> None:
         presence, frequency = self._sampling.presence_penalty, self._sampling.frequency_penalty
@@ -49,6 +62,26 @@ def apply_penalties(logits: Tensor, rows: dict[int, Penalties]) -> None:
     places = upload(np.repeat(list(rows), sizes) * logits.shape[1] + tokens, device)
     factors = upload(np.array([state.factor for state in states], "f4").repeat(sizes), device)
     costs = upload(np.frombuffer(bytearray().join(state.costs for state in states), "f4"), device)
-    values = logits.view(-1).index_select(0, places)
-    values = torch.where(values > 0, values / factors, values * factors) - costs
+    # The output's tokens are read first and written last, so one in the prompt too shrinks once.
+    values = _shrunk(logits, places, factors) - costs
+    if repeating := {row: state for row, state in rows.items() if state.factor != 1}:
+        _shrink_prompts(logits, repeating)
     logits.view(-1).index_copy_(0, places, values)
+
+
+def _shrink_prompts(logits: Tensor, rows: dict[int, Penalties]) -> None:
+    """The host's work here grows with the rows, and not with their prompts."""
+    device = logits.device
+    prompts = [state.prompt.distinct(device) for state in rows.values()]
+    counts = np.array([prompt.shape[0] for prompt in prompts])
+    sizes, total = upload(counts, device), int(counts.sum())
+    starts = upload(np.array(list(rows)) * logits.shape[1], device)
+    places = starts.repeat_interleave(sizes, output_size=total).add_(torch.cat(prompts))
+    factors = upload(np.array([state.factor for state in rows.values()], "f4"), device)
+    values = _shrunk(logits, places, factors.repeat_interleave(sizes, output_size=total))
+    logits.view(-1).index_copy_(0, places, values)
+
+
+def _shrunk(logits: Tensor, places: Tensor, factors: Tensor) -> Tensor:
+    values = logits.view(-1).index_select(0, places)
+    return torch.where(values > 0, values / factors, values * factors)
