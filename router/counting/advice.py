@@ -11,6 +11,7 @@ from warmfleet.router.counting.stats import Stats
 MIN_REQUESTS = 10  # Fewer say more about chance than about the traffic.
 NOTABLE_SHARE = 0.05
 EARLY_SHARE = 0.6  # A healthy chat's first turn may be early too: half of all, with two turns.
+_ON_LOST_WORKERS = "A lost one is replaced where there is room, and the log says why it went."
 
 
 def advise(stats: Stats, recent: Counter[str] | None = None) -> list[str]:
@@ -30,10 +31,9 @@ def _on_fleet(stats: Stats) -> Iterator[str]:
         case "starting":
             yield "The fleet is starting: requests wait until a worker has loaded the model."
         case "down":
-            cause = stats.get("trouble") or "The server's log says why."
-            yield f"No worker is taking requests. {cause}"
+            yield f"No worker is taking requests. {stats.get('trouble') or _ON_LOST_WORKERS}"
         case "short":
-            yield "Fewer workers are taking requests than were asked for: look at the server's log."
+            yield f"Fewer workers are taking requests than were asked for. {_ON_LOST_WORKERS}"
     if stats["ledger_stale"]:
         yield "Redis is not working, so totals may lag and routing sees less: the log says why."
     waiting = sum(worker["num_waiting"] for worker in workers)

@@ -46,6 +46,15 @@ function edit(node, wanted) {
   return node;
 }
 
+// Fill a table's body. Cells get their column's name, which a narrow page shows beside them.
+export function fillRows(body, rows) {
+  const heads = body.parentNode.tHead.rows[0].cells;
+  for (const row of rows) {
+    for (const cell of [...row.cells].slice(1)) cell.dataset.column = heads[cell.cellIndex].textContent;
+  }
+  fill(body, ...rows);
+}
+
 // A bar of [className, share] parts, from the left.
 export function segments(parts) {
   return parts.map(([className, share]) => {

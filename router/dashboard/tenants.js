@@ -1,6 +1,6 @@
 // Each tenant's use, limits and refusals, a page of them at a time, and the ledger as CSV.
 
-import { accepted, byId, count, element, fill, keyed, percent, request } from "./page.js";
+import { accepted, byId, count, element, fill, fillRows, keyed, percent, request } from "./page.js";
 
 const PAGE_ROWS = 10;
 const LISTED_KEYS = 3;
@@ -12,6 +12,8 @@ let page = 0;
 
 export function showTenants(stats) {
   ({ tenants = {}, keys = {} } = stats);
+  const all = stats.viewer?.role === "operator" ? byStatus(stats.totals).join(", ") : "";
+  fill(byId("refusals"), all && `All refusals, with those of callers that had no valid key: ${all}`);
   draw();
 }
 
@@ -19,6 +21,11 @@ export function forgetTenants() {
   byId("tenant-filter").value = "";
   fill(byId("usage-note"));
   showTenants({});
+}
+
+function byStatus(totals) {
+  const refusals = Object.entries(totals?.refusals ?? {}).filter(([, number]) => number);
+  return refusals.map(([status, number]) => `${status} × ${count(number)}`);
 }
 
 function limits(key) {
@@ -30,18 +37,17 @@ function limits(key) {
     key.priority !== null && `priority ${key.priority}`,
   ];
   const words = said.filter(Boolean).join(", ") || "no limits";
-  return element("div", "", element("code", "", key.key), ` ${words}`);
+  return element("div", "", element("code", "", key.key), `: ${words}`);
 }
 
 function row([name, totals]) {
   const own = Object.hasOwn(keys, name) ? keys[name] : [];
   const more = own.length - LISTED_KEYS;
-  const refusals = Object.entries(totals.refusals ?? {}).filter(([, number]) => number);
   return keyed(name, element("tr", "",
-    element("td", name ? "" : "note", name || "no valid key"),
+    element("td", "", name),
     ...["requests", "prompt_tokens", "output_tokens"].map((key) => element("td", "number", count(totals[key]))),
     element("td", "number", totals.prompt_tokens ? percent(totals.hit_rate, 0) : "–"),
-    element("td", "error", ...refusals.map(([status, number]) => element("div", "", `${status} × ${count(number)}`))),
+    element("td", "error", ...byStatus(totals).map((words) => element("div", "", words))),
     element("td", "number", String(own[0]?.weight ?? "–")),
     element("td", "note", ...own.slice(0, LISTED_KEYS).map(limits), more > 0 ? `and ${count(more)} more` : ""),
   ));
@@ -56,7 +62,7 @@ function draw() {
   page = Math.max(0, Math.min(page, Math.ceil(found.length / PAGE_ROWS) - 1));
   const start = page * PAGE_ROWS;
   const shown = found.slice(start, start + PAGE_ROWS);
-  fill(byId("tenants"), ...shown.map(row));
+  fillRows(byId("tenants"), shown.map(row));
   fill(byId("tenant-range"), found.length ? `${start + 1}–${start + shown.length} of ${count(found.length)}` : "none");
   byId("tenant-tools").hidden = Object.keys(tenants).length <= 1;
   byId("tenant-pages").hidden = found.length <= PAGE_ROWS;

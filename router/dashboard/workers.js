@@ -1,6 +1,6 @@
 // The table of workers. One that goes keeps its row for a while, which says how it went.
 
-import { byId, count, element, fill, keyed, percent, segments } from "./page.js";
+import { byId, count, element, fillRows, keyed, percent, segments } from "./page.js";
 
 const GONE_MS = 120_000;
 
@@ -46,5 +46,5 @@ export function showWorkers(workers) {
   const now = performance.now();
   for (const worker of workers) seen.set(worker.id, { worker, time: now });
   for (const [id, { time }] of seen) if (now - time > GONE_MS) seen.delete(id);
-  fill(byId("workers"), ...[...seen.values()].map(({ worker, time }) => row(worker, now - time)));
+  fillRows(byId("workers"), [...seen.values()].map(({ worker, time }) => row(worker, now - time)));
 }

@@ -36,6 +36,7 @@ def cluster_stats(sources, workers, **changes):
     stats = {
         **{"model": "small", "block_size": 16, "max_model_len": 1600, "ledger_stale": False},
         "ledger_partial": False,
+        "viewer": {"tenant": "default", "role": "operator"},
         **{"time_s": time.time(), "totals": totals, "tenants": {"default": totals}},
         **{"routers": [{"id": "router", "pid": 2, "node": "node-a"}], "workers": workers},
     }

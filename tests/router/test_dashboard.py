@@ -244,8 +244,9 @@ def test_the_chat_shows_a_wait_keeps_a_failed_message_and_marks_the_limit(page, 
     held = []
     page.goto(url)
     page.route("**/chat/completions", lambda route: held.append(route), times=1)
-    with page.expect_request("**/chat/completions"):
-        say(page, "Count")
+    say(page, "Count")
+    while not held:
+        page.wait_for_timeout(10)
     expect(page.locator(".assistant")).to_have_text("Waiting for an answer…")
     held[0].abort()
     expect(page.locator("#turns .error")).to_be_visible()
@@ -281,17 +282,18 @@ def test_a_thousand_tenants_can_be_paged_ordered_and_searched_on_a_phone(page, u
     tenants = {f"t{n}": cluster_stats(Sources(new=n), [])["totals"] for n in range(1000)}
     tenants["t7"]["refusals"] = {"429": 1200, "400": 2}
     keys = {"t7": [key_limits("key-7", weight=3.0, max_running=4, tokens_per_minute=50_000)]}
-    stats = cluster_stats(Sources(new=1), [worker_stats()])
+    stats = cluster_stats(Sources(new=1), [worker_stats()], refusals={"401": 5})
     backend.fixed_stats = stats | {"tenants": tenants, "keys": keys}
     page.set_viewport_size(PHONE)
     page.goto(url)
     rows = page.locator("#tenants tr")
     expect(rows).to_have_count(10)
+    expect(page.locator("#refusals")).to_contain_text(re.compile("401 . 5"))
     page.get_by_role("button", name="Next").click()
     expect(rows.first).to_contain_text("t989")
     page.get_by_label("Order").select_option("refusals")
     expect(rows.first).to_contain_text(re.compile("^t7.*400 . 2429 . 1,200"))
-    expect(rows.first).to_contain_text("key-7 4 running, 50,000 tokens/min")
+    expect(rows.first).to_contain_text("key-7: 4 running, 50,000 tokens/min")
     page.get_by_label("Find a tenant").fill("T512")
     expect(rows).to_contain_text(["t512"])
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
