@@ -73,13 +73,13 @@ def _shrink_prompts(logits: Tensor, rows: dict[int, Penalties]) -> None:
     """The host's work here grows with the rows, and not with their prompts."""
     device = logits.device
     prompts = [state.prompt.distinct(device) for state in rows.values()]
-    counts = np.array([prompt.shape[0] for prompt in prompts])
-    sizes, total = upload(counts, device), int(counts.sum())
-    starts = upload(np.array(list(rows)) * logits.shape[1], device)
-    places = starts.repeat_interleave(sizes, output_size=total).add_(torch.cat(prompts))
+    places = torch.cat(prompts)
+    # Each token's owner is the number of prompts that have ended before it.
+    ends = upload(np.cumsum([prompt.shape[0] for prompt in prompts])[:-1], device)
+    owners = torch.zeros_like(places, dtype=torch.int32).index_fill_(0, ends, 1).cumsum_(0)
+    places += upload(np.array(list(rows)) * logits.shape[1], device).index_select(0, owners)
     factors = upload(np.array([state.factor for state in rows.values()], "f4"), device)
-    values = _shrunk(logits, places, factors.repeat_interleave(sizes, output_size=total))
-    logits.view(-1).index_copy_(0, places, values)
+    logits.view(-1).index_copy_(0, places, _shrunk(logits, places, factors.index_select(0, owners)))
 
 
 def _shrunk(logits: Tensor, places: Tensor, factors: Tensor) -> Tensor:
