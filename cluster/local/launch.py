@@ -145,8 +145,12 @@ def _start(
         wait_for_ingress_deployment_creation=False,
         wait_for_applications_running=False,
     )
-    while not _is_healthy(host, settings.port):
-        for deployment in ray_serve.status().applications[_APP_NAME].deployments.values():
+    while True:
+        status = ray_serve.status().applications[_APP_NAME]
+        # Each earlier ask would be a refusal in the log.
+        if status.status == "RUNNING" and _is_healthy(host, settings.port):
+            return
+        for deployment in status.deployments.values():
             if "Traceback" in deployment.message or "Error:" in deployment.message:
                 raise SetupError(f"Could not start: {_last_error(deployment.message)}")
         time.sleep(0.5)

@@ -23,6 +23,8 @@ from huggingface_hub import constants as hub
 from warmfleet.cluster.local import keeper
 from warmfleet.cluster.settings import Settings, SetupError
 
+log = logging.getLogger(__name__)
+
 # Above the ports of Ray's workers, and below those that the kernel hands out. One of the kernel's
 # could go to any socket, Ray's own among them, in the seconds before its owner binds it.
 _PORTS = range(20_000, 30_000)
@@ -151,7 +153,7 @@ def _trim_ray(on_death: Callable[[str], object]) -> None:
     ports within 15 s. So the one that we need is given its port, and the dashboard's is left out.
     So are the dashboard and the autoscaler, which run even when there is nothing for them to do.
     """
-    from ray._private import node, parameter, services
+    from ray._private import node, parameter, services, worker
     from ray.serve._private import api, client
 
     make_parameters, start_process = parameter.RayParams, services.start_ray_process
@@ -172,7 +174,11 @@ def _trim_ray(on_death: Callable[[str], object]) -> None:
             threading.Thread(target=watch, args=(name, started.process), daemon=True).start()
         return started
 
+    def report(news: dict[str, Any], **_: Any) -> None:  # Such as that a replica has died
+        log.warning("Ray: %s", " ".join(news["lines"]))
+
     for owner, name, value in (
+        (worker, "print_to_stdstream", report),
         (parameter, "RayParams", lambda **theirs: make_parameters(**theirs | ours)),
         (services, "start_ray_process", start_and_watch),
         (node.Node, "start_api_server", lambda *_, **__: None),

@@ -22,10 +22,10 @@ MEMORY_SLACK = 4 * MIB
 REDIS_SLACK = MIB  # The stream keeps a number of batches, whose size follows the load.
 RAY_THREAD_SLACK = 2  # Ray's own processes have pools that start a thread on demand, and keep it.
 STREAM_LENGTH = 2100  # Redis trims by nodes of a hundred entries.
+LEDGER_RECORDS = 5 * 256  # Of two routers, and of three that ended too lately to have been folded.
 
 # What each restarted replica may leave behind.
 RAY_BYTES_A_RESTART = 256 * KIB  # Ray's records of a dead actor, in each of its own processes.
-LEDGER_BYTES_A_RESTART = 2 * KIB  # A router's record.
 LOGS_A_RESTART = 8
 DESCRIPTORS_A_RESTART = {"log_monitor.py": 2}  # It follows each replica's stdout and stderr.
 
@@ -69,13 +69,12 @@ def judge(samples):
         rows.append(counts(f"{name} ({key}): descriptors", of_process("descriptors"), slack))
         slack = is_rays * RAY_THREAD_SLACK
         rows.append(counts(f"{name} ({key}): threads", of_process("threads"), slack))
-    redis_slack = REDIS_SLACK + LEDGER_BYTES_A_RESTART * restarts
     return [
         *rows,
         counts("processes", lambda sample: len(sample["processes"])),
         peaks("logs, not counting backups", _count_logs, LOGS_A_RESTART * restarts),
         *_log_sizes(early[-1]["logs"], late[-1]["logs"]),
-        peaks("Redis: memory", lambda sample: sample["redis_memory"], redis_slack),
+        peaks("Redis: memory", lambda sample: sample["redis_memory"], REDIS_SLACK),
         counts("Redis: connections", lambda sample: sample["redis_clients"]),
         counts("Redis: keys", lambda sample: len(sample["keys"])),
         *_key_lengths(early, late),
@@ -118,10 +117,8 @@ def _key_lengths(early, late):
                 lengths[kind] = max(length, lengths.get(kind, 0))
         return lengths
 
-    num_routers = sum(name.startswith("r-") for name in late[-1]["started"])
     limits = {
-        "ledger:numbers": num_routers,
-        "ledger:bodies": num_routers,
+        "ledger:records": LEDGER_RECORDS,
         "events": STREAM_LENGTH,
         "workers": len(late[-1]["worker_blocks"]),
         "head:ID": 3,

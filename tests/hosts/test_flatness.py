@@ -9,7 +9,7 @@ import pytest
 from tests.hosts.flatness import LOG_BYTES, MIB, judge
 from tests.hosts.footprint import take_peak_memory
 
-PREFIX = "warmfleet:v1:default:"
+PREFIX = "warmfleet:v2:{default}:"
 
 
 def healthy_sample(number):
@@ -17,7 +17,7 @@ def healthy_sample(number):
     routers = [f"r-{start}" for start in range(2 + number // 4)]
     swinging = {"memory": (200 + number % 5 * 8) * MIB, "descriptors": 50 + number % 3}
     names = ("router", "worker", "gcs_server")
-    keys = {"ledger:bodies": len(routers), "events": 2000 + number, "blocks:w-0": 1024}
+    keys = {"ledger:records": number % 4 * 64, "events": 2000 + number, "blocks:w-0": 1024}
     return {
         "requests": 2500 * number,
         "started": [*routers, "w-0"],
@@ -26,7 +26,7 @@ def healthy_sample(number):
         "logs": {f"{name}{backup}.err": LOG_BYTES for name in routers for backup in ("", ".1")},
         "keys": {PREFIX + name: length for name, length in keys.items()},
         "redis_clients": 9,
-        "redis_memory": 3 * MIB + 1024 * len(routers),
+        "redis_memory": 3 * MIB + number % 4 * 32768,
     }
 
 
@@ -59,7 +59,7 @@ LEAKS = {
     "Redis: connections": leak("redis_clients", each_round=0.25),
     "Redis: keys": litter("keys", PREFIX + "blocks:w-", 1),
     "Redis: length of events": leak("keys", PREFIX + "events", each_round=10),
-    "Redis: length of ledger:bodies": leak("keys", PREFIX + "ledger:bodies", each_round=0.1),
+    "Redis: length of ledger:records": leak("keys", PREFIX + "ledger:records", each_round=50),
     "Redis: length of unknown": leak("keys", PREFIX + "unknown", each_round=0.1),
 }
 

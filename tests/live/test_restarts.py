@@ -20,7 +20,7 @@ pytestmark = [
     pytest.mark.timeout(900),
 ]
 
-KEY = {"x-api-key": "secret"}
+KEY, BOSS = {"x-api-key": "secret"}, {"x-api-key": "boss"}
 CHAT = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 4}
 NUM_SILENT = 6000
 
@@ -34,6 +34,7 @@ def settings(tmp_path_factory):
     return {
         **{"model": folder / "model", "device": "cpu", "threads": 1, "cache_tokens": 32768},
         **{"chat_template": "{{ messages[0].content }}", "log_format": "json"},
+        "api_key": "boss role=operator",
         **{"api_key_file": folder / "keys", "ledger_dir": folder / "ledger"},
     }
 
@@ -108,5 +109,8 @@ def test_the_bill_outlives_ctrl_c_and_a_kill(settings):
     with Server(**settings) as server:
         assert bill(server, "requests") == 4 and bill(server, "output_tokens") >= least
         least = bill(server, "output_tokens") + stop_in_mid_stream(server, signal.SIGKILL)
+        assert [it["message"] for it in read_log(server) if it["level"] != "info"] == []
     with Server(**settings) as server:
         assert bill(server, "requests") == 5 and bill(server, "output_tokens") >= least
+        os.kill(server.stats(BOSS)["workers"][0]["pid"], signal.SIGKILL)
+        wait_until(lambda: "Ray: A worker died" in server.log and read_log(server))
