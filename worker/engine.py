@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
-from math import isnan
+from math import inf, isnan
 from typing import TYPE_CHECKING
 
 from warmfleet.worker import pulls
@@ -121,7 +121,7 @@ class Engine:
         host_blocks = pool.num_host_blocks - len(pool.free_host)
         return Load(
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting),
+            num_waiting=scheduler.tenancies.num_queued,
             queued_tokens=scheduler.waiting.num_tokens + prefilling,
             context_tokens=sum([seq.num_computed for seq in scheduler.running]) + prefilling,
             held_blocks=pool.num_blocks - pool.num_available,
@@ -133,13 +133,15 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Queue a request. A refusal comes back as a failure in the next step's progress."""
         assert request.id not in self.groups, "request ids are unique"
-        if failure := self._refusal(request):
+        if failure := self._refusal(request) or self._make_queue_room(request):
             self._progress.failures.append(failure)
             return
-        group = self.groups[request.id] = SeqGroup(request)
+        tenancies = self.scheduler.tenancies
+        group = self.groups[request.id] = SeqGroup(request, tenancies.of(request))
         for choice in sorted(request.choices, key=lambda choice: len(choice.resumed)):
             sequence_id = next(self._displaced_ids if request.displaced else self._sequence_ids)
             group.seqs[choice.number] = Seq(sequence_id, group, choice, self.capacity.max_model_len)
+        tenancies.join(group)
         if request.sampling.needs_history and (expect := getattr(self.runner, "expect", None)):
             expect(request, {seq.id: seq.tokens for seq in group.seqs.values()})
         first, *first.attached = group.seqs.values()
@@ -269,6 +271,8 @@ class Engine:
             return Failure(request.id, "invalid", "The prompt is empty.")
         if not numbers or len(numbers) != len(request.choices):
             return Failure(request.id, "invalid", "A request needs choices with distinct numbers.")
+        if not 0 < request.weight < inf:
+            return Failure(request.id, "invalid", "A tenant's weight must be a positive number.")
         resumed = max(len(choice.resumed) for choice in request.choices)
         if (needed := num_tokens + max(resumed, min(request.sampling.max_tokens, 1))) > limit:
             message = (
@@ -276,9 +280,23 @@ class Engine:
                 f"but a prompt of {num_tokens} tokens and its answer need at least {needed}."
             )
             return Failure(request.id, "invalid", message)
-        if len(self.scheduler.waiting) >= self._config.max_waiting and not request.displaced:
-            message = f"The worker's queue is full: it holds {self._config.max_waiting} requests."
-            return Failure(request.id, "overloaded", message)
+        return None
+
+    def _make_queue_room(self, request: Request) -> Failure | None:
+        """If the queue is full, push out another tenant's newest requests, or refuse this one."""
+        if request.displaced:
+            return None
+        tenancies, limit = self.scheduler.tenancies, self._config.max_waiting
+        leaving = tenancies.places_for(tenancies.of(request), len(request.choices), limit)
+        full = (
+            f"The worker's queue is full: it holds {limit} requests, each choice counting as one."
+        )
+        if leaving is None:
+            return Failure(request.id, "overloaded", full)
+        for group in leaving:
+            message = f"{full} This request's place went to a tenant that had fewer."
+            self._progress.failures.append(Failure(group.id, "overloaded", message))
+            self.abort(group.id)
         return None
 
     def _launch(self, schedule: Schedule) -> bool:
@@ -380,7 +398,7 @@ class Engine:
 
     def _end(self, seq: Seq) -> None:
         self.scheduler.withdraw(seq)
-        seq.state = "done"
+        self.scheduler.tenancies.move(seq, "done")
         self._retire(seq)
 
     def _retire(self, seq: Seq) -> None:
@@ -399,5 +417,6 @@ class Engine:
         if not group.seqs:
             del self.groups[group.id]
             self.scheduler.retainer.end(group)
+            self.scheduler.tenancies.leave(group)
             if not group.request.cache_prompt:
                 self.cache.discard(group.root)

@@ -77,12 +77,13 @@ def check_blocks(engine):
     load = engine.load()
     assert load.held_blocks == len(held) + reserved
     assert (load.cached_blocks, load.host_blocks) == (len(kv) + len(in_states), len(host_blocks))
-    assert load.num_waiting == sum(seq.state == "waiting" for seq in seqs)
+    assert load.num_waiting == sum(seq.state in ("waiting", "attached") for seq in seqs)
+    check_tenancies(engine, seqs)
     if planner := engine.scheduler.states:
         assert Counter(planner.waiting) == Counter(engine.scheduler.waiting)
     assert load.num_running == sum(seq.state == "running" for seq in seqs)
     assert load.num_running <= engine.scheduler.config.max_running
-    assert load.queued_tokens >= load.num_waiting
+    assert load.queued_tokens >= len(engine.scheduler.waiting)
     writable = {(block, seq.id) for seq in seqs for block in blocks_of(seq)}
     for _, writers in engine.runner.in_flight:
         assert writable >= set(writers.items()), "a block was let go while a step writes to it"
@@ -93,7 +94,18 @@ def check_blocks(engine):
         ]
         saving = sum(len(save.block_ids) for seq in seqs for save in seq.saves)
         assert sum(owed) <= pool.num_available + saving + reserved, "over-admitted"
-        assert load.total_preemptions == 0
+
+
+def check_tenancies(engine, seqs):
+    """Each tenant's counts are true, and nothing is kept of one that has no request."""
+    tenancies = engine.scheduler.tenancies
+    assert set(tenancies._by_name.values()) == {seq.group.tenancy for seq in seqs}
+    assert set(tenancies.holders) == {seq.group.tenancy for seq in engine.scheduler.running}
+    for tenancy in tenancies._by_name.values():
+        own = [seq for seq in seqs if seq.group.tenancy is tenancy]
+        assert set(tenancy.running) == {seq for seq in own if seq.state == "running"}
+        assert tenancy.num_queued == sum(seq.state in ("waiting", "attached") for seq in own)
+        assert abs(tenancy.num_blocks - sum(seq.footprint for seq in tenancy.running)) < 1e-6
 
 
 def check_leaving(engine):

@@ -52,7 +52,10 @@ class Simulation(Client):
             admission=random.choice(["reserve", "optimistic", "optimistic"]),
             eviction=random.choice(["conversation", "lru"]),
             growth_tokens=random.choice([0, 0, 4]),
+            fairness=random.random() < 0.85,
         )
+        num_tenants = random.choice([1, 2, 2, 3, 8])
+        self.weights = {f"t{it}": random.choice([0.1, 1, 1, 3]) for it in range(num_tenants)}
         if self.config.eviction == "conversation" and random.random() < 0.7:
             # A seed is too short for the policy to learn much. Any opinion at all must be safe.
             policy = self.engine.scheduler.policy
@@ -117,7 +120,7 @@ class Simulation(Client):
 
     def _watch_claims(self):
         """A hit is on the host if and only if something is copied from there."""
-        door, pool = self.engine.scheduler._door, self.engine.pool
+        door, pool = self.engine.scheduler.door, self.engine.pool
         claim = door.claim
 
         def watched(schedule, seq, match):
@@ -214,6 +217,7 @@ class Simulation(Client):
             Choice(number, self._resumed(max_tokens))
             for number in random.sample(range(4), random.choice([1, 1, 1, 2, 4]))
         ]
+        tenant = random.choice(list(self.weights))
         request = self.submit(
             tokens,
             max_tokens,
@@ -226,6 +230,9 @@ class Simulation(Client):
             retain_s=random.choice([0, 0, 0, 0.1, 100]),
             retain_tokens=random.choice([None, 0, 5]),
             marks=self._marks(tokens),
+            tenant=tenant,
+            weight=self.weights[tenant],
+            displaced=random.random() < 0.03,
         ).request
         self._texts.append(tokens)
         self._expect(request)
@@ -361,7 +368,8 @@ class Simulation(Client):
         invariants.check_windows(self.engine, step)
         lacks_rows = self.engine.pool.num_available < self.shape.row_blocks
         if planned and spent < budget and not waits and not lacks_rows:
-            assert not scheduler.can_admit, "compute was left unspent"
+            is_alone = not scheduler.tenancies.are_several
+            assert not (is_alone and scheduler.can_admit), "compute was left unspent"
             for seq in scheduler.prefilling:
                 served = seq.num_launched >= seq.prefill_stop or seq.group.lacks_scores
                 assert served or seq.id in self.runner.masking, "compute was left unspent"
@@ -369,7 +377,8 @@ class Simulation(Client):
             request, span = seq.group.request, planned.get(seq.id)
             streams = seq not in scheduler.prefilling and seq.num_launched < seq.max_computed
             streams &= seq.id not in self.runner.masking
-            assert span or not streams or not planned, "a stream was stalled"
+            may_rest = scheduler.tenancies.are_several and 2 * len(scheduler.running) >= budget
+            assert span or not streams or not planned or may_rest, "a stream was stalled"
             if span:
                 reached = max(self._reached[request.id], self._reached[request.id, seq.choice])
                 self._recomputed[request.id] += max(min(span.stop, reached) - span.start, 0)
@@ -472,6 +481,10 @@ class Simulation(Client):
         assert not engine.groups and not self.runner.sampling_state and not self.runner.in_flight
         assert engine.load()[:5] == (0, 0, 0, 0, 0)
         assert all(spell(engine, node)[0] in ROOTS for node in live_nodes(engine))
+        if self.config.admission == "reserve" and not (
+            self.config.fairness and len(self.weights) > 1
+        ):
+            assert engine.load().total_preemptions == 0
         for request_id, answer in self.answers.items():
             assert answer.recomputed == self._recomputed[request_id]
         self.seen.update(

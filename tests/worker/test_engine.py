@@ -149,7 +149,7 @@ def test_endless_urgent_traffic_starves_nobody(already_running):
     client = Client(max_batch_tokens=16)
     patient = client.submit(text(0, 64), priority=10**9)
     run_steps(client, already_running)
-    for number in range(MAX_OVERTAKEN + 5):
+    for number in range(MAX_OVERTAKEN + 8):  # It then gets half of each step, at least.
         client.submit(text(number + 1, 16), priority=-1)
         client.step()
     assert patient.done

@@ -40,8 +40,8 @@ def test_no_traffic_breaks_an_invariant(mode):
     }
 
 
-def count_a_hit_at_every_check(original, self, plan, seq, match):
-    fits = original(self, plan, seq, match)
+def count_a_hit_at_every_check(original, self, plan, seq, match, *args):
+    fits = original(self, plan, seq, match, *args)
     if not fits:
         plan.admitted.append(Admitted(seq.group.request.id, match.num_tokens, 0, 0))
     return fits

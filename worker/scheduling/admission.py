@@ -1,4 +1,4 @@
-"""Whether the first waiting sequence can start, and what it takes from the cache when it does.
+"""Whether a waiting sequence can start, and what it takes from the cache when it does.
 
 Admission makes sure of the blocks for the whole prompt, and leaves room for everyone to grow: to
 their very end under `reserve`, and by a few tokens under `optimistic`, which preempts when that
@@ -17,17 +17,22 @@ if TYPE_CHECKING:
 
 
 class Doorkeeper:
-    """Owns nothing: it moves sequences from its scheduler's queue to the running set."""
+    """Moves sequences from its scheduler's queue to the running set."""
 
     def __init__(self, scheduler: "Scheduler") -> None:
         config, self._cache, self._states = scheduler.config, scheduler.cache, scheduler.states
         self._waiting, self._policy = scheduler.waiting, scheduler.policy
         self._running, self._prefilling = scheduler.running, scheduler.prefilling
-        self._retainer = scheduler.retainer
+        self._retainer, self._tenancies = scheduler.retainer, scheduler.tenancies
         self._hidden, self._reserves = scheduler.hidden, scheduler.copies is not None
         self._size, self._growth_tokens = config.block_size, config.growth_tokens
         if config.admission == "reserve":
             self._growth_tokens = self._cache.pool.num_blocks * config.block_size
+        # A lone tenant's sequence that found no room. It is not tried again until blocks are freed
+        # or shared.
+        self.stalled: Seq | None = None
+        # The first to find no room for its hidden states. Other tenants' must then wait behind it.
+        self.next_keeper: Seq | None = None
 
     def lookup(self, seq: Seq) -> Match:
         tokens = seq.tokens if seq.tokens.generated else seq.tokens.prompt
@@ -36,11 +41,12 @@ class Doorkeeper:
     def num_blocks(self, seq: Seq) -> int:
         return -(-len(seq.tokens) // self._size)
 
-    def follow_leader(self, seq: Seq, match: Match) -> bool:
+    def follow_leader(self, seq: Seq, match: Match, only_own: bool = False) -> bool:
         """Wait for whoever is computing this sequence's next whole block, if anyone is.
 
-        So a prefix that arrives in many requests at once is computed once. The leader takes on its
-        follower's priority, or an urgent request could wait behind a patient one.
+        So a prefix that arrives in many requests at once is computed once. A leader of the same
+        tenant takes on its follower's priority, or an urgent request could wait behind a patient
+        one. `only_own` follows no other tenant's.
         """
         hashes, index = seq.group.request.hashes, len(match.path)
         if index >= len(hashes) or match.num_tokens == len(seq.tokens) - 1:
@@ -48,6 +54,9 @@ class Doorkeeper:
         for leader in self._prefilling:
             theirs, lease = leader.group.request.hashes, leader.lease
             if index >= len(theirs) or theirs[index] != hashes[index]:
+                continue
+            is_own = leader.group.tenancy is seq.group.tenancy
+            if only_own and not is_own:
                 continue
             assert lease is not None
             has_needs = lease.needs & seq.group.needs == seq.group.needs
@@ -61,7 +70,8 @@ class Doorkeeper:
                 position = shared * self._size
             if position:
                 self._waiting.follow(seq, leader, position, max(len(seq.tokens) - position, 1))
-                leader.rank = (min(leader.rank[0], seq.rank[0]), leader.id)
+                if is_own:
+                    leader.rank = (min(leader.rank[0], seq.rank[0]), leader.id)
                 return True
         return False
 
@@ -69,21 +79,43 @@ class Doorkeeper:
         """The length that admission makes sure a sequence of this length can reach."""
         return min(length + self._growth_tokens, seq.max_computed)
 
-    def has_room(self, schedule: "Schedule", seq: Seq, match: Match) -> bool:
-        hidden = self._hidden
-        if seq.group.needs and hidden and hidden.keepers and not hidden.fits(self.num_blocks(seq)):
-            return False
-        size, length = self._size, self._length_ahead(seq, len(seq.tokens))
-        spare = self._cache.pool.num_available - self._cache.memory_cost(match, -(-length // size))
+    def cost(self, seq: Seq, match: Match) -> int:
+        """Count the blocks that starting a sequence takes from those available."""
+        length = self._length_ahead(seq, len(seq.tokens))
+        cost = self._cache.memory_cost(match, -(-length // self._size))
         if self._states:
-            spare -= self._states.admission_cost(match.num_tokens, length)
-        elif spare >= len(self._running) * (self._growth_tokens // size + 1):
+            cost += self._states.admission_cost(match.num_tokens, length)
+        return cost
+
+    def has_hidden_room(self, seq: Seq) -> bool:
+        hidden, first = self._hidden, self.next_keeper
+        if not (seq.group.needs and hidden and hidden.keepers):
+            return True
+        if first and first.group.tenancy is not seq.group.tenancy:
+            return False
+        fits = hidden.fits(self.num_blocks(seq))
+        if not fits and self._tenancies.are_several:
+            self.next_keeper = seq
+        return fits
+
+    def has_room(self, schedule: "Schedule", seq: Seq, match: Match, num_aside: float = 0) -> bool:
+        """Whether a sequence fits, with `num_aside` blocks left over."""
+        if not self.has_hidden_room(seq):
+            return False
+        spare = self._cache.pool.num_available - self.cost(seq, match) - num_aside
+        most_owed = len(self._running) * (self._growth_tokens // self._size + 1)
+        if spare >= most_owed and not self._states:
             return True  # There is room even if every running sequence grows by all that it may.
+        if spare < 0:
+            return False
         if schedule.promised is None:
-            schedule.promised = sum(map(self._owed, self._running))
+            schedule.promised = self.num_promised()
         return spare >= schedule.promised
 
-    def _owed(self, seq: Seq) -> int:
+    def num_promised(self) -> int:
+        return sum(map(self.num_owed, self._running))
+
+    def num_owed(self, seq: Seq) -> int:
         """Count the blocks that a running sequence was promised, and has yet to take."""
         length = self._length_ahead(seq, max(seq.prefill_stop, seq.num_launched))
         assert seq.lease is not None
@@ -110,7 +142,9 @@ class Doorkeeper:
         if self._hidden and group.needs:
             self._hidden.keepers.add(lease)
         self._waiting.admit(seq)
-        seq.state, seq.lease = "running", lease
+        self._tenancies.move(seq, "running")
+        schedule.served.add(seq)
+        seq.lease = lease
         seq.block_ids, seq.state_ids = lease.block_ids, lease.state_ids
         seq.prefill_stop, seq.keeps_hidden = len(seq.tokens), bool(lease.needs & HIDDEN)
         seq.num_launched = seq.num_computed = match.num_tokens
@@ -119,7 +153,7 @@ class Doorkeeper:
         if hit is not None and request.retain_s > 0 and request.cache_prompt:
             hit.num_retained = self._retainer.grant(seq)
         if schedule.promised is not None:
-            schedule.promised += self._owed(seq)
+            schedule.promised += self.num_owed(seq)
 
     def _measure_hit(self, seq: Seq, match: Match) -> DetailedHit:
         request, limit = seq.group.request, len(seq.group.request.tokens) - 1

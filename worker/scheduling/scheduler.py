@@ -1,7 +1,8 @@
 """Decides what each step computes: continuous batching, with chunked prefill.
 
 Running streams get their one token first. What is left of the step's token budget goes to prompts,
-in order of rank, whether they are running already or `admission` lets them start now. What a
+whether they are running already or `admission` lets them start now. `dealer` divides it, and
+`referee` divides slots and blocks; without fairness, prompts simply go in order of rank. What a
 model's states add to this is decided in `state_planner`, and what a host tier adds in
 `copy_planner`.
 """
@@ -18,9 +19,12 @@ from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.protocol import Admitted, Recomputed
 from warmfleet.worker.scheduling.admission import Doorkeeper
 from warmfleet.worker.scheduling.copy_planner import CopyPlanner
+from warmfleet.worker.scheduling.dealer import Dealer
+from warmfleet.worker.scheduling.referee import Referee
 from warmfleet.worker.scheduling.retainer import Retainer
 from warmfleet.worker.scheduling.sequence import Seq
 from warmfleet.worker.scheduling.state_planner import StatePlanner
+from warmfleet.worker.scheduling.tenancy import Tenancies
 from warmfleet.worker.scheduling.waiting import WaitingQueue, by_rank, overtake
 from warmfleet.worker.step import Runner, Save, Scoring, Span
 
@@ -31,13 +35,14 @@ class Schedule:
 
     budget: int
     score_budget: int  # Scoring computes logits even for cached tokens.
-    unready: Collection[int] = ()  # The ids of sequences that cannot draw a token in this step.
+    resting: set[int] = field(default_factory=set)  # The ids of sequences that may draw no token.
     decodes: list[Seq] = field(default_factory=list)
     prefills: list[Seq] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)  # The decodes, then the prefills.
     scorings: list[tuple[Seq, Scoring]] = field(default_factory=list)
     admitted: list[Admitted] = field(default_factory=list)
     recomputed: list[Recomputed] = field(default_factory=list)
+    served: set[Seq] = field(default_factory=set)  # The prompts that it admits or works on.
     # Blocks set aside for running sequences to grow into. It is counted only if an admission needs
     # it.
     promised: int | None = None
@@ -69,6 +74,7 @@ class Scheduler:
         self.cache = cache
         self.max_running = min(config.max_running, config.max_batch_tokens)
         self.waiting = WaitingQueue(self.states.waiting if self.states else None)
+        self.tenancies = Tenancies(config.fairness)
         self.running: dict[Seq, None] = {}
         self.prefilling: dict[Seq, None] = {}  # The running ones whose prompt is not yet computed.
         self.num_preemptions = 0
@@ -76,32 +82,38 @@ class Scheduler:
         self._runner = runner
         self._unready_ids: Callable[[], Collection[int]] = getattr(runner, "unready", tuple)
         self.retainer = Retainer(config, cache, self.states)
-        self._door = Doorkeeper(self)
+        self.door = Doorkeeper(self)
+        self.referee = Referee(self)
+        self._dealer = Dealer(self)
         self._unready: list[Seq] = []  # Their grammars are being compiled.
-        # The first in the queue, if it found no room. It is not tried again until blocks are freed
-        # or shared.
-        self._stalled: Seq | None = None
 
     @property
     def can_admit(self) -> bool:
         first = self.waiting.first
+        if self.tenancies.are_several:
+            return first is not None  # It may come to preempt another tenant.
         has_slot = len(self.running) < self.max_running
-        return has_slot and first is not None and first is not self._stalled
+        return has_slot and first is not None and first is not self.door.stalled
 
     @property
     def can_plan_ahead(self) -> bool:
         """Whether a step can be planned before the results of the one in flight are known."""
         # A preemption frees blocks, and the step in flight may be writing to them.
+        if self.referee.needs_landing:
+            return False
         available = self.cache.pool.num_available // self._row_size
         return available >= len(self.running) or available >= len(self._outgrown())
 
     def enqueue(self, seq: Seq) -> None:
         if seq.group.paused:
-            seq.state = "paused"
-            return
-        seq.state = "waiting"
-        num_tokens = max(len(seq.tokens) - (seq.num_seen or self._door.lookup(seq).num_tokens), 1)
+            return self.tenancies.move(seq, "paused")
+        self.tenancies.move(seq, "waiting")
+        if not (num_cached := seq.num_seen):
+            match = self.door.lookup(seq)
+            num_cached, seq.footprint = match.num_tokens, self.door.cost(seq, match)
+        num_tokens = max(len(seq.tokens) - num_cached, 1)
         self.waiting.add(seq, num_tokens)
+        self.referee.note_arrival(seq)
         if seq.group.request.sampling.grammar is not None and not self._can_draw(seq):
             # It follows itself, which sets it aside until `_wake_ready` finds its grammar compiled.
             self.waiting.follow(seq, seq, 0, num_tokens)
@@ -137,12 +149,28 @@ class Scheduler:
             pool = self.cache.pool
             pool.spend_if_useless(pool.node_at[seq.block_ids[seq.lease.num_shared - 1]])
         seq.num_seen = max(seq.num_seen, seq.num_computed)
-        seq.lease, seq.block_ids, seq.state_ids, self._stalled = None, array("i"), (), None
+        seq.lease, seq.block_ids, seq.state_ids, self.door.stalled = None, array("i"), (), None
 
     def requeue(self, seq: Seq) -> None:
         self.withdraw(seq)
         self.release(seq)
         self.enqueue(seq)
+
+    def preempt(self, schedule: Schedule, seq: Seq) -> bool:
+        """Send a running sequence back to the queue, unless a step needs its blocks."""
+        decodes = seq in schedule.decodes
+        if seq.num_launched - decodes > seq.num_computed or seq in schedule.served:
+            return False
+        if decodes:
+            index = schedule.decodes.index(seq)
+            del schedule.decodes[index], schedule.spans[index]
+            seq.num_launched -= 1
+            schedule.budget += 1
+        self.requeue(seq)
+        schedule.recomputed.append(Recomputed(seq.group.id, num_preemptions=1))
+        schedule.promised = None
+        self.num_preemptions += 1
+        return True
 
     def publish(self, seq: Seq) -> None:
         """Offer all that a sequence has computed to the prefix cache."""
@@ -159,7 +187,7 @@ class Scheduler:
         """Share the chunk of a running sequence's prompt that a step has just computed."""
         self.publish(seq)
         self.retainer.prefilled(seq)
-        self._stalled = None
+        self.door.stalled = None
         if self.states:
             self.states.prefilled(seq)
         if seq.num_computed < seq.prefill_stop:
@@ -175,21 +203,20 @@ class Scheduler:
 
     def schedule(self) -> Schedule:
         budget = self.config.max_batch_tokens
-        schedule = Schedule(budget, budget, frozenset(self._unready_ids()))
+        schedule = Schedule(budget, budget, set(self._unready_ids()))
         self._wake_ready()
+        self.referee.begin_step()
+        schedule.resting.update(seq.id for seq in self.referee.resting())
         if self.states:
             for seq in self.prefilling:
                 self.states.slide(seq)
         self._grow(schedule)
         self._limit_keepers()
         self._plan_decodes(schedule)
-        for seq in sorted(self.prefilling, key=by_rank):
-            if seq.num_launched < seq.prefill_stop:
-                self._admit(schedule, ahead_of=seq)
-                if schedule.budget == 0 and any(other.id > seq.id for other in schedule.prefills):
-                    overtake(seq)
-                self._plan_prefill(schedule, seq)
-        self._admit(schedule)
+        if self.config.fairness:
+            self._dealer.deal(schedule)
+        else:
+            self._plan_by_rank(schedule)
         if self.copies:
             self.copies.look_ahead(len(self.running))
         if self.hidden:
@@ -198,11 +225,14 @@ class Scheduler:
 
     def _limit_keepers(self) -> None:
         """An answer's hidden states are kept only while they take no room that a prompt needs."""
+        first, self.door.next_keeper = self.door.next_keeper, None
         if not (self.hidden and self.hidden.keepers):
             return
-        first = self.waiting.first
-        wanted = self._door.num_blocks(first) if first and first.group.needs else None
+        if not (first and first.state == "waiting"):
+            first = None if self.tenancies.are_several else self.waiting.first
+        wanted = self.door.num_blocks(first) if first and first.group.needs else None
         if not self.hidden.fits(wanted):
+            self.door.next_keeper = first if wanted and self.tenancies.are_several else None
             for seq in self.running:
                 if seq.keeps_hidden and seq not in self.prefilling:
                     self._stop_keeping_hidden(seq)
@@ -210,7 +240,7 @@ class Scheduler:
     def _stop_keeping_hidden(self, seq: Seq) -> None:
         if self.hidden and seq.lease and seq.keeps_hidden:
             self.hidden.let_go(seq.lease)
-            seq.keeps_hidden, self._stalled = False, None
+            seq.keeps_hidden, self.door.stalled = False, None
 
     def _can_draw(self, seq: Seq) -> bool:
         can_draw = getattr(self._runner, "can_draw", None)
@@ -235,19 +265,17 @@ class Scheduler:
         ]
 
     def _grow(self, schedule: Schedule) -> None:
-        """Give each outgrown sequence a block. With none left, preempt the one that ranks last."""
+        """Give each outgrown sequence a block. With none left, preempt for it."""
         pool = self.cache.pool
-        outgrown = [seq for seq in self._outgrown() if seq.id not in schedule.unready]
+        outgrown = [seq for seq in self._outgrown() if seq.id not in schedule.resting]
         if self.copies:
             self.copies.before_growth(len(outgrown))
         for seq in outgrown:
             if self.states and seq.state == "running":
                 self.states.slide(seq)
             while seq.state == "running" and pool.num_available < self._row_size:
-                victim = max(self.running, key=by_rank)
-                self.requeue(victim)
-                schedule.recomputed.append(Recomputed(victim.group.id, num_preemptions=1))
-                self.num_preemptions += 1
+                is_gone = self.preempt(schedule, self.referee.growth_victim())
+                assert is_gone, "the step in flight has landed"
             if seq.state == "running":
                 seq.block_ids.append(pool.allocate())
                 if self.states:
@@ -257,8 +285,8 @@ class Scheduler:
         schedule.decodes = [
             seq for seq in self.running if seq.prefill_stop <= seq.num_launched < seq.max_computed
         ]
-        if schedule.unready:
-            schedule.decodes = [seq for seq in schedule.decodes if seq.id not in schedule.unready]
+        if schedule.resting:
+            schedule.decodes = [seq for seq in schedule.decodes if seq.id not in schedule.resting]
         for seq in schedule.decodes:
             start = seq.num_launched
             seq.num_launched = stop = start + 1
@@ -269,16 +297,18 @@ class Scheduler:
             schedule.spans.append(tuple.__new__(Span, fields))  # Twice as fast as Span(*fields).
         schedule.budget -= len(schedule.decodes)
 
-    def _plan_prefill(self, schedule: Schedule, seq: Seq) -> None:
+    def plan_prefill(self, schedule: Schedule, seq: Seq, num_kept: int = 0) -> None:
+        """Give a running prompt what it can use of both budgets, but for `num_kept` of each."""
+        schedule.served.add(seq)
         start = seq.num_launched
-        stop = min(seq.prefill_stop, start + schedule.budget)
+        stop = min(seq.prefill_stop, start + schedule.budget - num_kept)
         if self.states:
             stop = self.states.reachable(seq, stop)
         if self._waits_for_copies(schedule, seq, stop):
             return
         if seq.group.lacks_scores:
-            self._plan_scoring(schedule, seq, stop)
-        if seq.group.lacks_scores or seq.id in schedule.unready:
+            self._plan_scoring(schedule, seq, stop, schedule.score_budget - num_kept)
+        if seq.group.lacks_scores or seq.id in schedule.resting:
             # Hold back the last token, which draws. A prompt's scores come before its first output.
             stop = min(stop, seq.prefill_stop - 1)
         if stop == start:
@@ -317,16 +347,25 @@ class Scheduler:
             schedule.budget -= stop - seq.num_launched
         return True
 
-    def _plan_scoring(self, schedule: Schedule, seq: Seq, num_hidden: int) -> None:
+    def _plan_scoring(self, schedule: Schedule, seq: Seq, num_hidden: int, budget: int) -> None:
         group, request = seq.group, seq.group.request
         assert request.prompt_logprobs is not None
         start = group.next_score
-        stop = min(num_hidden + 1, len(request.tokens), start + schedule.score_budget)
+        stop = min(num_hidden + 1, len(request.tokens), start + budget)
         if stop > start:
             scoring = Scoring(request.tokens, start, stop, seq.block_ids, request.prompt_logprobs)
             schedule.scorings.append((seq, scoring))
             schedule.score_budget -= stop - start
             group.next_score = stop
+
+    def _plan_by_rank(self, schedule: Schedule) -> None:
+        for seq in sorted(self.prefilling, key=by_rank):
+            if seq.num_launched < seq.prefill_stop:
+                self._admit(schedule, ahead_of=seq)
+                if schedule.budget == 0 and any(other.id > seq.id for other in schedule.prefills):
+                    overtake(seq)
+                self.plan_prefill(schedule, seq)
+        self._admit(schedule)
 
     def _admit(self, schedule: Schedule, ahead_of: Seq | None = None) -> None:
         """Start waiting sequences while there is room, or only those ranked `ahead_of` one."""
@@ -335,11 +374,11 @@ class Scheduler:
             assert seq is not None
             if ahead_of is not None and ahead_of.rank < seq.rank:
                 return
-            match = self._door.lookup(seq)
-            if self._door.follow_leader(seq, match):
+            match = self.door.lookup(seq)
+            if self.door.follow_leader(seq, match):
                 continue
-            if not self._door.has_room(schedule, seq, match):
-                self._stalled = seq
+            if not self.door.has_room(schedule, seq, match):
+                self.door.stalled = seq
                 return
-            self._door.claim(schedule, seq, match)
-            self._plan_prefill(schedule, seq)
+            self.door.claim(schedule, seq, match)
+            self.plan_prefill(schedule, seq)

@@ -11,6 +11,7 @@ from warmfleet.worker.cache.prefix import Lease
 from warmfleet.worker.cache.states import PendingSave
 from warmfleet.worker.protocol import Choice, Request, root_hash
 from warmfleet.worker.scheduling.marks import Marks
+from warmfleet.worker.scheduling.tenancy import Tenancy
 from warmfleet.worker.step import Draw
 
 # An "attached" choice leaves the prompt to a sibling, and joins the queue once that is computed.
@@ -54,9 +55,10 @@ class History(Sequence[int]):
 class SeqGroup:
     """One request: the choices that share its prompt, and what they have in common."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, tenancy: Tenancy | None = None) -> None:
         self.id = request.id
         self.request = request
+        self.tenancy = tenancy or Tenancy(request.tenant, request.weight)
         # A request that opts out of the cache has a namespace of its own, which ends with it. Its
         # choices thus share the prompt, and it survives a preemption, like any other.
         self.root = request.root if request.cache_prompt else root_hash("private", str(request.id))
@@ -104,6 +106,9 @@ class Seq:
         self.state: State = "attached"
         self.rank: tuple[float, int] = (request.priority, sequence_id)  # Lower goes first.
         self.num_overtaken = 0
+        self.num_steps_next = 0  # The steps for which it has been next in turn among the tenants
+        # The blocks that it is charged for while it runs, and is expected to need while it waits
+        self.footprint = 0.0
         self.attached: list[Seq] = []
         self.lease: Lease | None = None
         self.block_ids: BlockIds = array("i")  # The lease's own array.
@@ -118,3 +123,11 @@ class Seq:
         self.num_launched = 0  # Positions that are cached, computed or being computed.
         self.num_computed = 0  # Those of them that are not in flight.
         self.num_seen = 0  # Positions that it had before it last gave up its blocks.
+
+    @property
+    def num_left(self) -> int:
+        """How many positions of a running prompt are still to be computed, or to be scored."""
+        group, num_left = self.group, self.prefill_stop - self.num_launched
+        if group.lacks_scores:
+            return max(num_left, self.tokens.num_prompt - group.next_score)
+        return num_left

@@ -1,12 +1,13 @@
 """The sequences that wait: for their turn, or for a prefix that another is computing."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import inf
 from operator import attrgetter
 
 from warmfleet.worker.scheduling.prompt_order import PromptOrder
 from warmfleet.worker.scheduling.sequence import Seq
+from warmfleet.worker.scheduling.tenancy import Tenancy
 
 MAX_OVERTAKEN = 32  # After this many have passed it, a sequence outranks every priority.
 
@@ -20,8 +21,25 @@ def overtake(seq: Seq) -> None:
         seq.rank = (-inf, seq.id)
 
 
+class TenantLine:
+    """One tenant's sequences that could start, sorted in three ways. It is never empty."""
+
+    def __init__(self) -> None:
+        self.ranked: list[Seq] = []
+        self.aged: list[Seq] = []
+        self.sized: list[tuple[int, int, Seq]] = []  # With the tokens to compute, and the id
+
+    @property
+    def first(self) -> Seq:
+        return self.ranked[0]
+
+    @property
+    def shortest(self) -> Seq:
+        return self.sized[0][2]
+
+
 class WaitingQueue:
-    """Owns the order of admission: by priority, then by arrival.
+    """Owns each tenant's order of admission: by priority, then by arrival.
 
     A sequence that follows a leader is out of that order until it is woken. None waits for ever,
     since one that has been overtaken too often outranks all.
@@ -30,9 +48,8 @@ class WaitingQueue:
     def __init__(self, by_prompt: PromptOrder | None = None) -> None:
         self._by_prompt = by_prompt  # For a model with states: the same sequences, to find forks.
         self.num_tokens = 0  # What all of them are expected to compute.
+        self.lines: dict[Tenancy, TenantLine] = {}
         self._expected: dict[Seq, int] = {}
-        self._ranked: list[Seq] = []
-        self._aged: list[Seq] = []
         self._leaders: dict[Seq, Seq] = {}
         self._followers: dict[Seq, dict[Seq, int]] = {}  # With the position that each waits for.
 
@@ -44,7 +61,18 @@ class WaitingQueue:
 
     @property
     def first(self) -> Seq | None:
-        return self._ranked[0] if self._ranked else None
+        """The first of the tenant that has waited longest."""
+        return next(iter(self.lines.values())).first if self.lines else None
+
+    def num_expected(self, seq: Seq) -> int:
+        return self._expected[seq]
+
+    def leader_of(self, seq: Seq) -> tuple[Seq, int]:
+        leader = self._leaders[seq]
+        return leader, self._followers[leader][seq]
+
+    def followers_of(self, leader: Seq) -> Mapping[Seq, int]:
+        return self._followers.get(leader, {})
 
     def add(self, seq: Seq, num_tokens: int) -> None:
         self._expect(seq, num_tokens)
@@ -52,18 +80,24 @@ class WaitingQueue:
         if self._by_prompt is not None:
             self._by_prompt.add(seq)
 
+    def expect(self, seq: Seq, num_tokens: int) -> None:
+        """Correct what a sequence in a line has to compute."""
+        self._step_out(seq)
+        self._expect(seq, num_tokens)
+        self._line_up(seq)
+
     def remove(self, seq: Seq) -> None:
-        self.num_tokens -= self._expected.pop(seq)
         if self._by_prompt is not None:
             self._by_prompt.remove(seq)
         if leader := self._leaders.pop(seq, None):
             del self._followers[leader][seq]
         else:
             self._step_out(seq)
+        self.num_tokens -= self._expected.pop(seq)
 
     def admit(self, seq: Seq) -> None:
-        """Remove a sequence whose turn has come, and see that the oldest gets one too."""
-        oldest = self._aged[0]
+        """Remove a sequence whose turn has come, and see that its tenant's oldest gets one too."""
+        oldest = self.lines[seq.group.tenancy].aged[0]
         self.remove(seq)
         if oldest is not seq:
             self._step_out(oldest)
@@ -91,9 +125,15 @@ class WaitingQueue:
         self._expected[seq] = num_tokens
 
     def _line_up(self, seq: Seq) -> None:
-        insort(self._ranked, seq, key=by_rank)
-        insort(self._aged, seq, key=by_age)
+        line = self.lines.setdefault(seq.group.tenancy, TenantLine())
+        insort(line.ranked, seq, key=by_rank)
+        insort(line.aged, seq, key=by_age)
+        insort(line.sized, (self._expected[seq], seq.id, seq))
 
     def _step_out(self, seq: Seq) -> None:
-        del self._ranked[bisect_left(self._ranked, seq.rank, key=by_rank)]
-        del self._aged[bisect_left(self._aged, seq.id, key=by_age)]
+        line = self.lines[seq.group.tenancy]
+        del line.ranked[bisect_left(line.ranked, seq.rank, key=by_rank)]
+        del line.aged[bisect_left(line.aged, seq.id, key=by_age)]
+        del line.sized[bisect_left(line.sized, (self._expected[seq], seq.id))]
+        if not line.ranked:
+            del self.lines[seq.group.tenancy]
