@@ -24,6 +24,7 @@ _LOG_LOSS_EVERY_S = 60.0
 REDIS_ERRORS = (errors.RedisError, errors.RedisClusterException, OSError)
 _CALM_S = 3.0  # An outage ends when nothing has failed for this long, so that it is logged once.
 
+_NO_KNOWN_CAUSE = "refuses a command"
 # What is wrong with Redis, by the class of its error or by words in it. The first match counts.
 _CAUSES: tuple[tuple[str, tuple[type[Exception], ...], tuple[str, ...]], ...] = (
     (
@@ -37,7 +38,7 @@ _CAUSES: tuple[tuple[str, tuple[type[Exception], ...], tuple[str, ...]], ...] = 
         ("cluster mode",),
     ),
     (
-        "is a cluster in which no node serves our keys",
+        "is a cluster that is down, or has slots with no node",
         (errors.ClusterError, errors.AskError, errors.TryAgainError, errors.RedisClusterException),
         (),
     ),
@@ -65,7 +66,7 @@ def diagnose(error: Exception) -> str:
     for cause, classes, words in _CAUSES:
         if isinstance(error, classes) or any(word in text for word in words):
             return cause
-    return "refuses a command"
+    return _NO_KNOWN_CAUSE
 
 
 class Store:
@@ -110,14 +111,16 @@ class Store:
             await self.redis.execute_command("CLUSTER SLOTS")
             is_cluster = not self._url.startswith("unix:")
         except errors.ResponseError as error:
-            if "cluster mode" in str(error):  # It has refused the URL's database.
+            if diagnose(error) != _NO_KNOWN_CAUSE and not isinstance(
+                error, errors.NoPermissionError
+            ):
                 raise
             is_cluster = False  # Cluster mode is off, or this user may not ask.
         if is_cluster and not self._knows_mode:
             single, retry = self.redis, Retry(NoBackoff(), 1)
-            options = self._options | {"require_full_coverage": False, "retry": retry}
+            cluster = RedisCluster.from_url(self._url, retry=retry, **self._options)
             # Format 1 never worked in Cluster mode, so there is none to read.
-            self._use(cast(Redis, RedisCluster.from_url(self._url, **options)), None)
+            self._use(cast(Redis, cluster), None)
             self._knows_mode = True
             await single.connection_pool.disconnect(inuse_connections=False)
         self._knows_mode = True

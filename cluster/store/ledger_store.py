@@ -38,9 +38,10 @@ class Rounds:
         return done.is_set()
 
     async def run(self, every_s: float | None) -> None:
-        clock = asyncio.get_running_loop().time
+        clock, task = asyncio.get_running_loop().time, asyncio.current_task()
         due_s = clock() if every_s else None
-        while self._store.configured:
+        # A cancellation that comes during a command can get lost in it.
+        while self._store.configured and not (task and task.cancelling()):
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(due_s):
                     await self.wanted.wait()
@@ -151,5 +152,8 @@ class LedgerStore:
             # A number of 0 is one that Redis has lost.
             is_wanted = not number or number > copied.get(router_id, 0)
             if is_wanted and (record := await table.read_old(router_id)):
-                ledger.take_format_1(router_id, record)
+                try:
+                    ledger.take_format_1(router_id, record)
+                except (ValueError, LookupError, TypeError, AttributeError):
+                    self._store.log_loss(f"has a damaged record of format 1: {router_id!r:.80}.")
         self._old_numbers, self._read_old_s = numbers, started_s

@@ -166,9 +166,9 @@ class Ledger:
         for book, chapter in self.held.chapters.items():
             if book.model == self.model and is_dated(book):
                 for router_id in _next_routers(chapter.counted):
-                    last, earlier = chapter.lasts[router_id], seen.get((book, router_id))
-                    is_same = earlier and earlier[0] == last
-                    self._quiet[book, router_id] = earlier if earlier and is_same else (last, now_s)
+                    last, since_s = seen.get((book, router_id), (0, now_s))
+                    newest = chapter.lasts[router_id]
+                    self._quiet[book, router_id] = newest, since_s if newest == last else now_s
         return [*{book: None for book, r in self._quiet if self._is_quiet(book, r, now_s)}]
 
     def fold(self, book: Book, now_s: float) -> None:
@@ -176,11 +176,10 @@ class Ledger:
         counted = self.held.chapters[book].counted
         taken = [posting for posting in counted[:1] if posting.is_fold]
         lasts = {router_id: last for fold in taken for router_id, (_, last) in fold.spans.items()}
-        quiet = (
-            p for p in counted if not p.is_fold and self._is_quiet(book, *p.spans, now_s=now_s)
-        )
+        quiet = {r for r in self.held.chapters[book].lasts if self._is_quiet(book, r, now_s)}
+        runs = [run for run in counted[len(taken) :] if quiet.issuperset(run.spans)]
         num_bytes = 0
-        for run in _continuing(quiet, lasts):
+        for run in _continuing(runs, lasts):
             taken.append(run)
             if (num_bytes := num_bytes + run.num_bytes) >= _FOLD_BYTES:
                 break

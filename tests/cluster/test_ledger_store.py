@@ -6,10 +6,19 @@ import pytest
 
 from tests.cluster.rig import prompt, until
 from tests.harness import read_metrics
+from warmfleet.cluster.router_side import books
 from warmfleet.cluster.store import ledger_store
-from warmfleet.cluster.worker_side import worker_server
+from warmfleet.router.backend import Refusal, Sources
 from warmfleet.router.counting import ledger
-from warmfleet.router.counting.ledger import Ledger
+from warmfleet.router.counting.ledger import Ledger, Record
+from warmfleet.router.counting.totals import RunningTotals
+
+RECORDS = "warmfleet:v2:{test}:ledger:records"
+
+
+async def usage(fleet, tenant=None, first=None, last=None):
+    report = await fleet.accounts.usage(tenant, first, last)
+    return [tuple(row.values()) async for rows in report.days for row in rows]
 
 
 @pytest.fixture
@@ -33,7 +42,7 @@ async def test_routers_write_back_what_redis_has_lost(rig, redis_server, patient
     await rig.ask(prompt(1, 30))
     await rig.totals()
     redis_server.client.flushall()
-    await until(lambda: redis_server.client.hlen("warmfleet:v1:test:ledger:bodies") == 2)
+    await until(lambda: redis_server.client.hlen(RECORDS) >= 2)
     rig.kill_router(rig.routers[0])
     rig.kill_worker("w0")
     redis_server.kill()
@@ -107,33 +116,88 @@ async def test_tenants_have_their_own_caches_and_totals(rig):
     assert (await fleet.stats(None))["tenants"]["a"]["cached_tokens"] == 32
 
 
-async def test_ledger_in_format_1_opens_whole(rig, redis_server):
-    counts = b'{"requests":2,"device":30,"new":8,"required":2,"output_tokens":7}'
-    body = b'{"tenants":{"acme":' + counts + b'},"histograms":{}}'
-    redis_server.client.hset("warmfleet:v1:test:ledger:numbers", "r-old", 9)
-    redis_server.client.hset("warmfleet:v1:test:ledger:bodies", "r-old", body)
-    await rig.start()
-    totals = await rig.totals()
-    assert (totals["prompt_tokens"], totals["hit_rate"], totals["output_tokens"]) == (40, 0.75, 7)
+async def test_usage_has_every_model_by_day_but_stats_only_its_own(rig):
+    store = rig.store()
+    for day, model, tenant in [(2, "b", "x"), (1, "b", "y"), (1, "b", "x"), (1, "a:{}/", "x")]:
+        past = Ledger(f"past-{tenant}", model, lambda day=day: 86400.0 * day)
+        past.book_prompt(tenant, Sources(device=3, new=4), 0)
+        past.count("", "refused_401")
+        await store.ledger.write(past.records())
+    fleet = await rig.start(served_model_name="a:{}/")
+    rows = [
+        (f"1970-01-0{day}", model, tenant, 1, 7, 3, 0)
+        for day, model, tenant in [(2, "a:{}/", "x"), (2, "b", "x"), (2, "b", "y"), (3, "b", "x")]
+    ]
+    assert await usage(fleet) == rows
+    assert await usage(fleet, "y") == rows[2:3] and await usage(fleet, "") == []
+    assert await usage(fleet, first="1970-01-03") == rows[3:]
+    assert await usage(fleet, "x", "1970-01-02", "1970-01-02") == rows[:2]
+    assert (await rig.totals())["prompt_tokens"] == 7
+    page = (await fleet.metrics()).decode()
+    assert 'warmfleet:refused_requests_total{model_name="a:{}/",status="401"} 1.0' in page
 
 
-async def test_scrape_moves_and_adds_up_only_the_records_that_changed(rig, monkeypatch):
+async def test_without_redis_a_bill_is_stale_or_refused_but_never_short(rig, redis_server):
+    fleet = await rig.start()
+    await rig.ask(prompt(0, 20))
+    assert not (await fleet.accounts.usage(None, None, None)).is_stale
+    redis_server.kill()
+    await rig.ask(prompt(1, 20))
+    assert (await fleet.accounts.usage(None, None, None)).is_stale
+    assert sum(row[3] for row in await usage(fleet)) == 2
+    with pytest.raises(Refusal, match="cannot reach Redis"):
+        await usage(await rig.add_router())
+
+
+async def test_ended_routers_fold_into_one_record_everywhere(rig, redis_server, monkeypatch):
+    monkeypatch.setattr(ledger, "QUIET_S", 0)
+    monkeypatch.setattr(books, "_RELAY_S", 0.02)
+    fleet = await rig.start(routers=3)
+    for seed, other in enumerate(rig.routers[1:] * 2):
+        other._dispatcher.ledger._wall_clock = lambda: 0.0
+        await rig.ask(prompt(seed, 20), other)
+        await rig.totals(other)
+    await rig.routers.pop().close()
+    rig.kill_router(rig.routers[1])
+    at_worker = rig.workers["w0"]._records.records
+    await until(lambda: redis_server.client.hlen(RECORDS) == len(at_worker) == 1)
+    assert await usage(fleet) == await usage(await rig.add_router())
+    assert [row[2:] for row in await usage(fleet)] == [("default", 4, 80, 0, 16)]
+
+
+async def test_a_responses_end_writes_little_however_much_was_served(rig, redis_server, patient):
+    now_s, redis = 0.0, redis_server.client
+    own = Ledger("r", "model", lambda: now_s)
+    for now_s in range(0, 5 * 86400, 86400):  # noqa: B007
+        for tenant in range(1000):
+            own.book_prompt(f"tenant-{tenant}", Sources(*range(tenant, tenant + 8)), 0)
+    stored = ledger_store.LedgerStore(rig.store(), own)
+    running = asyncio.create_task(stored.run())
+    assert await stored.refresh(20)
+    before = redis.info("stats")["total_net_input_bytes"]
+    for tenant in range(300):
+        own.book_prompt(f"tenant-{tenant}", Sources(*range(8)), 0)
+        own.count(f"tenant-{tenant}", "ended_stop")
+        await stored.save()
+    assert await stored.refresh(20)
+    running.cancel()
+    assert (redis.info("stats")["total_net_input_bytes"] - before) / 300 < 1000
+    assert redis.hlen(RECORDS) <= 5 + ledger.SUM_AT
+    bodies = redis.hvals(RECORDS)
+    assert ledger.add_up(Record(0, body) for body in bodies).overall()["requests"] == 5300
+
+
+async def test_scrape_adds_up_only_the_records_that_changed(rig, monkeypatch):
     store = rig.store()
     for number in range(20):
-        past = Ledger(f"past-{number}")
+        past = Ledger(f"past-{number}", "model")
         past.count("acme", "rejected")
         await store.ledger.write(past.records())
-    fleet = await rig.start(workers=2)
-    await until(lambda: len(fleet._dispatcher.ledger.records()) == 20)
+    fleet = await rig.start(workers=2, served_model_name="model")
+    await fleet._books.stored.refresh(20)
     assert (await rig.totals())["rejected"] == 20
-    moved, parsed, skim = set(), [], ledger._skim
-
-    def merge(held, records):
-        moved.update(records)
-        ledger.merge(held, records)
-
-    monkeypatch.setattr(worker_server, "merge", merge)
-    monkeypatch.setattr(ledger, "_skim", lambda body: parsed.append(body) or skim(body))
+    added, add = [], RunningTotals.add
+    monkeypatch.setattr(RunningTotals, "add", lambda *given: added.append(given[1]) or add(*given))
     await rig.ask(prompt(0, 20))
     assert (await rig.totals())["requests"] == 1
-    assert moved == {fleet._process.id} and not any(b"acme" in body for body in parsed)
+    assert [*ledger.add_up(added).tenants] == ["default"]

@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-import subprocess
 from contextlib import suppress
 
-import orjson
 import pytest
 
 from tests.cluster.rig import prompt, until
 from warmfleet.cluster.local.private_ray import free_port
+from warmfleet.cluster.router_side import books
 from warmfleet.cluster.store import client, ledger_store
+from warmfleet.router.counting import ledger
 
-KEY = "warmfleet:v1:test:"
+KEY = "warmfleet:v2:{test}:"
 # The words of the log line, the command that causes the fault, and the one that ends it.
 FAULTS = {
     "read-only replica": (f"REPLICAOF 127.0.0.1 {free_port()}", "REPLICAOF NO ONE"),
@@ -72,67 +72,37 @@ async def test_wrong_password(rig, redis_server, caplog, password):
     assert len(lines(caplog, "Redis at")) == len(lines(caplog, "refuses the password")) == 3
 
 
-@pytest.mark.parametrize("has_slots", [False, True])
-async def test_cluster_mode(rig, redis_server, caplog, tmp_path, has_slots):
-    redis_server.kill()
-    ports = ["--port", str(redis_server.port), "--cluster-port", str(free_port())]
-    command = [
-        redis_server.process.args[0],
-        "--bind",
-        "127.0.0.1",
-        *ports,
-        "--cluster-enabled",
-        "yes",
-    ]
-    redis_server.process = subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.DEVNULL)
-    await until(redis_server._answers)
-    if has_slots:
-        redis_server.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
-        await until(lambda: "ok" in str(redis_server.client.execute_command("CLUSTER", "INFO")))
+async def test_evicted_ledger_is_named_and_written_again(rig, redis_server, caplog):
+    redis, key = redis_server.client, KEY + "ledger:records"
     await rig.start(routers=2)
     await ask_and_watch(rig, range(4))
-    assert len(lines(caplog, "Redis at")) == len(lines(caplog, "is in Cluster mode")) == 3
-
-
-@pytest.mark.parametrize("key", ["ledger:numbers", "ledger:bodies"])
-async def test_evicted_ledger_key_is_named_and_written_again(rig, redis_server, caplog, key):
-    await rig.start(routers=2)
-    await ask_and_watch(rig, range(4))
-    rig.kill_router(rig.routers[1])
-    redis_server.client.delete(KEY + key)
-    await until(lambda: redis_server.client.hlen(KEY + key) == 2)
-    assert len(lines(caplog, "Redis at")) == len(lines(caplog, "has evicted or lost 2")) == 1
+    await rig.routers.pop().close()
+    await rig.totals()
+    records = redis.hgetall(key)
+    redis.delete(key)
+    await until(lambda: redis.hgetall(key) == records)
+    assert len(lines(caplog, "Redis at")) == len(lines(caplog, "has evicted or lost")) == 1
     rig.kill_router(rig.routers[0])
     rig.kill_worker("w0")
     await rig.add_router()
     assert (await rig.totals())["requests"] == 4
 
 
-async def test_records_outlive_their_numbers_with_no_router_to_write_them(rig, redis_server):
+async def test_an_older_snapshot_brings_back_folded_records(rig, redis_server, monkeypatch):
+    monkeypatch.setattr(books, "_RELAY_S", 0.02)
+    redis, key = redis_server.client, KEY + "ledger:records"
     await rig.start(routers=2)
-    await ask_and_watch(rig, range(4))
-    for fleet in list(rig.routers):
-        await fleet.close()
-    rig.routers.clear()
-    rig.kill_worker("w0")
-    redis_server.client.delete(KEY + "ledger:numbers")
-    await rig.add_router()
-    assert (await rig.totals())["requests"] == 4
-
-
-async def test_a_record_that_only_redis_has_is_read_although_its_number_is_lost(rig, redis_server):
-    """A router stores one more booking and dies. The other holds an older copy of its record."""
-    await rig.start(routers=2)
-    await ask_and_watch(rig, range(4))
-    dead, redis = rig.routers[1]._process.id, redis_server.client
-    rig.kill_router(rig.routers[1])
-    record = orjson.loads(redis.hget(KEY + "ledger:bodies", dead))
-    record["number"] += 1
-    record["tenants"]["last"] = {"requests": 1}
-    at_once = redis.pipeline().hset(KEY + "ledger:bodies", dead, orjson.dumps(record))
-    at_once.delete(KEY + "ledger:numbers").execute()
-    assert (await rig.totals())["requests"] == 5
-    await until(lambda: redis.hget(KEY + "ledger:numbers", dead) == b"%d" % record["number"])
+    for fleet in rig.routers:
+        fleet._dispatcher.ledger._wall_clock = lambda: 0.0
+    await ask_and_watch(rig, range(2))
+    snapshot = redis.dump(key)
+    await ask_and_watch(rig, range(2, 4))
+    monkeypatch.setattr(ledger, "QUIET_S", 0)
+    await until(lambda: redis.hlen(key) == 1)
+    folded = redis.hgetall(key)
+    redis.restore(key, 0, snapshot, replace=True)
+    assert (await rig.totals(await rig.add_router()))["requests"] == 4
+    await until(lambda: redis.hgetall(key) == folded)
 
 
 @pytest.mark.parametrize("key", ["head:w0", "blocks:w0", "workers", "events"])
@@ -144,6 +114,20 @@ async def test_evicted_index_key_is_written_again(rig, redis_server, key):
     await ask_and_watch(rig, range(4, 6))
     await until(lambda: redis_server.client.scard(KEY + "blocks:w0") == 12)
     await until(rig.index_agrees)
+
+
+async def test_saving_stops_although_a_command_swallowed_its_cancellation(rig):
+    async def job():
+        started.set()
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(20)
+
+    started, rounds = asyncio.Event(), ledger_store.Rounds(rig.store(), job)
+    task = asyncio.create_task(rounds.run(None))
+    rounds.wanted.set()
+    await started.wait()
+    task.cancel()
+    await until(task.done)
 
 
 async def test_a_loop_stops_although_a_command_swallowed_its_cancellation(rig):

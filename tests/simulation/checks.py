@@ -6,7 +6,8 @@ from math import inf
 from tests.simulation.faults import Faults
 from tests.worker.invariants import check_blocks, live_nodes, spell
 from warmfleet.router.backend import Refusal
-from warmfleet.router.counting.ledger import add_up, summarize
+from warmfleet.router.counting import ledger
+from warmfleet.router.counting.ledger import RecordSet, add_up, summarize
 from warmfleet.worker.protocol import hash_blocks, state_hash
 
 COUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
@@ -22,31 +23,62 @@ def usage_of(clients):
     return sum((client.usage for client in clients), Counter())
 
 
-class Checks:
-    """Each router has a tenant of its own, so the totals show what became of each one's record."""
+def bill_of(clients):
+    return sum((client.bill for client in clients), Counter())
 
+
+async def read_bill(router):
+    """Its /usage by day, tenant and count, and whether it is stale."""
+    report = await router.fleet.accounts.usage(None, None, None)
+    rows = [row async for day in report.days for row in day]
+    bill = Counter({(row["day"], row["tenant"], n): row[n] for row in rows for n in COUNTS})
+    return +bill, report.is_stale
+
+
+class Checks:
     def __init__(self, world):
         self.world, self.faults, self.clock = world, world.faults, world.loop.time
-        self._shown, self._shown_s = Counter(), 0.0  # The last scrape, of any router.
+        # The last totals and the last bill that any router showed, and when.
+        self._floors = dict.fromkeys(("totals", "bill"), (Counter(), 0.0))
 
     # While the faults last.
 
     async def scrape(self, router):
-        floor, floor_s = self._shown, self._shown_s
-        started_s, own_floor = self.clock(), router.shown or Counter()
+        floor, started_s, own_floor = self._floors["totals"], self.clock(), router.shown
         stats = await router.fleet.stats(None)
         shown = router.shown = counts_of(stats["totals"])
         assert own_floor <= shown, "a router's totals dipped"
         assert shown <= usage_of(self.world.clients), "something was counted twice"
-        # From router to router the workers carry the totals. A router that loses them must say so.
-        strikes = self.faults.during(floor_s - 6, self.clock(), LOSE_A_WORKER)
-        unsettled = [it for it in strikes if not it.victim.startswith("r")]
-        if not unsettled and not stats["ledger_partial"] and started_s > router.started_s + 0.1:
-            assert floor <= shown, "the totals dipped from one router to the next"
-            self._shown, self._shown_s = shown, self.clock()
-        elif unsettled:
-            self._shown, self._shown_s = Counter(), self.clock()
+        is_whole = not stats["ledger_partial"] and started_s > router.started_s + 0.1
+        self._check_floor("totals", shown, floor, is_whole)
         self._check_blindness(router)
+
+    async def bill(self, router):
+        floor, started_s, own_floor = self._floors["bill"], self.clock(), router.billed
+        try:
+            billed, _ = await read_bill(router)
+        except Refusal:
+            troubles = self.faults.during(started_s - 3, self.clock())
+            assert troubles, "a bill was refused for no reason"
+            return
+        router.billed = own_floor | billed
+        assert own_floor <= billed, "a router's bill dipped"
+        assert billed <= bill_of(self.world.clients), (
+            "something was counted twice, or on a wrong day"
+        )
+        troubles = self.faults.during(started_s - 6, self.clock(), LOSE_A_WORKER)
+        is_whole = not troubles and started_s > router.started_s + 0.1
+        self._check_floor("bill", billed, floor, is_whole)
+
+    def _check_floor(self, kind, shown, last, is_whole):
+        """From router to router the workers carry the totals. One that loses them must say so."""
+        floor, floor_s = last
+        strikes = self.faults.during(floor_s - 6, self.clock(), LOSE_A_WORKER)
+        if any(not it.victim.startswith("r") for it in strikes):
+            self._floors[kind] = Counter(), self.clock()
+        elif is_whole:
+            assert floor <= shown, f"the {kind} dipped from one router to the next"
+            self._floors[kind] = shown, self.clock()
 
     def _check_blindness(self, router):
         now_s = self.clock()
@@ -111,21 +143,31 @@ class Checks:
             assert mirrored == set(router.dispatcher.workers), "the mirror has a ghost"
         self._check_index()
         views = [await router.process.start(router.fleet.stats(None)) for router in world.routers]
-        numbers = world.redis.model.read_numbers()
-        stored = add_up(world.redis.model.read(numbers).values())
+        stored = self._check_stored()
         for stats in views:
             assert not stats["ledger_stale"], "the ledger stays stale"
             assert not stats["ledger_partial"], "the totals stay partial"
             assert not any(row["booked"] or row["held_blocks"] for row in stats["workers"])
             assert all(row["index_agrees"] for row in stats["workers"])
             assert stats["totals"] == summarize(stored.overall()), "Redis lacks some totals"
-        assert all(numbers.values()), "Redis lacks a record's number"
-        self._check_totals(views[0]["tenants"])
+        bills = [await router.process.start(read_bill(router)) for router in world.routers]
+        assert all(bill == (bills[0][0], False) for bill in bills), "the routers' bills differ"
+        self._check_bill(bills[0][0], views[0]["tenants"])
         for worker in world.workers:
             check_blocks(worker.engine)
         live = {member.process for member in world.workers + world.routers}
         ends = [s for s in world.network.sockets if {s.process, s.peer.process} <= live]
         assert len(ends) == 2 * len(world.workers) * len(world.routers), "a socket was left open"
+
+    def _check_stored(self):
+        """Redis has no entry twice, and, if the seed lets them be folded, one record for a day."""
+        model, held = self.world.redis.model, RecordSet()
+        stored = model.read(model.read_names())
+        held.add(stored)
+        assert held.counted.keys() == stored.keys(), "Redis keeps a record that does not count"
+        if ledger.QUIET_S < 1 and not self.faults.during(0, inf, Faults.REDIS + Faults.NETWORK):
+            assert all(posting.is_fold for posting in held.counted.values()), "never folded"
+        return add_up(stored.values())
 
     def _check_index(self):
         for worker in self.world.workers:
@@ -142,12 +184,18 @@ class Checks:
                 mirror = router.placer.index.holdings(worker.name)
                 assert mirror.followed and mirror.announced == held, "the index is not true"
 
-    def _check_totals(self, tenants):
+    def _check_bill(self, billed, tenants):
+        assert billed <= bill_of(self.world.clients), (
+            "something was counted twice, or on a wrong day"
+        )
         for router in self.world.all_routers:
-            counted = counts_of(tenants[router.name]) if router.name in tenants else Counter()
-            assert counted <= usage_of(router.clients), "something was counted twice"
-            promised = usage_of(c for c in router.clients if self._is_promised(router, c))
-            assert promised <= counted, f"the totals have lost some of {router.name}'s"
+            promised = bill_of(c for c in router.clients if self._is_promised(router, c))
+            assert promised <= billed, f"the totals have lost some of {router.name}'s"
+        over_all_days = Counter()
+        for (_, tenant, name), amount in billed.items():
+            over_all_days[tenant, name] += amount
+        totals = Counter({(tenant, n): tenants[tenant][n] for tenant in tenants for n in COUNTS})
+        assert over_all_days == totals, "the bill and the totals differ"
 
     def _is_promised(self, router, client):
         """Whether the table of what a failure can lose says that this request is not lost."""

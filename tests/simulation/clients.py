@@ -2,12 +2,15 @@
 
 import asyncio
 from collections import Counter
+from functools import partial
 
 from tests.worker.toy import uncached_output, uncached_scores
 from warmfleet.router.backend import Job, Refusal
 from warmfleet.worker.protocol import Choice, Output, Sampling
 
 VOCAB_SIZE = 1000
+PROMPT_COUNTS = ("requests", "prompt_tokens", "cached_tokens")
+WEIGHTS = {"a": 1.0, "b": 3.0, "c": 0.5}
 
 
 class Traffic:
@@ -17,7 +20,8 @@ class Traffic:
         self.random = random
         self._prefixes = [self._tokens(length) for length in lengths]
 
-    def job(self, tenant):
+    def job(self, router_name):
+        """Tenants belong to a router, so that the totals show what became of each one's entries."""
         random = self.random
         sampling = Sampling(
             max_tokens=random.choice([0, 1, 4, 12, 24, 36]),
@@ -27,11 +31,13 @@ class Traffic:
         )
         prefix = random.choice(self._prefixes)
         tokens = prefix + self._tokens(random.choice([1, 15, 16, 70]))
+        team = [*WEIGHTS][sampling.seed % 4 % 3]
         return Job(
             "simulated",
             tokens,
             sampling,
-            tenant=tenant,
+            tenant=f"{router_name}/{team}",
+            weight=WEIGHTS[team],
             n=random.choice([1, 1, 1, 2]),
             prompt_logprobs=0 if random.random() < 0.05 else None,
             cache_prompt=random.random() < 0.95,
@@ -56,6 +62,7 @@ class Client:
         self.started_s = self.ended_s = None
         self.tokens = [[] for _ in range(job.n)]
         self.finishes, self.scores = {}, []
+        self.prompt_day, self.output_days = None, Counter()
 
     @property
     def usage(self):
@@ -69,11 +76,20 @@ class Client:
             output_tokens=sum(map(len, self.tokens)),
         )
 
+    @property
+    def bill(self):
+        """Its usage by day, tenant and count."""
+        tenant, usage = self.job.tenant, self.usage
+        bill = Counter({(self.prompt_day, tenant, name): usage[name] for name in PROMPT_COUNTS})
+        bill.update({(day, tenant, "output_tokens"): n for day, n in self.output_days.items()})
+        return +bill
+
     async def run(self):
         clock = asyncio.get_running_loop().time
         self.started_s = clock()
         stream = self.router.fleet.submit(self.job)
         self.flight, self.is_open = stream.flight, True
+        self.flight.admit = partial(self._on_admit, self.flight.admit)
         try:
             await self._read(stream)
         except Refusal as refusal:
@@ -82,6 +98,10 @@ class Client:
         await stream.close()
         self.ended_s = clock()
         assert self.ended_s - closing_s <= 0.05 or self.router.was_frozen, "Redis held up a reply"
+
+    def _on_admit(self, admit, *arguments, **options):
+        self.prompt_day = self.prompt_day or self.router.today()
+        admit(*arguments, **options)
 
     async def _read(self, stream):
         while news := await stream.read():
@@ -104,6 +124,7 @@ class Client:
         assert item.choice not in self.finishes, "a token came after its choice had ended"
         if item.token is not None:
             self.tokens[item.choice].append(item.token)
+            self.output_days[self.router.today()] += 1
             stream.count(1)
         if item.finish:
             self.finishes[item.choice] = item.finish

@@ -122,7 +122,7 @@ class Faults:
         self.redis.model.empty()
 
     async def evict_a_key(self, strike):
-        keys = [*self.redis.model.keys, "ledger:numbers", "ledger:bodies"]
+        keys = [*self.redis.model.keys, "ledger:records", "ledger:records"]
         self.redis.model.evict(self.random.choice(keys))
 
     async def roll_redis_back(self, strike):

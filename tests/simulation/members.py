@@ -1,7 +1,8 @@
 """Real workers and routers as simulated processes, with taps for what the checks need to see."""
 
 import asyncio
-from collections import deque
+import time
+from collections import Counter, deque
 from functools import partial
 from math import inf
 
@@ -150,7 +151,8 @@ class Router(Member):
         super().__init__(world, name)
         self.started_s = world.loop.time()
         self.clients = []
-        self.shown = None  # The last totals that it showed.
+        self.shown = self.billed = Counter()  # The last totals and usage that it showed.
+        self.skew_s = world.calendar.uniform(-1, 1)
         self.has_closed = False
         self.fleet = self.process.context.run(
             Fleet,
@@ -158,6 +160,7 @@ class Router(Member):
             *(4096, world.loop.time),
         )
         self.placer, self.dispatcher = self.fleet._placer, self.fleet._dispatcher
+        self.dispatcher.ledger._wall_clock = self.wall_clock
         self._last_pulls, self._failed_pulls = {}, set()
         for method in ("place", "first_token"):
             tap = partial(getattr(self, f"_on_{method}"), getattr(self.placer, method))
@@ -169,6 +172,12 @@ class Router(Member):
 
     def check_health(self):
         self.fleet.check_health()
+
+    def wall_clock(self):
+        return self.world.epoch_s + self.skew_s + self.world.loop.time()
+
+    def today(self):
+        return time.strftime("%Y-%m-%d", time.gmtime(self.wall_clock()))
 
     def _on_place(self, place, hashes, *arguments, **options):
         placement = place(hashes, *arguments, **options)

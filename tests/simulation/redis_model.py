@@ -56,25 +56,41 @@ class RedisModel:
         self._check_writable()
         self.evict(f"head:{worker_id}")
 
-    def read_numbers(self):
-        numbers = self._get("ledger:numbers", {})
-        return {name: numbers.get(name, 0) for name in self._get("ledger:bodies", {})}
+    def read_names(self):
+        return set(self._get("ledger:records", ()))
 
-    def read(self, router_ids):
-        numbers, bodies = self._get("ledger:numbers", {}), self._get("ledger:bodies", {})
-        return {
-            name: Record(numbers.get(name) or orjson.loads(body).get("number", 0), body)
-            for name in router_ids
-            if (body := bodies.get(name))
-        }
+    def read(self, names):
+        records = self._get("ledger:records", {})
+        return {name: records[name] for name in names if name in records}
 
     def write(self, records):
-        stored = self.read(records)
-        for name, record in records.items():
-            if name not in stored or stored[name].number <= record.number:
-                self._check_writable()
-                self.keys.setdefault("ledger:numbers", {})[name] = record.number
-                self.keys.setdefault("ledger:bodies", {})[name] = record.body
+        self._check_writable()
+        self.keys.setdefault("ledger:records", {}).update(records)
+
+    def drop(self, names, covers):
+        if not self.read_names().issuperset(covers):
+            return False
+        self._check_writable()
+        for name in names:
+            self._get("ledger:records", {}).pop(name, None)
+        return True
+
+    def claim(self, text):
+        self._check_writable()
+        return self.keys.setdefault("ledger:claim", text)
+
+    def read_old_numbers(self):
+        numbers = self._get("v1:numbers", {})
+        return {name: numbers.get(name, 0) for name in self._get("v1:bodies", {})}
+
+    def read_old(self, router_id):
+        body, numbers = self._get("v1:bodies", {}).get(router_id), self._get("v1:numbers", {})
+        return body and Record(numbers.get(router_id) or orjson.loads(body).get("number", 0), body)
+
+    def write_old(self, router_id, record):
+        """What a router of format 1 does."""
+        self.keys.setdefault("v1:numbers", {})[router_id] = record.number
+        self.keys.setdefault("v1:bodies", {})[router_id] = record.body
 
     def evict(self, key):
         self.keys.pop(key, None)
@@ -173,4 +189,4 @@ class ModelStore(client.Store):
         super().__init__("redis://redis", None, "test")
 
     def _open(self, url, password):
-        """There is no connection to open."""
+        self._knows_mode = True  # There is no connection to open.

@@ -10,9 +10,11 @@ from warmfleet.cluster.router_side.books import Books
 from warmfleet.cluster.router_side.dispatcher import Dispatcher
 from warmfleet.cluster.router_side.flight import Flight
 from warmfleet.cluster.store.client import Store
+from warmfleet.cluster.store.ledger_store import LedgerStore
 from warmfleet.cluster.worker_side.engine_thread import EngineThread
 from warmfleet.cluster.worker_side.rates import PullRate, Rate
-from warmfleet.router.counting.ledger import RecordExchange
+from warmfleet.router.counting import records
+from warmfleet.router.counting.ledger import Ledger
 from warmfleet.router.routing.announcements import IndexFollower
 
 RARE_RACES = (7586, 15989, 16081, 17052)
@@ -27,7 +29,7 @@ def test_no_faults_break_a_promise(seed):
 def test_no_faults_break_a_promise_of_a_model_with_states(mode):
     tally = sum((World(seed, mode).run().tally() for seed in range(40)), Counter())
     assert tally["pulled tokens"] and tally["stateless tokens"] and tally["failovers"]
-    assert tally["parcels"]
+    assert tally["parcels"] and tally["folds"] and tally["requests across midnight"]
 
 
 def test_a_seed_runs_the_same_way_every_time():
@@ -61,7 +63,9 @@ def rate_pulls_by_what_they_brought(patch):
 
 def park_streams_until_the_next_beat(patch):
     fits = Dispatcher._fits
-    patch(Dispatcher, "_fits", lambda self, f, w: fits(self, f, w) and not self._is_full(w))
+    patch(
+        Dispatcher, "_fits", lambda self, f, w, _: fits(self, f, w, False) and not self._is_full(w)
+    )
     patch(Dispatcher, "submit", lambda self, f: self._send(f) or self._park_or_refuse(f))
 
 
@@ -100,12 +104,20 @@ def never_reload_a_set(patch):
 
 
 def never_write_a_record_back(patch):
-    patch(RecordExchange, "outgoing", lambda *_: {})
+    written = {}
+
+    async def write(self, records, always=LedgerStore._write):
+        once = written.setdefault(self, set())
+        await always(self, {name: records[name] for name in records if name not in once})
+        once.update(records)
+
+    patch(LedgerStore, "_write", write)
 
 
 def show_what_no_worker_was_given(patch):
     async def swap(self):
-        return self._ledger.records(), True
+        self._shown.add(self._ledger.records())
+        return True
 
     patch(Books, "_swap", swap)
 
@@ -118,12 +130,20 @@ def blame_a_request_for_any_loss(patch):
     patch(dispatcher, "_SUSPECT_AFTER_LOSSES", 0)
 
 
-def take_a_lost_number_for_an_old_record(patch):
-    def wanted(self, records):
-        numbers = self._numbers.items()
-        return [name for name, n in numbers if name not in records or records[name].number < n]
+def count_a_folded_record_again(patch):
+    patch(records.Chapter, "can_append", lambda _, posting: not posting.is_fold)
 
-    patch(RecordExchange, "wanted", wanted)
+
+def keep_no_spares(patch):
+    patch(records, "SPARE_BYTES", 0)
+
+
+def never_fold(patch):
+    patch(Ledger, "fold", lambda *_: None)
+
+
+def book_everything_on_one_day(patch):
+    patch(Ledger, "_wall_clock", property(lambda _: float, lambda *_: None), raising=False)
 
 
 def log_every_failure_of_redis(patch):
@@ -146,7 +166,10 @@ PLANTED = [
     (wait_for_redis_to_bring_a_reset, "after a reset", 0),
     (never_reload_a_set, "index is not true", 4),
     (never_write_a_record_back, "Redis lacks|dipped", 3),
-    (take_a_lost_number_for_an_old_record, "Redis lacks", 7586),
+    (count_a_folded_record_again, "counted twice", 0),
+    (keep_no_spares, "lost|dipped|does not count|differ", 0),
+    (never_fold, "never folded", 0),
+    (book_everything_on_one_day, "wrong day", 0),
     (show_what_no_worker_was_given, "dipped", 3),
     (vouch_for_totals_while_cut_off, "dipped from one", 373),
     (blame_a_request_for_any_loss, "harmless request", 0),

@@ -14,10 +14,10 @@ from warmfleet.cluster.store.client import Store, diagnose
 from warmfleet.router.counting.ledger import Record
 from warmfleet.router.routing.announcements import IndexBatch
 
-PREFIX = "warmfleet:v1:test:"
+PREFIX = "warmfleet:v2:{test}:"
 NAMES = ("a", "b", "c")
 KEYS = (
-    *("workers", "events", "ledger:numbers", "ledger:bodies"),
+    *("workers", "events", "ledger:records", "ledger:claim", "v1:numbers", "v1:bodies"),
     *(f"{kind}:{name}" for kind in ("head", "blocks") for name in NAMES),
 )
 # Time passes in jumps, beside which the test's own duration is nothing.
@@ -28,6 +28,10 @@ LEASE_S, JUMP_S = 5000, 2100
 def server():
     with RedisServer() as running:
         yield running
+
+
+def real_key(key):
+    return key.replace("v1:", "warmfleet:v1:test:ledger:") if "v1:" in key else PREFIX + key
 
 
 class Twins:
@@ -42,6 +46,7 @@ class Twins:
 
     async def run(self):
         commands = [self.publish] * 4 + [self.write] * 2 + [self.read, self.read, self.revoke]
+        commands += [self.drop, self.claim, self.write_old]
         faults = [self.evict, self.evict, self.let_time_pass, self.let_time_pass, self.empty]
         try:
             for _ in range(150):
@@ -77,16 +82,33 @@ class Twins:
         await self.both(self.store.index, "revoke", self.random.choice(NAMES))
 
     async def write(self):
-        numbers = {name: self.random.randrange(1, 20) for name in self.random.sample(NAMES, 2)}
-        # The last router's records are as the first release wrote them, with no number inside.
-        bodies = {name: b'{"number":%d}' % n for name, n in numbers.items()} | {"c": b"{}"}
-        records = {name: Record(number, bodies[name]) for name, number in numbers.items()}
+        records = {name: Record(0, self.random.randbytes(9)) for name in self._some_names()}
         await self.both(self.store.ledger, "write", records)
+
+    async def drop(self):
+        await self.both(self.store.ledger, "drop", self._some_names(), self._some_names())
+
+    async def claim(self):
+        await self.both(self.store.ledger, "claim", self.random.choice(NAMES))
+
+    async def write_old(self):
+        name, number = self.random.choice(NAMES), self.random.randrange(1, 20)
+        # The last router's records are as the first release wrote them, with no number inside.
+        body = b"{}" if name == "c" else b'{"number":%d}' % number
+        if not self.model.is_read_only:
+            self.raw.hset(real_key("v1:numbers"), name, number)
+            self.raw.hset(real_key("v1:bodies"), name, body)
+            self.model.write_old(name, Record(number, body))
+
+    def _some_names(self):
+        return self.random.sample(NAMES, self.random.randint(1, 2))
 
     async def read(self):
         index, ledger = self.store.index, self.store.ledger
-        await self.both(ledger, "read_numbers")
+        await self.both(ledger, "read_names")
         await self.both(ledger, "read", NAMES)
+        await self.both(ledger, "read_old_numbers")
+        await self.both(ledger, "read_old", self.random.choice(NAMES))
         await self.both(index, "read_newest", tidy=lambda result: result[1])
         for name in NAMES:
             await self.both(index, "read_set", name, tidy=lambda s: s and (*s[:2], set(s.hashes)))
@@ -104,7 +126,7 @@ class Twins:
 
     async def evict(self):
         key = self.random.choice(KEYS)
-        self.raw.delete(PREFIX + key)
+        self.raw.delete(real_key(key))
         self.model.evict(key)
         await asyncio.sleep(0.002)  # A new stream's ids follow the clock.
 

@@ -22,6 +22,7 @@ from tests.simulation.redis_model import RedisHost
 from warmfleet.cluster.router_side import flight
 from warmfleet.cluster.settings import parse_settings
 from warmfleet.cluster.worker_side import chunks
+from warmfleet.router.counting import ledger, records
 from warmfleet.router.counting.ledger import add_up
 from warmfleet.router.routing import announcements
 from warmfleet.worker.step import StateShape
@@ -54,6 +55,9 @@ class World:
         self.staging = Random(f"staging {seed}")
         self.pipelines = seed % 4 != 1
         self.loop.thread_delay_s = lambda: self.staging.choice([1e-4] * 9 + [0.01])
+        # Midnight comes within the first seconds. Routers sum and fold far sooner than they would.
+        self.calendar = Random(f"calendar {seed}")
+        self.epoch_s = 20_000 * 86400 - self.calendar.uniform(0, 10)
         self.redis = RedisHost(SimulatedProcess(self.loop, "redis"), self.network)
         # Long prefixes that go to each worker in turn are pulled, or fail to be in one of two ways.
         self.pulls = random.choice(["rare"] * 6 + ["common", "common", "time out", "are refused"])
@@ -93,8 +97,8 @@ class World:
 
     def tally(self):
         """How much of each thing happened, to show that the checks had something to check."""
-        records = self.redis.model.read(self.redis.model.read_numbers())
-        counts = add_up(records.values()).overall()
+        stored = self.redis.model.read(self.redis.model.read_names())
+        counts = add_up(stored.values()).overall()
         return Counter(
             {
                 "requests": len(self.clients),
@@ -104,6 +108,8 @@ class World:
                 "pulled tokens": counts["peer"],
                 "parcels": sum(it.num_uses for w in self.all_workers for it in w.engine.parcels),
                 "stateless tokens": counts["stateless"],
+                "folds": sum("/fold-" in name for name in stored),
+                "requests across midnight": sum(len({*c.output_days}) > 1 for c in self.clients),
                 "refusals": sum(client.refusal is not None for client in self.clients),
                 "requests lost with a router": sum(c.ended_s is None for c in self.clients),
                 "virtual seconds": round(self.loop.time()),
@@ -154,6 +160,8 @@ class World:
         events = [(self.faults.strike, random.choice(theme)) for _ in range(random.randint(1, 5))]
         events += [(self._ask, traffic)] * random.randint(10, 30) + [(self._scrape, None)] * 6
         tasks = [self._later(random.uniform(0, storm_s), *event) for event in events]
+        for action in (self._bill, self._bill, self._bill, self._step_a_clock):
+            tasks.append(self._later(self.calendar.uniform(0, storm_s), action, None))
         try:
             async with asyncio.timeout(FINISH_WITHIN_S):
                 await asyncio.gather(*tasks)
@@ -173,7 +181,7 @@ class World:
     async def _ask(self, traffic):
         if routers := [router for router in self.routers if not router.is_leaving]:
             router = self.random.choice(routers)
-            client = Client(router, traffic.job(tenant=router.name), traffic.habit())
+            client = Client(router, traffic.job(router.name), traffic.habit())
             self.clients.append(client)
             router.clients.append(client)
             self.watch(router.process.start(client.run()))
@@ -182,6 +190,16 @@ class World:
         if routers := [router for router in self.routers if not router.is_leaving]:
             router = self.random.choice(routers)
             self.watch(router.process.start(self.checks.scrape(router)))
+
+    async def _bill(self, _):
+        if routers := [router for router in self.routers if not router.is_leaving]:
+            router = self.calendar.choice(routers)
+            self.watch(router.process.start(self.checks.bill(router)))
+
+    async def _step_a_clock(self, _):
+        self.calendar.choice(self.all_routers).skew_s += self.calendar.choice(
+            [0, -5, -86400, 86400]
+        )
 
     async def _settle(self):
         deadline_s = self.loop.time() + SETTLE_WITHIN_S
@@ -202,6 +220,9 @@ class World:
     def _scaled_down(self):
         """Limits that small requests would never reach."""
         with (
+            patch.object(ledger, "SUM_AT", self.calendar.choice([2, 5, 128])),
+            patch.object(ledger, "QUIET_S", self.calendar.choice([0.0, 0.5, 2.0, 60.0])),
+            patch.object(records, "BATCH_BYTES", self.calendar.choice([20_000, 1 << 20])),
             patch.object(flight, "_MAX_UNREAD_OUTPUTS", 6),
             patch.object(announcements, "MAX_BATCH_HASHES", self.random.choice([8, 8192, 8192])),
             patch.object(chunks, "CHUNK_BYTES", 400 if self.pipelines else chunks.CHUNK_BYTES),
