@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from collections import defaultdict
 from itertools import count
 from random import Random
 
@@ -242,18 +243,16 @@ def test_a_resumed_choice_replays_its_tokens_on_a_thread(new_engine, meter):
 
 
 def test_a_long_queue_of_grammars_is_compiled_once_and_a_few_at_a_time(new_engine, meter, decode):
-    engine = new_engine(max_running=4)
+    engine = new_engine(max_running=1)
     queued = [request([7], word(number)) for number in range(100)]
-    ahead = []
-    launch = engine.runner.launch
-
-    def note(step):
-        ahead.append(len(meter.compiled) - (100 - engine.load().num_waiting))
-        launch(step)
-
-    engine.runner.launch = note
-    answers = run(engine, queued)
-    assert [decode(answer.tokens) for answer in answers] == list(map(str, range(100)))
+    for each in queued:
+        engine.submit(each)
+    ahead, texts = [], defaultdict(list)
+    while engine.busy:
+        for output in engine.step(0.0).outputs:
+            texts[output.request_id].append(output.token)
+        ahead.append(len(meter.compiled) - len(texts))
+    assert [decode(texts[each.id]) for each in queued] == list(map(str, range(100)))
     assert len(meter.compiled) == 100 and max(ahead) <= grammars.MAX_COMPILING
 
 
