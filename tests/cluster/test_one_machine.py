@@ -99,7 +99,7 @@ def test_each_line_of_a_replica_is_shown_once_and_whole(tmp_path, capsys):
 
 
 def test_in_a_json_log_what_a_library_prints_is_json_too(tmp_path, capsys, caplog):
-    ours = logs.JsonFormat().format(logging.makeLogRecord({"msg": "ours", "levelname": "INFO"}))
+    ours = logs.JsonLines().format(logging.makeLogRecord({"msg": "ours", "levelname": "INFO"}))
     (tmp_path / "worker-a-1.err").write_bytes(f"{ours}\n".encode() + b"{100%s \xff\n")
     replica_logs.ReplicaLogs(tmp_path, as_json=True).forward()
     assert json.loads(capsys.readouterr().err)["message"] == "ours"
