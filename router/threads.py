@@ -9,12 +9,14 @@ import heapq
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, Protocol, TypeVar
 
 Result = TypeVar("Result")
+_Outcome = tuple[Any, BaseException | None, float]  # A value or an error, and the seconds taken.
 
 NUM_SPARES = 3
 HEAD_START_S = 0.25  # A tenant that was idle may use this much before it waits for busy ones.
@@ -44,7 +46,7 @@ def stop_if_abandoned() -> None:
 class ThreadTask:
     rank: tuple[float, int]
     work: Callable[[], Any] | None = field(compare=False)  # None once its caller has left.
-    future: Future[Any] = field(default_factory=Future, compare=False)
+    result: asyncio.Future[Any] = field(compare=False)
 
 
 @dataclass
@@ -95,13 +97,14 @@ class ThreadTurns:
 
 
 class FairThreads:
+    """Belongs to one event loop, which starts every task: a loop that is behind starts few."""
+
     def __init__(self, name: str, num_shared: int, fairness: bool = True) -> None:
         """Without `fairness`, all threads serve all tasks in the order in which they come."""
         num_threads = num_shared + NUM_SPARES
         self._fairness = fairness
         self._turns = ThreadTurns(*(num_shared, NUM_SPARES) if fairness else (num_threads, 0))
         self._pool = ThreadPoolExecutor(num_threads, name)
-        self._lock = threading.Lock()
         self._numbers = count()
 
     async def run(
@@ -110,33 +113,40 @@ class FairThreads:
         """A tenant's oldest request goes first, so that few of its requests are half done."""
         if not self._fairness:
             tenant, arrived_s = "", 0.0
-        task = ThreadTask((arrived_s, next(self._numbers)), work)
-        with self._lock:
-            self._turns.add(tenant, weight, task)
-            self._start_all()
+        result = asyncio.get_running_loop().create_future()
+        task = ThreadTask((arrived_s, next(self._numbers)), work, result)
+        self._turns.add(tenant, weight, task)
+        self._start_all()
         try:
-            return await asyncio.wrap_future(task.future)
+            return await result
         finally:
             task.work = None
 
     def _start_all(self) -> None:
         while started := self._turns.start():
             tenant, task = started
-            if task.future.set_running_or_notify_cancel():
-                self._pool.submit(self._perform, tenant, task)
-            else:
+            if task.result.cancelled():
                 self._turns.finish(tenant, 0.0)
+            else:
+                running = task.result.get_loop().run_in_executor(self._pool, _perform, task)
+                running.add_done_callback(partial(self._finish, tenant, task))
 
-    def _perform(self, tenant: str, task: ThreadTask) -> None:
-        started_s, _current.task = time.monotonic(), task
-        try:
-            task.future.set_result(work() if (work := task.work) else None)
-        except Abandoned:
-            task.future.set_result(None)
-        except BaseException as error:
-            task.future.set_exception(error)
-        finally:
-            _current.task = None
-            with self._lock:
-                self._turns.finish(tenant, time.monotonic() - started_s)
-                self._start_all()
+    def _finish(self, tenant: str, task: ThreadTask, running: asyncio.Future[_Outcome]) -> None:
+        value, error, seconds = running.result()
+        if error and not task.result.done():
+            task.result.set_exception(error)
+        elif not task.result.done():
+            task.result.set_result(value)
+        self._turns.finish(tenant, seconds)
+        # The caller wakes first, so its next task can take the thread that this one leaves.
+        running.get_loop().call_soon(self._start_all)
+
+
+def _perform(task: ThreadTask) -> _Outcome:
+    started_s, _current.task = time.monotonic(), task
+    try:
+        return (work := task.work) and work(), None, time.monotonic() - started_s
+    except BaseException as error:  # A panic in a Rust library is no `Exception`.
+        return None, error, time.monotonic() - started_s
+    finally:
+        _current.task = None

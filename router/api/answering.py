@@ -13,6 +13,7 @@ from warmfleet.router.api.events import PackedLogprobs, Writer
 from warmfleet.router.api.generation import (
     Generation,
     News,
+    bytes_in_flight,
     check_echo,
     check_prompt,
     check_query,
@@ -117,7 +118,6 @@ class Answering:
             sampling = make_sampling(model, query, limit - len(prompt.tokens), grammar)
             job = make_job(self._entry.id, self._caller, query, prompt, sampling)
             self._generation.submit(backend, [job], [prompt])
-            portion.hold("generation", self._generation.num_bytes)
 
     def _encode(self, limit: int) -> tuple[list[Prompt], int]:
         """Tokenize the prompts, and let go of their texts. Also weighs what is still held."""
@@ -138,8 +138,8 @@ class Answering:
             prompts.append(prompt)
         check_echo(query, prompts)
         query.forget_prompt()
-        texts = [prompt.text for prompt in prompts]
-        return prompts, weigh(query, texts) if self._portion.is_large else 0
+        num_bytes = sum(bytes_in_flight(prompt, options.n) for prompt in prompts)
+        return prompts, num_bytes + (weigh(query) if self._portion.is_large else 0)
 
     async def _read(self) -> News:
         generation, entry = self._generation, self._entry

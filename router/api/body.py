@@ -33,20 +33,19 @@ async def _receive_all(
     too_large = f"The request's body is larger than {MAX_BODY_BYTES} bytes."
     if content_length.isdigit() and float(content_length) > MAX_BODY_BYTES:
         raise Refusal(413, too_large)
-    body, parts, size = bytearray(), list[bytes](), 0
+    parts, size = [b""], 0
     while True:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise Refusal(CLIENT_LEFT, "The client has left.")
-        body += (part := message.get("body", b""))
+        part = message.get("body", b"")
+        # Tiny parts are joined, since each object costs far more than a byte.
+        parts.append(parts.pop() + part if len(parts[-1]) < 1024 else part)
         if (size := size + len(part)) > MAX_BODY_BYTES:
             raise Refusal(413, too_large)
         hold(size)
         if not message.get("more_body"):
-            return b"".join([*parts, body])
-        if len(body) >= 2**16:  # One buffer that kept growing would be copied again and again.
-            parts.append(bytes(body))
-            body.clear()
+            return b"".join(parts)
 
 
 def parse_body(body: bytes, model: type[Model]) -> Model:
@@ -68,11 +67,6 @@ def parse_body(body: bytes, model: type[Model]) -> Model:
         return model.model_validate(data)
     except ValidationError as error:
         raise _explain(error) from None
-
-
-def estimate_parsed(body: bytes) -> int:
-    """The bytes that a body takes as objects, and again as the chat that is made of those."""
-    return 4 * len(body) + 512 * (body.count(b"[") + body.count(b"{")) + 40 * body.count(b",")
 
 
 def _check_nesting(data: dict[str, Any]) -> None:

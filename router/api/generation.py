@@ -7,6 +7,7 @@ from secrets import randbits
 
 from warmfleet.router.api import limits
 from warmfleet.router.api.events import Event, Usage
+from warmfleet.router.api.memory import weigh
 from warmfleet.router.api.prompt_run import News, PromptRun
 from warmfleet.router.api.prompts import Overlong, Prompt, check_tokens
 from warmfleet.router.api.query import Chat, Query
@@ -58,6 +59,12 @@ def check_echo(query: Query, prompts: Sequence[Prompt]) -> None:
             f"With `echo`, tokens × `n` × (1 + `logprobs`) may be at most {limits.MAX_ECHOED}."
         )
         raise Refusal(400, message, param="echo")
+
+
+def bytes_in_flight(prompt: Prompt, num_choices: int) -> int:
+    """The memory that a prompt takes from its submission on, before any output."""
+    own_bytes = weigh(prompt.tokens, prompt.text, prompt.message_ends)
+    return own_bytes + HASH_BYTES * len(prompt.tokens) + PROMPT_BYTES + CHOICE_BYTES * num_choices
 
 
 def make_sampling(model: ServedModel, query: Query, room: int, grammar: str | None) -> Sampling:
@@ -127,7 +134,7 @@ class Generation:
         self.worker_id: str | None = None  # The first to answer.
         self.finished = False
         self.has_echoed = False  # Whether the latest news holds a prompt's echo.
-        self.num_bytes = 0
+        self.num_bytes = 0  # What its outputs, scores and echoes hold.
         self._model = model
         self._query = query
         self._compute = compute
@@ -144,8 +151,6 @@ class Generation:
             self._parts.append(part)
             self._unread.append(part)
             self.usage.prompt_tokens += len(job.tokens)
-            token_bytes = HASH_BYTES + getattr(job.tokens, "itemsize", 40)
-            self.num_bytes += PROMPT_BYTES + job.n * CHOICE_BYTES + token_bytes * len(job.tokens)
 
     async def read(self) -> News:
         """Wait for the backend. There may be no events, as when text is being held back.

@@ -4,10 +4,11 @@ A route's handler gets a `Call` and a validated body. It returns a JSON object, 
 answer a query. Whatever refuses before the first byte becomes a status; later, the stream says so.
 """
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -16,10 +17,11 @@ from starlette.types import Receive, Scope, Send
 
 from warmfleet.router.api.access import CLIENT_LEFT
 from warmfleet.router.api.answering import Answering, Store
-from warmfleet.router.api.body import estimate_parsed, parse_body, read_body
+from warmfleet.router.api.body import parse_body, read_body
 from warmfleet.router.api.commons import INLINE_BYTES, Commons, Portion
 from warmfleet.router.api.events import Writer
 from warmfleet.router.api.limits import MAX_TOKENIZED
+from warmfleet.router.api.memory import weigh
 from warmfleet.router.api.omissions import as_header
 from warmfleet.router.api.prompts import encode_chat
 from warmfleet.router.api.query import Body, Chat, Query
@@ -36,8 +38,6 @@ ERROR_TYPES = {
     404: "not_found_error",
     429: "rate_limit_error",
 }
-
-_default_commons = cache(Commons)
 
 
 def openai_error(refusal: Refusal) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class Call(HttpWire):
         self.model = model
         self.vault = vault
         self.accounts = accounts
-        self.commons = commons or _default_commons()
+        self.commons = commons or Commons()
         self.portion = Portion(self.commons, self.entry, self.interrupt)
         self.compute, self.translate = self.portion.compute, self.portion.translate
         self.caller = ANYONE
@@ -120,6 +120,8 @@ class Call(HttpWire):
             # Its frames hold all of the request's memory, and its reader may be slow.
             refusal.__traceback__ = refusal.__context__ = refusal.__cause__ = None
             return refusal
+        except asyncio.CancelledError as cancelled:  # As Serve does when the client leaves.
+            raise cancelled.with_traceback(None) from None
         except Exception:
             logger.exception("request %s failed", self.entry.id)
             return Refusal(500, f"The server failed on request {self.entry.id}; its log says why.")
@@ -157,10 +159,13 @@ class Call(HttpWire):
         data = await read_body(self.receive, self.request_headers.get(b"content-length", b""), hold)
         self.watch_for_leaving()
         self.portion.expect(len(data))
-        body, num_bytes = await self.translate(
-            lambda: (parse_body(data, kind), estimate_parsed(data))
-        )
-        hold(num_bytes)
+
+        def parse() -> tuple[Body, int]:
+            body = parse_body(data, kind)
+            return body, weigh(body) if self.portion.is_large else 0
+
+        body, num_bytes = await self.translate(parse)
+        hold(num_bytes + min(num_bytes, 4 * len(data)))  # A dialect copies texts into a chat.
         if body.model and body.model not in self.model.names:
             message = f"The model `{body.model}` is not served here; `{self.model.name}` is."
             raise Refusal(404, message, param="model", code="model_not_found")

@@ -88,11 +88,16 @@ def weigh(*values: object) -> int:
     while unseen:
         value = unseen.pop()
         num_bytes += getsizeof(value)
+        if value is None or type(value) is str:
+            continue
         if isinstance(value, dict):
             num_bytes += sum(map(getsizeof, value))
             unseen += value.values()
         elif isinstance(value, list | tuple):
-            unseen += value
+            if value and type(value[0]) is int and set(map(type, value)) == {int}:
+                num_bytes += 32 * len(value)  # Token ids come by the million.
+            else:
+                unseen += value
         elif hasattr(value, "__dict__"):
             unseen += vars(value).values()
             num_bytes += getsizeof(vars(value))

@@ -16,11 +16,13 @@ from threading import Lock
 
 from tokenizers import Tokenizer
 
+from warmfleet.router.text.windows import tokenize_long
 from warmfleet.router.threads import stop_if_abandoned
 
 MEMORY_BYTES = 64 * 2**20
 ENTRY_BYTES = 256  # What an entry costs beside its text and tokens.
 SLICE_CHARS = 2**15
+WHOLE_CHARS = 2**18  # A longer text is tokenized in windows.
 
 
 class TooLong(Exception):
@@ -55,7 +57,9 @@ class Encoder:
 
     def encode(self, text: str, max_tokens: int, add_special_tokens: bool) -> list[int]:
         self._refuse_huge(text, max_tokens)
-        return self._tokenize(text, add_special_tokens)
+        is_long = len(text) > WHOLE_CHARS
+        tokens = tokenize_long(self._tokenizer, text, add_special_tokens) if is_long else None
+        return tokens or self._tokenize(text, add_special_tokens)
 
     def encode_chat(self, text: str, max_tokens: int, scope: Hashable | None) -> Encoded:
         """Encode what a template made. With no scope, the memory is neither read nor written."""

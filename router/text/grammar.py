@@ -51,7 +51,8 @@ class GrammarWriter:
             for token_id, token in tokenizer.get_added_tokens_decoder().items()
             if token.special or re.fullmatch("<.*>", token.content)
         }
-        self._problem = GrammarTrial(tokenizer.to_str).problem
+        described = tokenizer.to_str()  # Now, since it holds the GIL for a tenth of a second.
+        self._problem = GrammarTrial(lambda: described).problem
 
     async def build(
         self,

@@ -103,6 +103,8 @@ def test_a_bad_field_is_refused_by_name_and_reaches_no_worker(http, backend, fie
         (b'["a"]', "must be a JSON object"),
         (b'{"x": ' + b"[" * 64 + b"]" * 64 + b"}", "more than 64 levels"),
         (b"[" * 100_000, "not valid JSON"),
+        (b"{" + b'"key":0,' * 700_000 + b'"prompt":"a"}', "more than 131072 members"),
+        (b'{"prompt":[' + b"1," * 2**20 + b"1]}", "at most 1048576 token ids"),
         (b"[" + b"[]," * 1_000_000 + b"1]", "131072 opening brackets"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -3,17 +3,20 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from random import Random
 
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers.processors import TemplateProcessing
 
 from warmfleet.router.api.choice import ChoiceDecoder
 from warmfleet.router.api.events import join_events
 from warmfleet.router.api.prompts import Prompt, encode_chat
 from warmfleet.router.api.query import Chat, Options
 from warmfleet.router.backend import Refusal
+from warmfleet.router.text import windows
 from warmfleet.router.text.decoder import StopMatcher, Vocabulary
 from warmfleet.router.text.encoder import Encoder, TooLong
 from warmfleet.router.text.markup import ReplyParser
@@ -126,6 +129,41 @@ def test_a_huge_text_is_refused_before_most_of_it_is_read(unit):
     with pytest.raises(TooLong):
         Encoder(counting, ["<s>"]).encode_chat(unit * 2_000_000, 1000, "a")
     assert counting.num_chars < 40_000
+
+
+@pytest.mark.parametrize("style", ["smol", "old", "new"])
+def test_a_long_text_in_windows_equals_tokenizing_it_whole(smol, monkeypatch, style):
+    monkeypatch.setattr(windows, "WINDOW_CHARS", 9000)
+    tokenizer = (
+        smol.tokenizer.backend_tokenizer if style == "smol" else sentencepiece.__wrapped__(style)
+    )
+    if style != "smol":
+        ends = [(it, tokenizer.token_to_id(it)) for it in ("<s>", "</s>")]
+        tokenizer.post_processor = TemplateProcessing("<s> $A </s>", special_tokens=ends)
+    words = [
+        " ",
+        "  ",
+        "\n",
+        "a",
+        "b",
+        " the",
+        "1",
+        "é",
+        "e\u0301",
+        "😀",
+        "港",
+        "</s>",
+        "<|im_end|>",
+    ]
+    mixed = "".join(Random(0).choices(words, k=12_000))
+    for text in (mixed, "x" + " " * 28_000, "ab" * 14_000, "😀" * 9_100):
+        assert windows.tokenize_long(tokenizer, text, True) == tokenizer.encode(text).ids
+
+
+def test_a_text_with_no_seam_is_tokenized_whole():
+    tokenizer = Tokenizer(models.WordLevel({"?": 0}, "?"))
+    assert windows.tokenize_long(tokenizer, "a" * 300_000, False) is None
+    assert Encoder(tokenizer, []).encode("a" * 300_000, 10**6, False) == [0]
 
 
 def test_every_token_decodes_as_transformers_decodes_it(smol):

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from warmfleet.router.api.body import estimate_parsed
 from warmfleet.router.api.commons import INLINE_BYTES, Portion
 from warmfleet.router.api.limits import MAX_STORED_BYTES
+from warmfleet.router.api.memory import weigh
 from warmfleet.router.backend import Refusal, Vault
 from warmfleet.router.text.long_json import TooManyValues, dump_in_parts, load_json
 from warmfleet.router.threads import stop_if_abandoned
@@ -51,7 +51,6 @@ class Shelf:
         self._vault = vault
         self._namespace = namespace.encode()
         self._room = MAX_STORED_BYTES  # What one request may still read.
-        self._opened_bytes = 0  # What the latest batch takes as objects.
 
     @property
     def exists(self) -> bool:
@@ -89,8 +88,9 @@ class Shelf:
             num_bytes = sum(len(data) for row in rows for data in row.values())
             self._portion.hold_more("body", num_bytes)
             self._portion.expect(max(4 * num_bytes, INLINE_BYTES + 1))  # It was compressed.
-            found |= await self._portion.compute(self._open, batch, rows)
-            self._portion.hold_more("body", self._opened_bytes - num_bytes)
+            opened, opened_bytes = await self._portion.compute(self._open, batch, rows)
+            found |= opened
+            self._portion.hold_more("body", 2 * opened_bytes - num_bytes)
             self._portion.expect(MAX_STORED_BYTES - self._room)
             if len(found) < start + len(batch):
                 break
@@ -120,8 +120,8 @@ class Shelf:
 
     def _open(
         self, secrets: Sequence[str], rows: Sequence[dict[str, bytes]]
-    ) -> dict[str, dict[str, Any]]:
-        found, self._opened_bytes = {}, 0
+    ) -> tuple[dict[str, dict[str, Any]], int]:
+        found = {}
         for secret, row in zip(secrets, rows, strict=True):
             stop_if_abandoned()
             cipher = AESGCM(self._derive(secret, b"key"))
@@ -134,7 +134,7 @@ class Shelf:
                 continue
             if parts:
                 found[secret] = {name: self._unpack(data) for name, data in parts.items()}
-        return found
+        return found, weigh(found)
 
     def _unpack(self, data: bytes) -> Any:
         text = zlib.decompress(data)
@@ -142,7 +142,6 @@ class Shelf:
         if self._room < 0:
             message = f"The stored responses that it names exceed {MAX_STORED_BYTES} bytes."
             raise Refusal(413, message, param="input")
-        self._opened_bytes += estimate_parsed(text)
         try:
             return load_json(text)
         except TooManyValues as error:
