@@ -37,7 +37,7 @@ from warmfleet.router.counting.totals import (
 __all__ = ["ENDINGS", "HISTOGRAMS", "Ledger", "Record", "RecordExchange", "RecordSet", "Totals"]
 __all__ += ["add_up", "merge", "summarize"]
 
-SUM_AT = 128  # A router sums its own records after this many entries.
+SUM_AT = 64  # A router sums its own records after this many entries.
 QUIET_S = 60.0  # A router's records are folded once it has added nothing to their book for this.
 _FOLD_BYTES = 256 << 10  # About the most that one fold takes in, so that it is quick.
 _FEW_TENANTS = 8

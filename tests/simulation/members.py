@@ -133,13 +133,15 @@ class Worker(Member):
             assert error < 0.02, f"a prefill rate of {self.tokens_per_s} is measured as {measured}"
 
     def _check_turns(self, step):
-        """No request starts here while an answer that another worker began is ready and waiting."""
+        """No request starts here while its tenant has an answer from another worker waiting."""
         scheduler = self.engine.scheduler
         starting = {seq.group for seq in scheduler.running} - self._started
         self._started |= starting
-        if any(not (group.request.displaced or _is_resumed(group)) for group in starting):
-            passed = [seq for seq in scheduler.waiting._ranked if _is_resumed(seq.group)]
-            assert not passed, "a newcomer passed a stream that had lost its worker"
+        for group in starting:
+            line = scheduler.waiting.lines.get(group.tenancy)
+            if line and not (group.request.displaced or _is_resumed(group)):
+                passed = [seq for seq in line.ranked if _is_resumed(seq.group)]
+                assert not passed, "a newcomer passed a stream that had lost its worker"
 
 
 def _is_resumed(group):

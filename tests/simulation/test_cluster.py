@@ -83,10 +83,10 @@ def resume_without_the_last_token(patch):
 
 
 def book_a_prompt_at_each_admission(patch):
-    def admit(flight, leg, sources, once=Flight.admit):
+    def admit(flight, leg, sources, retained, once=Flight.admit):
         if flight.is_admitted:
             flight._ledger.book_prompt(flight.job.tenant, sources, 0)
-        once(flight, leg, sources)
+        once(flight, leg, sources, retained)
 
     patch(Flight, "admit", admit)
 
@@ -157,7 +157,7 @@ def log_every_failure_of_redis(patch):
 # Each fault, the words of the check that catches it, and the first seed at which it does.
 PLANTED = [
     (infer_prefill_from_the_queue, "is measured as", 4),
-    (rate_pulls_by_what_they_brought, "no back-off", 37),
+    (rate_pulls_by_what_they_brought, "no back-off", 53),
     (park_streams_until_the_next_beat, "a newcomer passed", 61),
     (queue_streams_behind_newcomers, "a newcomer passed", 5),
     (resume_without_the_last_token, "a text changed", 2),
@@ -165,14 +165,14 @@ PLANTED = [
     (keep_the_mirror_without_redis, "a frozen mirror", 20),
     (wait_for_redis_to_bring_a_reset, "after a reset", 0),
     (never_reload_a_set, "index is not true", 4),
-    (never_write_a_record_back, "Redis lacks|dipped", 3),
+    (never_write_a_record_back, "Redis lacks|dipped", 18),
     (count_a_folded_record_again, "counted twice", 0),
     (keep_no_spares, "lost|dipped|does not count|differ", 0),
-    (never_fold, "never folded", 0),
+    (never_fold, "never folded", 12),
     (book_everything_on_one_day, "wrong day", 0),
     (show_what_no_worker_was_given, "dipped", 3),
     (vouch_for_totals_while_cut_off, "dipped from one", 373),
-    (blame_a_request_for_any_loss, "harmless request", 0),
+    (blame_a_request_for_any_loss, "harmless request", 4),
     (log_every_failure_of_redis, "flood", 1),
 ]
 

@@ -220,7 +220,7 @@ class World:
     def _scaled_down(self):
         """Limits that small requests would never reach."""
         with (
-            patch.object(ledger, "SUM_AT", self.calendar.choice([2, 5, 128])),
+            patch.object(ledger, "SUM_AT", self.calendar.choice([2, 5, 64])),
             patch.object(ledger, "QUIET_S", self.calendar.choice([0.0, 0.5, 2.0, 60.0])),
             patch.object(records, "BATCH_BYTES", self.calendar.choice([20_000, 1 << 20])),
             patch.object(flight, "_MAX_UNREAD_OUTPUTS", 6),
