@@ -16,9 +16,8 @@ from math import inf
 
 # When it expires, the number of the `keep_prefix` that made it, minus its depth, and its node.
 Claim = tuple[float, int, int, int]
-Dropped = dict[
-    str, tuple[float, Claim]
-]  # A node's claims by tenant, each after the tenant's weight
+# A node's claims by tenant, each after the tenant's weight
+Dropped = dict[str, tuple[float, Claim]]
 
 
 class Holding:

@@ -40,9 +40,7 @@ log = logging.getLogger(__name__)
 MAX_SCORED_LOGITS = 2**23  # A prompt is scored in chunks of this many logits: 32 MiB.
 # Tokens are sampled in slices of this many, so that choices cannot raise a step's peak memory.
 MAX_SAMPLED_ROWS = 256
-IDLE_WAIT_S = (
-    0.002  # With nothing to launch, a step waits this long for a mask instead of spinning.
-)
+IDLE_WAIT_S = 0.002  # With nothing to launch, a step waits this long for a mask, and does not spin.
 
 
 class InFlight(NamedTuple):

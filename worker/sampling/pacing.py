@@ -27,10 +27,8 @@ if TYPE_CHECKING:
     from warmfleet.worker.sampling.sampler import Row
 
 GRAMMAR_MASK_S = 0.0005  # What a grammar earns with each mask
-TENANT_MASK_S, TENANT_SHARE = (
-    0.0001,
-    0.1,
-)  # A tenant earns this with each, and this part of all time.
+TENANT_MASK_S = 0.0001  # What a tenant earns with each mask,
+TENANT_SHARE = 0.1  # and the part of all time that it earns too
 MAX_ALLOWANCE_S = 0.03  # Enough for a schema's first masks, which build its lexer
 MAX_OVERDRAFT_S = 0.03
 REPLAY_HOLD_S = 0.0002  # A replay holds the GIL, and lets go of it this often.
