@@ -4,7 +4,6 @@ import marshal
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from sys import getsizeof
 from typing import Any, Literal, Protocol
 
@@ -38,6 +37,7 @@ class PackedLogprobs:
 
     chunks: list[bytes] = field(default_factory=list)
     num_tokens: int = 0
+    worded: dict[str, orjson.Fragment] | None = None  # By column, if several choices share them.
 
     def add(self, tokens: Sequence[ScoredToken]) -> int:
         """Returns the bytes that they take."""
@@ -63,6 +63,7 @@ class Finish:
 
 
 Event = Piece | Logprobs | PackedLogprobs | Finish
+Wording = Callable[[list[ScoredToken]], list[Any]]
 SSE_COMMENT = b": keep-alive\n\n"
 
 
@@ -97,11 +98,22 @@ class Answer:
     events: Sequence[Event] = ()  # As they came, for a dialect that keeps their order.
     packed: list[PackedLogprobs] = field(default_factory=list)  # They come before `tokens`.
 
-    def column(self, word: Callable[[list[ScoredToken]], list[Any]]) -> list[Any] | Iterator[Any]:
-        """Word all the scored tokens: at once, or if they are many, for `dump_in_parts`."""
-        if len(self.packed) <= 1:
-            return word([*self.packed[0].unpack(), *self.tokens] if self.packed else self.tokens)
-        return map(word, chain((pack.unpack() for pack in self.packed), [self.tokens]))
+    def columns(self, **wordings: Wording) -> dict[str, Any]:
+        """Make lists of the scored tokens: at once, or if they are many, for `dump_in_parts`."""
+        if len(self.packed) > 1:
+            return {name: self._batches(name, word) for name, word in wordings.items()}
+        tokens = [*self.packed[0].unpack(), *self.tokens] if self.packed else self.tokens
+        return {name: word(tokens) for name, word in wordings.items()}
+
+    def _batches(self, name: str, word: Wording) -> Iterator[list[Any]]:
+        for pack in self.packed:
+            if pack.worded is None:
+                yield word(pack.unpack())
+                continue
+            if name not in pack.worded:
+                pack.worded[name] = orjson.Fragment(orjson.dumps(word(pack.unpack()))[1:-1])
+            yield [pack.worded[name]]
+        yield word(self.tokens)
 
 
 def join_events(events: Sequence[Event]) -> Answer:

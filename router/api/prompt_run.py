@@ -73,8 +73,12 @@ class PromptRun:
         decoder = self._new_choice()
         events = decoder.echo(self._prompt, None if self._query.logprobs is None else scores)
         self._echo, self._scores = (decoder, events), []
-        packs = (event for event in events if isinstance(event, PackedLogprobs))
+        packs = [event for event in events if isinstance(event, PackedLogprobs)]
         self.num_bytes = sum(getsizeof(chunk) for pack in packs for chunk in pack.chunks)
+        if self.job.n > 1 and not self._query.options.stream:
+            self.num_bytes *= 3  # Their JSON is made once, and kept for the other choices.
+            for pack in packs:
+                pack.worded = {}
         if self._prompt.text is None:
             self.num_bytes += sum(getsizeof(getattr(event, "text", "")) for event in events[:1])
 

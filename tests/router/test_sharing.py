@@ -244,8 +244,11 @@ async def test_an_echo_is_held_once_for_all_choices_and_worded_as_the_reader_goe
     client = Client(new_app(12 * MIB), COMPLETE, body, reads=False)
     await until(lambda: client.status)
     assert client.status == 200
-    assert 0 < len(threads) < 32  # Of 32,768.
+    assert 0 < len(threads) < 32
     assert threading.current_thread() not in threads
+    client.reading.set()
+    await until(lambda: len(client.parts) > 20)  # Several choices of the first prompt
+    assert len(threads) <= 2 * 32
     client.leave()
     await client
 

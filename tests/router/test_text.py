@@ -196,7 +196,7 @@ def test_an_echo_is_the_text_as_sent_with_offsets_into_it():
     choice = ChoiceDecoder(Vocabulary(tokenizer, 300), Options(), ReplyParser(), starts_text=False)
     answer = join_events(choice.echo(prompt, [Score(-1.0)] * 5))
     assert answer.text == text
-    assert [scored.offset for scored in answer.column(list)] == [0, 0, 2, 3, 3, 4]
+    assert [scored.offset for scored in answer.packed[0].unpack()] == [0, 0, 2, 3, 3, 4]
 
 
 def test_a_row_of_the_model_that_has_no_token_is_no_text():

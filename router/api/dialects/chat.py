@@ -228,7 +228,7 @@ class ChatWriter(OpenAIWriter):
         return deltas
 
     def _logprobs(self, answer: Answer) -> dict[str, Any]:
-        return {"content": answer.column(self._entries), "refusal": None}
+        return answer.columns(content=self._entries) | {"refusal": None}
 
     def _entries(self, tokens: list[ScoredToken]) -> list[dict[str, Any]]:
         """One entry for each token that the output shows, so that their bytes join to it."""

@@ -65,14 +65,14 @@ class CompletionWriter(OpenAIWriter):
 
     def _logprobs(self, answer: Answer) -> dict[str, Any]:
         data = self.data
-        return {
-            "tokens": answer.column(lambda tokens: [token_name(data[it.token]) for it in tokens]),
-            "token_logprobs": answer.column(
-                lambda tokens: [it.score and max(it.score.logprob, LOWEST_LOGPROB) for it in tokens]
-            ),
-            "top_logprobs": answer.column(lambda tokens: list(map(self._top, tokens))),
-            "text_offset": answer.column(lambda tokens: [it.offset for it in tokens]),
-        }
+        return answer.columns(
+            tokens=lambda tokens: [token_name(data[it.token]) for it in tokens],
+            token_logprobs=lambda tokens: [
+                it.score and max(it.score.logprob, LOWEST_LOGPROB) for it in tokens
+            ],
+            top_logprobs=lambda tokens: list(map(self._top, tokens)),
+            text_offset=lambda tokens: [it.offset for it in tokens],
+        )
 
     def _top(self, scored: ScoredToken) -> dict[str, float] | None:
         """The likeliest tokens and the one that came. Of two that read alike, the likelier."""
