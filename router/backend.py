@@ -69,6 +69,7 @@ class Job:
     timeout_s: float | None = None  # None is the server's own deadline.
     marks: Sequence[int] = ()
     weight: float = 1.0
+    hashes: Sequence[int] | None = None  # Only `Backend.prepare` sets them.
 
 
 class Stream(Protocol):
@@ -112,6 +113,9 @@ class Backend(Protocol):
 
     @property
     def healthy(self) -> bool: ...
+
+    def prepare(self, job: Job) -> Job:
+        """Do the part of `submit` that grows with the prompt, on any thread. It may be lacking."""
 
     def submit(self, job: Job) -> Stream:
         """Route a job and send it, or raise a Refusal."""

@@ -78,6 +78,11 @@ def _long_answers(num_prompts: int, **fields: Any) -> dict[str, Any]:
     return {"prompt": [tokens(20) for _ in range(num_prompts)], "max_tokens": 4000, **fields}
 
 
+def _document() -> str:
+    """100 KB, or about 25,000 tokens, of which all are new."""
+    return f"{next(_seeds)}: " + "The quick brown fox jumps over the lazy dog again. " * 2000
+
+
 def _regex(pattern: str, **fields: Any) -> dict[str, Any]:
     return {"prompt": tokens(20), "structured_outputs": {"regex": pattern}, **fields}
 
@@ -104,6 +109,7 @@ CALLERS: dict[str, tuple[int, Callable[[HeavyClient], Awaitable[None]]]] = {
     "regex": (1, lambda it: it.post(_regex(r"(.|\n)*a(.|\n){200}z", n=16, max_tokens=500))),
     "grammars": (100, lambda it: it.post(_new_grammar())),
     "silent": (4100, lambda it: it.hold(b"")),
+    "agents": (300, lambda it: it.post({"prompt": _document(), "max_tokens": 100})),
     "retention": (
         1,
         lambda it: it.post(

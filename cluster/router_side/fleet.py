@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from warmfleet.cluster.background import Background
 from warmfleet.cluster.link.connection import HEARTBEAT_S, Credentials
@@ -119,9 +120,13 @@ class Fleet:
     def healthy(self) -> bool:
         return self._was_whole() and any(not w.status.draining for w in self._workers.values())
 
+    def prepare(self, job: Job) -> Job:
+        root = root_hash(self._identity, job.namespace, job.cache_salt)
+        return replace(job, hashes=self._hash(root, job.tokens))
+
     def submit(self, job: Job) -> FlightStream:
         root = root_hash(self._identity, job.namespace, job.cache_salt)
-        hashes = hash_prompt(root, array("I", job.tokens), self._settings.block_size)
+        hashes = self._hash(root, job.tokens) if job.hashes is None else job.hashes
         flight = Flight(job, root, hashes, self._dispatcher)
         limit_s = self._settings.request_timeout_s
         stream = FlightStream(flight, min(job.timeout_s or limit_s, limit_s), self._settle)
@@ -140,6 +145,9 @@ class Fleet:
         return await self._reports.stats(tenant)
 
     # The rest is the fleet's own.
+
+    def _hash(self, root: bytes, tokens: Sequence[int]) -> list[int]:
+        return hash_prompt(root, array("I", tokens), self._settings.block_size)
 
     async def _beat(self) -> None:
         while True:
@@ -160,8 +168,7 @@ class Fleet:
     async def _settle(self, flight: Flight) -> None:
         if self._recorder:
             job, output = flight.job, flight.generated[0]
-            tokens = array("I", [*job.tokens, *output] if job.cache_prompt else [])
-            hashes = hash_prompt(flight.root, tokens, self._settings.block_size)
+            hashes = self._hash(flight.root, [*job.tokens, *output] if job.cache_prompt else [])
             arrived_s = time.time() - (self._dispatcher.clock() - flight.arrived_s)
             try:
                 self._recorder.record(arrived_s, hashes, len(job.tokens), len(output), job.marks)

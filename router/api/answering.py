@@ -37,6 +37,7 @@ IDLE_S = 10.0  # The longest that a stream is silent, and that its status waits 
 TEND_S = 1.0  # How often a stream is checked for a reader that has fallen behind.
 LINGER_S = 0.05  # The longest that a response's last bytes wait for it to be stored.
 INLINE_EVENTS = 1024  # A longer answer is worded on a thread, and sent in parts.
+INLINE_HASHED = 8192  # Hashing the blocks of this many tokens takes about 0.3 ms.
 WEIGHING_BYTES = 4096  # A stream reports its growth in these steps, and not at each token.
 LISTED_TOKENS = 2048  # A request with more keeps them in arrays, at four bytes each.
 
@@ -117,6 +118,8 @@ class Answering:
                 await asyncio.sleep(0)
             sampling = make_sampling(model, query, limit - len(prompt.tokens), grammar)
             job = make_job(self._entry.id, self._caller, query, prompt, sampling)
+            if len(job.tokens) > INLINE_HASHED and hasattr(backend, "prepare"):
+                job = await portion.compute(backend.prepare, job)
             self._generation.submit(backend, [job], [prompt])
 
     def _encode(self, limit: int) -> tuple[list[Prompt], int]:

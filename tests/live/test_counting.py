@@ -1,5 +1,6 @@
 """One worker's counts, through HTTP with the real model."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -128,6 +129,6 @@ def test_prompt_that_can_never_fit_is_refused_with_the_limit(server):
 
 def test_log_has_a_line_for_each_request_and_no_prompt_text(server):
     server.post("/v1/completions", {"x-request-id": "find-me"}, prompt="xylophone", max_tokens=1)
-    wait_until(lambda: "request=find-me worker=w-" in server.log)
+    wait_until(lambda: re.search("id=find-me .* status=200 .* worker=w-", server.log))
     wait_until(lambda: "hit rate" in server.log)
     assert "xylophone" not in server.log + httpx.get(f"{server.url}/metrics").text

@@ -1,6 +1,7 @@
 """The `openai` SDK against the whole cluster and the real model."""
 
 import json
+import re
 
 import openai
 import pytest
@@ -64,7 +65,7 @@ def test_the_headers_name_the_logged_request_and_its_worker(server):
     headers = server.post("/completions", prompt="Hello", max_tokens=1).headers
     (request_id,), (worker,) = headers.get_list("x-request-id"), server.stats()["workers"]
     assert headers["x-warmfleet-worker"] == worker["id"]
-    wait_until(lambda: f"request={request_id} worker={worker['id']}" in server.log)
+    wait_until(lambda: re.search(f"id={request_id} .* worker={worker['id']}", server.log))
 
 
 def test_a_seed_repeats_and_its_choices_differ(client):
