@@ -50,8 +50,8 @@ class Books:
     async def read(self) -> Reading:
         """This model's totals."""
         is_fresh = await self.stored.refresh()
-        has_majority = await self._swap()
         is_loading = self._store.up and not self.stored.has_loaded
+        has_majority = await self._swap()
         async with self._adding:
             model = self._ledger.model
             has_undated = heir(self._shown) == model
@@ -68,8 +68,8 @@ class Books:
         is_fresh = await self.stored.refresh()
         if not self.stored.has_loaded:
             is_fresh = await self.stored.refresh(_BILL_WAIT_S)
-        has_majority = await self._swap()
         has_the_past = self.stored.has_loaded or not self._store.configured
+        has_majority = await self._swap()
         if not (is_fresh or (has_the_past and has_majority and self._dispatcher.workers)):
             message = "This router cannot reach Redis, and may lack some of the ledger without it."
             raise Refusal(503, message, retry_after_s=5)
@@ -102,9 +102,7 @@ class Books:
     async def _fold(self) -> None:
         """The router with the first id folds, once it has heard all that the others know."""
         ledger, clock = self._ledger, asyncio.get_running_loop().time
-        if any(router.id < ledger.router_id for router in self._dispatcher.routers):
-            return
-        if not ledger.foldable(clock()):
+        if not (self._is_first() and ledger.foldable(clock())):
             return
         if (await self.stored.refresh() or not self._store.configured) and await self._swap():
             for _ in range(_FOLDS_A_ROUND):
@@ -112,6 +110,9 @@ class Books:
                     ledger.fold(book, clock())
                     await asyncio.sleep(0)
             await asyncio.gather(self.stored.refresh(), self._swap())
+
+    def _is_first(self) -> bool:
+        return all(self._ledger.router_id <= router.id for router in self._dispatcher.routers)
 
     async def _swap(self) -> bool:
         """Swap records with the relays, show what they now hold, and say whether most did."""

@@ -19,7 +19,8 @@ from tests.simulation.loop import OWNER, SimulatedProcess, VirtualLoop
 from tests.simulation.members import Router, Worker
 from tests.simulation.network import Network
 from tests.simulation.redis_model import RedisHost
-from warmfleet.cluster.router_side import flight
+from warmfleet.cluster.router_side import books, flight
+from warmfleet.cluster.router_side.books import Books
 from warmfleet.cluster.settings import parse_settings
 from warmfleet.cluster.worker_side import chunks
 from warmfleet.router.counting import ledger, records
@@ -220,12 +221,23 @@ class World:
     def _scaled_down(self):
         """Limits that small requests would never reach."""
         with (
-            patch.object(ledger, "SUM_AT", self.calendar.choice([2, 5, 64])),
-            patch.object(ledger, "QUIET_S", self.calendar.choice([0.0, 0.5, 2.0, 60.0])),
-            patch.object(records, "BATCH_BYTES", self.calendar.choice([20_000, 1 << 20])),
+            self._hurried_ledger(),
             patch.object(flight, "_MAX_UNREAD_OUTPUTS", 6),
             patch.object(announcements, "MAX_BATCH_HASHES", self.random.choice([8, 8192, 8192])),
             patch.object(chunks, "CHUNK_BYTES", 400 if self.pipelines else chunks.CHUNK_BYTES),
+        ):
+            yield
+
+    @contextmanager
+    def _hurried_ledger(self):
+        """In a scramble every router folds at every chance, as if each thought it was alone."""
+        choice, is_scramble = self.calendar.choice, self.calendar.random() < 0.25
+        with (
+            patch.object(ledger, "SUM_AT", 2 if is_scramble else choice([2, 5, 64])),
+            patch.object(ledger, "QUIET_S", 0 if is_scramble else choice([0, 0.5, 2, 60])),
+            patch.object(records, "BATCH_BYTES", choice([20_000, 1 << 20])),
+            patch.object(books, "_RELAY_S", 0.2 if is_scramble else books._RELAY_S),
+            patch.object(Books, "_is_first", (lambda _: True) if is_scramble else Books._is_first),
         ):
             yield
 
