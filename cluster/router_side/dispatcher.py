@@ -172,6 +172,8 @@ class Dispatcher:
         """Try one full worker, which makes room if another tenant holds too much of its queue."""
         if not self._fairness or flight.refused_by or flight.job.tenant in self._unplaced:
             return False
+        if any(parked.is_admitted for parked in self._parked):
+            return False
         room = self._max_waiting * len(self.workers)
         return self._queued.is_within_share(flight, room) and self._send(flight, even_if_full=True)
 
