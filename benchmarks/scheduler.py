@@ -8,7 +8,7 @@ import resource
 from itertools import count
 from random import Random
 from statistics import mean, median, quantiles
-from time import perf_counter
+from time import perf_counter, thread_time
 
 from benchmarks.standin import EmptyRunner
 from warmfleet.worker.config import SchedulerConfig
@@ -63,7 +63,11 @@ def full_engine(
 
 
 def time_steps(
-    random: Random, num_outputs: int, num_steps: int = 1000, shape: StateShape = STATELESS
+    random: Random,
+    num_outputs: int,
+    num_steps: int = 1000,
+    shape: StateShape = STATELESS,
+    num_tenants: int = 1,
 ) -> None:
     """Time steps with a full cache, prompts of about 560 tokens and a queue that never shrinks."""
     num_blocks = 256 * (700 + num_outputs) // BLOCK_SIZE + 256 * shape.recurrent_blocks
@@ -72,17 +76,18 @@ def time_steps(
     for _ in range(num_outputs + num_steps):
         for _ in range(1000 - engine.load().num_waiting):
             max_tokens = random.randint(num_outputs // 5, 9 * num_outputs // 5)
-            engine.submit(new_request(random, random.randint(100, 900), max_tokens))
-        start = perf_counter()
-        admitted.append(len(engine.step(start).admitted))
-        times_ms.append(1e3 * (perf_counter() - start))
+            request = new_request(random, random.randint(100, 900), max_tokens)
+            engine.submit(request._replace(tenant=str(request.id % num_tenants)))
+        start = thread_time()
+        admitted.append(len(engine.step(perf_counter()).admitted))
+        times_ms.append(1e3 * (thread_time() - start))
         engine.take_events()
         running.append(engine.load().num_running)
     del times_ms[:-num_steps], running[:-num_steps], admitted[:-num_steps]
     decoding_ms = [ms for ms, number in zip(times_ms, admitted, strict=True) if not number]
     print(
         f"answers of {num_outputs:,} tokens, states of {shape.recurrent_blocks} blocks, "
-        f"{mean(running):.0f} running, 1,000 waiting, "
+        f"{mean(running):.0f} running, 1,000 waiting, {num_tenants:,} tenants, "
         f"{mean(admitted):.2f} admissions a step: median {median(times_ms):.2f} ms, "
         f"mean {mean(times_ms):.2f} ms, p99 {quantiles(times_ms, n=100)[-1]:.2f} ms, "
         f"median without an admission {median(decoding_ms):.2f} ms"
@@ -117,5 +122,7 @@ if __name__ == "__main__":
     time_steps(Random(0), 250)
     time_steps(Random(0), 1000)
     time_steps(Random(0), 250, shape=QWEN35_27B)
+    time_steps(Random(0), 250, num_tenants=8)
+    time_steps(Random(0), 250, num_tenants=1000)
     time_cache(Random(0), 10_000)
     time_cache(Random(0), 1_000_000)

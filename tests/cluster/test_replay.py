@@ -14,7 +14,12 @@ from warmfleet.cluster.commands.replay.command import replay
 from warmfleet.cluster.commands.replay.references import hit_rate, lru_hits, optimal_hits
 from warmfleet.cluster.commands.replay.setup import CostModel, Setup
 from warmfleet.cluster.commands.replay.simulator import ALL_RULES, Simulator
-from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest, read_trace
+from warmfleet.cluster.commands.replay.trace import (
+    Trace,
+    TraceRequest,
+    deal_conversations,
+    read_trace,
+)
 from warmfleet.cluster.router_side.recorder import TraceRecorder
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.protocol import hash_blocks
@@ -131,6 +136,20 @@ def test_states_keep_most_of_the_hits_of_a_model_with_none(public_data, name, ca
     assert share * plain <= stateful < plain
 
 
+def test_a_conversation_stays_with_its_tenant_although_all_share_a_start():
+    prompts = [0, 1], [0, 2], [0, 3], [0, 2, 4], [0, 1, 5], [0, 2, 4, 6]
+    assert deal_conversations(trace_of(*((0, ids, 1) for ids in prompts)), 2) == [0, 1, 0, 1, 0, 1]
+
+
+def test_fairness_costs_little_past_capacity_with_a_short_cache(documents):
+    sizes = {"workers": 2, "cache_tokens": 60_000, "tenants": 5}
+    fair = run(documents, **sizes)
+    plain = run(documents, scheduler=replace(LRU, fairness=False), **sizes)
+    assert fair["ttft_p99_s"] != plain["ttft_p99_s"] > 10
+    assert fair["hit_rate"] > plain["hit_rate"] - 0.02
+    assert fair["duration_s"] < 1.05 * plain["duration_s"]
+
+
 def test_a_recording_keeps_its_marks(tmp_path):
     recorder, tokens = TraceRecorder(tmp_path / "trace", 16), list(range(200))
     for second, tail in enumerate(([1] * 40, [2] * 40)):
@@ -196,6 +215,11 @@ def test_the_command_reports_as_json_and_as_a_table(command):
     assert (result["hit_rate"], result["rejected"]) == (999 / 2000, 0)
     assert 0 < result["ttft_mean_s"] < result["ttft_p99_s"]
     assert "49.95%" in command().stdout
+
+
+def test_the_command_takes_tenants_and_can_turn_fairness_off(command):
+    result = json.loads(command("--json", "--tenants", "3", "--no-fairness").stdout)
+    assert (result["tenants"], result["fairness"]) == (3, False)
 
 
 def test_the_command_survives_a_trace_that_is_rejected_whole(command):

@@ -72,8 +72,6 @@ def check_blocks(engine):
     assert sorted([*host_blocks, *pool.free_host]) == list(range(pool.num_host_blocks))
     evictable = len(states) + sum(block not in held for block in kv) - len(leaving)
     assert (pool.unheld.size, pool.unheld_host.size) == (evictable, len(on_host))
-    retained = sum(len(pool.places(node)) for node in pool.retention.until_s)
-    assert retained <= engine.scheduler.config.retained_share * pool.num_blocks
     load = engine.load()
     assert load.held_blocks == len(held) + reserved
     assert (load.cached_blocks, load.host_blocks) == (len(kv) + len(in_states), len(host_blocks))

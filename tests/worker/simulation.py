@@ -5,6 +5,7 @@ from random import Random
 
 from tests.worker import invariants
 from tests.worker.invariants import common_length, live_nodes, matches, snapshot, spell
+from tests.worker.retained import check_retention
 from tests.worker.toy import (
     BROKEN_GRAMMAR,
     Client,
@@ -161,6 +162,7 @@ class Simulation(Client):
     def step(self):
         progress = super().step()
         invariants.check_blocks(self.engine)
+        check_retention(self.engine)
         invariants.check_leaving(self.engine)
         self._check_hidden()
         self._check_index()

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from tests.worker.contest import Contest
 from tests.worker.simulation import Simulation
 from tests.worker.toy import MODES
 from warmfleet.worker.cache.attachments import HIDDEN, NOTHING
@@ -12,10 +13,21 @@ from warmfleet.worker.cache.pool import BlockPool
 from warmfleet.worker.cache.prefix import PrefixCache
 from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.protocol import Admitted
+from warmfleet.worker.scheduling import referee
 from warmfleet.worker.scheduling.admission import Doorkeeper
 from warmfleet.worker.scheduling.copy_planner import CopyPlanner
+from warmfleet.worker.scheduling.fair_clock import FairClock
+from warmfleet.worker.scheduling.referee import Referee
 
 NUM_SEEDS = int(os.environ.get("WARMFLEET_SEEDS", 100))
+
+
+@pytest.fixture(autouse=True)
+def short_waits(monkeypatch):
+    """A seed's answers are a few tokens long, so the referee's periods shrink to suit."""
+    periods = {"CENSUS_STEPS": 2, "PATIENT_STEPS": 8, "OVERDUE_STEPS": 24, "PROTECTED_TOKENS": 8}
+    for name, value in periods.items():
+        monkeypatch.setattr(referee, name, value)
 
 
 def run_seeds(num_seeds, mode="attention"):
@@ -38,6 +50,47 @@ def test_no_traffic_breaks_an_invariant(mode):
         *("waited", "caught_leaving", "ruined"),
         *(["stateless"] if mode != "attention" else []),
     }
+
+
+def run_contests(num_seeds, mode="attention"):
+    for seed in range(num_seeds):
+        try:
+            Contest(seed, mode).run()
+        except Exception as error:
+            error.add_note(f"Contest({seed}, {mode!r}).run() failed")
+            raise
+
+
+@pytest.mark.timeout(600 + NUM_SEEDS)
+@pytest.mark.parametrize("mode", MODES)
+def test_saturating_tenants_get_their_shares_and_nobody_starves(mode):
+    run_contests(NUM_SEEDS // 16, mode)
+
+
+def charge_without_the_weight(original, self, tenancy, work):
+    original(self, tenancy, work * tenancy.weight)
+
+
+def never_preempt(original, self, seq):
+    return []
+
+
+def never_find_anyone_overdue(original, self, in_turn):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "symptom"),
+    [
+        (FairClock, "charge", charge_without_the_weight, "unfair shares"),
+        (Referee, "_over_in_slots", never_preempt, "chat had to wait"),
+        (Referee, "_watch_for_starving", never_find_anyone_overdue, "starved"),
+    ],
+)
+def test_contest_finds_a_planted_fault(monkeypatch, owner, method, fault, symptom):
+    plant(monkeypatch, owner, method, fault)
+    with pytest.raises(AssertionError, match=symptom):
+        run_contests(12)
 
 
 def count_a_hit_at_every_check(original, self, plan, seq, match, *args):

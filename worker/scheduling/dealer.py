@@ -38,10 +38,14 @@ class Hand:
     """One tenant's part in one step."""
 
     tenancy: Tenancy
+    number: int  # Breaks ties.
     chores: list[Chore] = field(default_factory=list)
     may_pass: bool = True  # Whether a short prompt may still be admitted out of turn
     num_looked_up: int = 0  # In blocks
     newest_served: float = -inf  # A sequence's id
+
+
+Turn = tuple[bool, tuple[float, ...], Hand]  # The lowest is next.
 
 
 class Dealer:
@@ -57,17 +61,17 @@ class Dealer:
     def deal(self, schedule: "Schedule") -> None:
         self._referee.invite()
         hands = self._hands()
-        newcomers = self._clock.meet(hands)
-        if not hands:
-            return
+        newcomers = set(self._clock.meet(hands))
+        if hands:
+            self._take_turns(schedule, hands, newcomers)
+        self._referee.end_step(schedule)
+
+    def _take_turns(
+        self, schedule: "Schedule", hands: dict[Tenancy, Hand], newcomers: set[Tenancy]
+    ) -> None:
         self._budget, self._grant_size = schedule.budget, max(schedule.budget // NUM_GRANTS, 1)
         self._max_looked_up = MAX_LOOKUP_BLOCKS // len(hands)
-        # Newcomers go first, the smallest first, so that a chat is served however many contend.
-        sizes = {it: self._first_size(hands[it]) for it in newcomers}
-        turns = [
-            (it not in sizes, sizes.get(it, self._clock.tags[it]), number, hand)
-            for number, (it, hand) in enumerate(hands.items())
-        ]
+        turns = [self._turn(hand, it in newcomers) for it, hand in hands.items()]
         heapify(turns)
         while turns and schedule.budget:  # It goes round again if grants were left unused.
             self._grant(schedule, turns)
@@ -79,7 +83,7 @@ class Dealer:
         self._planned.clear()
 
     def _hands(self) -> dict[Tenancy, Hand]:
-        hands = {it: Hand(it) for it in self._referee.invited}
+        hands = {it: Hand(it, number) for number, it in enumerate(self._referee.invited)}
         for seq in self._scheduler.prefilling:
             chores = [Chore(seq, seq)] if seq.num_left else []
             if chores and self._scheduler.tenancies.are_several:
@@ -89,46 +93,52 @@ class Dealer:
                 chores += [chore for it, chore in firsts.items() if it is not seq.group.tenancy]
             for chore in chores:
                 tenancy = chore.wanted_by.group.tenancy
-                hands.setdefault(tenancy, Hand(tenancy)).chores.append(chore)
+                hands.setdefault(tenancy, Hand(tenancy, len(hands))).chores.append(chore)
         return hands
 
-    def _first_size(self, hand: Hand) -> float:
-        line = self._waiting.lines.get(hand.tenancy)
-        return self._waiting.num_expected(line.first) if line else 0
+    def _turn(self, hand: Hand, is_newcomer: bool = False) -> Turn:
+        """Newcomers go first, the lightest first, so a chat is served however many contend."""
+        tenancy = hand.tenancy
+        if not is_newcomer:
+            return True, (self._clock.tags[tenancy], hand.number), hand
+        line = self._waiting.lines.get(tenancy)
+        size = self._waiting.num_expected(line.first) if line else 0
+        return False, (len(tenancy.running), size, hand.number), hand
 
     def _is_passed(self, seq: Seq) -> bool:
         return seq.state == "running" and seq not in self._planned
 
-    def _grant(self, schedule: "Schedule", turns: list[tuple[bool, float, int, Hand]]) -> None:
+    def _grant(self, schedule: "Schedule", turns: list[Turn]) -> None:
         """Hand out the whole budget, or as much as is wanted."""
         free, half = schedule.budget, self._budget // 2
         while turns and free:
-            is_by_tag, _, number, hand = turns[0]
+            is_by_tag, _, hand = turns[0]
             if is_by_tag or self._budget - free < half:  # Newcomers go first with half at most.
                 if (chore := self._next_chore(schedule, hand)) is None:
                     heappop(turns)
                     self._clock.excuse(hand.tenancy)
                     continue
                 seq, left = chore.seq, self._num_left(chore)
-                count = min(left if left <= half else self._grant_size, free)
+                is_in_turn = chore is min(hand.chores, key=_by_rank)
+                has_no_rival = len(turns) == 1 and is_in_turn and hand.tenancy.short_lead <= 0
+                count = min(left if left <= half or has_no_rival else self._grant_size, free)
                 free -= count
-                self._charge(hand, chore, count)
+                self._charge(hand, chore, count, is_in_turn)
                 self._grants[seq] = self._grants.get(seq, 0) + count
                 if self._grants[seq] >= seq.num_left:
                     self._plan(schedule, seq)
-            heapreplace(turns, (True, self._clock.tags[hand.tenancy], number, hand))
+            heapreplace(turns, self._turn(hand))
 
-    def _charge(self, hand: Hand, chore: Chore, count: int) -> None:
+    def _charge(self, hand: Hand, chore: Chore, count: int, is_in_turn: bool) -> None:
         tenancy = hand.tenancy
         self._clock.charge(tenancy, count)
-        is_in_turn = chore is min(hand.chores, key=_by_rank)
         lead = tenancy.short_lead + (-count if is_in_turn else count)
         tenancy.short_lead = max(lead, -self._grant_size)
         hand.newest_served = max(hand.newest_served, chore.wanted_by.id)
 
     def _plan_grants(self, schedule: "Schedule") -> None:
-        """Those that wait for copies come first, so that the others can use what they leave."""
-        for seq in sorted(self._grants, key=lambda seq: not seq.num_waits):
+        """Those that may compute less than their grants come first, and leave it to the others."""
+        for seq in sorted(self._grants, key=lambda it: not (it.num_waits or it.group.lacks_scores)):
             self._plan(schedule, seq)
 
     def _plan(self, schedule: "Schedule", seq: Seq) -> None:

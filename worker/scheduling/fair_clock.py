@@ -6,8 +6,11 @@ from there, so it has banked nothing.
 """
 
 from collections.abc import Collection
+from itertools import filterfalse
 
-from warmfleet.worker.scheduling.tenancy import Tenancy
+from warmfleet.worker.scheduling.tenancy import Tenancy, total_weight
+
+ROUNDING = 1 + 1e-9
 
 
 class FairClock:
@@ -18,16 +21,21 @@ class FairClock:
 
     def meet(self, contenders: Collection[Tenancy]) -> list[Tenancy]:
         """Begin a step, and return those who are new to the contest."""
-        tags = {it: tag for it, tag in self.tags.items() if it in contenders}
+        tags = self.tags
+        if not (tags or contenders):
+            self.now = 0.0  # So that it never outgrows a float's precision.
+            return []
+        absent = {it: tags.pop(it) for it in list(filterfalse(contenders.__contains__, tags))}
         now = self.now = max(self.now, min(tags.values(), default=self.now))
-        if len(tags) < len(self.tags):  # A tenant that is ahead stays so while it has requests.
-            tags |= {it: tag for it, tag in self.tags.items() if tag > now and it.groups}
-        newcomers = [it for it in contenders if it not in tags]
-        self.tags = tags | dict.fromkeys(newcomers, now)
-        self._weight = sum([it.weight for it in contenders])
-        if not self.tags:
-            self.now = 0.0
+        newcomers = list(filterfalse(tags.__contains__, contenders))
+        tags.update(dict.fromkeys(newcomers, now))
+        # A tenant that is ahead stays so while it has requests.
+        tags.update({it: tag for it, tag in absent.items() if tag > now and it.groups})
+        self._weight = total_weight(contenders)
         return newcomers
+
+    def is_ahead(self, tenancy: Tenancy) -> bool:
+        return self.tags.get(tenancy, 0) > self.now * ROUNDING
 
     def charge(self, tenancy: Tenancy, work: float) -> None:
         self.tags[tenancy] += work / tenancy.weight

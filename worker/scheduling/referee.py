@@ -11,26 +11,28 @@ is an *overdue* sequence, which has been next for long and has still found no ro
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from math import ceil
 from typing import TYPE_CHECKING
 
 from warmfleet.worker.cache.prefix import Match
-from warmfleet.worker.scheduling.fair_clock import FairClock
+from warmfleet.worker.scheduling.fair_clock import ROUNDING, FairClock
 from warmfleet.worker.scheduling.sequence import Seq
-from warmfleet.worker.scheduling.tenancy import Tenancy
+from warmfleet.worker.scheduling.tenancy import Tenancy, total_weight
 from warmfleet.worker.scheduling.waiting import by_rank
 
 if TYPE_CHECKING:
     from warmfleet.worker.scheduling.scheduler import Schedule, Scheduler
 
 CENSUS_STEPS = 16  # Footprints are counted afresh this often.
-# Lost blocks must be computed again, and some will soon be free anyway. So a tenant that has half
-# of its share of them waits this many steps before it preempts.
-PATIENT_STEPS = 64
-OVERDUE_STEPS = 512
+# Blocks that are taken must be computed again, and some will soon be free anyway. So a tenant waits
+# this many steps before it preempts for them. One that holds little waits less, and for a short
+# prompt not at all.
+PATIENT_STEPS = 512
+SHORT_TOKENS, TOKENS_PER_PATIENT_STEP = 2048, 16
+OVERDUE_STEPS = 2048
 PROTECTED_TOKENS = 256  # An overdue sequence keeps its room until it has drawn this many.
-ROUNDING = 1 + 1e-9
+TINY = 1e-9
 
 
 class Referee:
@@ -42,15 +44,13 @@ class Referee:
         self._slots = self._blocks = 0.0  # A share, for each unit of weight
         self._largest_crowd = 0.0  # The most blocks of a tenant with several sequences and too many
         self._has_slot_victim = False
-        self.invited: dict[Tenancy, None] = {}  # Who may try for room in this step, in turn
+        self.invited: dict[Tenancy, int] = {}  # Who may try for room in this step, and in what turn
         self._overdue: Seq | None = None  # Nobody else is invited.
         self._protected: Seq | None = None
         self._protected_until = 0  # A position
         self._arrivals: list[Seq] = []  # Since the last step
         self._was_short = self._found_victim_busy = False
         self._census_in = 0
-
-    # Before a step.
 
     def note_arrival(self, seq: Seq) -> None:
         if self._tenancies.are_several:
@@ -72,15 +72,18 @@ class Referee:
         self._measure()
         num_slots = sum(self._has_slot_right(seq.group.tenancy) for seq in firsts)
         num_blocks = sum(seq.footprint for seq in firsts if self._may_take_blocks(seq))
-        lacks_slots = self._has_slot_victim and num_slots > self._num_free_slots
-        return lacks_slots or 0 < num_blocks > self._pool.num_available - self._door.num_promised()
+        if self._has_slot_victim and num_slots > self._num_free_slots:
+            return True
+        spare = self._pool.num_available - len(self._scheduler.running)  # Each may grow first.
+        return num_blocks > 0 and num_blocks + self._door.num_promised() > spare
 
     def begin_step(self) -> None:
         self._arrivals.clear()
         self._found_victim_busy = False
         self._census_in -= 1
         if self._census_in <= 0 and self._tenancies.are_several:
-            self._take_census()
+            self._census_in = CENSUS_STEPS
+            self._recount(self._scheduler.running)
         seq = self._protected
         if seq and (seq.state != "running" or seq.num_computed >= self._protected_until):
             self._protected = None
@@ -105,50 +108,50 @@ class Referee:
 
     def invite(self) -> None:
         """Decide which of the waiting tenants may try for room in this step."""
-        self._overdue, self.invited = None, {}
+        lines, self._overdue, self.invited, self._was_short = self._lines, None, {}, False
         if not (self._tenancies.are_several and self._lines):
             self._clock.meet(())
-            self.invited = dict.fromkeys(self._lines if self._num_free_slots else ())
+            self.invited = dict.fromkeys(self._lines if self._num_free_slots else (), 0)
             return
         self._measure()
-        self._advance_clock()
-        firsts = [self._lines[it].first for it in self._in_turn()]
+        self._clock.meet(self._lines)
+        in_turn = sorted(self._lines, key=self._clock.tags.__getitem__)
+        if len(in_turn) <= self._scheduler.max_running:  # With more, newcomers could starve others.
+            in_turn.sort(key=lambda it: not (it.is_new and self._has_block_right(lines[it].first)))
         num_slots, num_blocks = self._num_free_slots, float(self._pool.num_available)
         if num_slots or self._has_slot_victim:
-            owed = [seq for seq in firsts if self._is_owed(seq)]
-            self.invited = dict.fromkeys(seq.group.tenancy for seq in owed)
-            num_slots -= len(owed)
-            num_blocks -= sum([seq.footprint for seq in owed])
-            for seq in firsts:
-                if (tenancy := seq.group.tenancy) in self.invited:
-                    continue
-                has_slot = num_slots > 0 or self._has_slot_right(tenancy)
+            # Of the rest, only those that may have a right to a slot are worth a look.
+            least = 0 if self._has_slot_victim else 1 / max(self._slots, TINY)
+            hopeful = in_turn[:num_slots] + [it for it in in_turn[num_slots:] if it.weight >= least]
+            firsts = [lines[it].first for it in hopeful]
+            places = {it: place for place, it in enumerate(hopeful)}
+            for seq in sorted(firsts, key=self._is_owed, reverse=True):
+                has_slot = num_slots > 0 or self._has_slot_right(seq.group.tenancy)
                 if has_slot and (num_blocks >= 0 or self._has_block_right(seq)):
-                    self.invited[tenancy] = None
+                    self.invited[seq.group.tenancy] = places[seq.group.tenancy]
                 num_slots -= 1
                 num_blocks -= seq.footprint
-        self._was_short = len(self.invited) < len(firsts)
-        self._watch_for_starving(firsts)
+        self._was_short = len(self.invited) < len(in_turn)
+        self._watch_for_starving(in_turn)
 
-    def _in_turn(self) -> list[Tenancy]:
-        return sorted(self._lines, key=self._clock.tags.__getitem__)
-
-    def _advance_clock(self) -> None:
-        """While room is short, charge each tenant for the kind that it holds the most of."""
-        self._clock.meet(self._lines)
-        if self._was_short:
-            slots, blocks = self._scheduler.max_running, self._pool.num_blocks
-            for it in self._holders:
-                if it in self._clock.tags:
-                    self._clock.charge(it, max(len(it.running) / slots, it.num_blocks / blocks))
-
-    def _watch_for_starving(self, firsts: list[Seq]) -> None:
-        seq = next((seq for seq in firsts if not seq.group.tenancy.running), None)
-        if seq is None or self._clock.tags[seq.group.tenancy] > self._clock.now * ROUNDING:
+    def _watch_for_starving(self, in_turn: list[Tenancy]) -> None:
+        tenancy = next((it for it in in_turn if not it.running), None)
+        if tenancy is None or self._clock.is_ahead(tenancy):
             return
+        seq = self._lines[tenancy].first
         seq.num_steps_next += 1
         if seq.num_steps_next > OVERDUE_STEPS and self._protected is None:
-            self._overdue, self.invited = seq, {seq.group.tenancy: None}
+            self._overdue, self.invited = seq, {tenancy: 0}
+
+    def end_step(self, schedule: "Schedule") -> None:
+        """If room was short, charge each tenant for the kind of which it holds the most."""
+        if not self._tenancies.are_several:
+            return
+        self._recount(seq for seq in self._scheduler.prefilling if seq in schedule.served)
+        if self._was_short:
+            slots, blocks = self._scheduler.max_running, self._pool.num_blocks
+            for it in filter(self._clock.tags.__contains__, self._holders):
+                self._clock.charge(it, max(len(it.running) / slots, it.num_blocks / blocks))
 
     # Shares.
 
@@ -160,8 +163,8 @@ class Referee:
         """Work out the shares, and return the weight of all tenants with work."""
         slots, blocks = self._scheduler.max_running, float(self._pool.num_blocks)
         served = [it for it in self._holders if it not in self._lines]
-        weight = sum([it.weight for it in self._lines])
-        total = weight + sum([it.weight for it in served])
+        weight = total_weight(self._lines)
+        total = weight + total_weight(served)
         slots_each, blocks_each = slots / total, blocks / total
         for it in served:
             if len(it.running) > slots_each * it.weight or it.num_blocks > blocks_each * it.weight:
@@ -191,26 +194,38 @@ class Referee:
         return is_within or (tenancy.is_new and self._has_slot_victim)
 
     def _has_block_right(self, seq: Seq) -> bool:
-        """Likewise, a newcomer may have the blocks for one request that is small beside a crowd."""
+        """Likewise, a newcomer may have the blocks for one request that is small beside a crowd.
+
+        A tenant that has held more than its share over time has a right to only half of it, so that
+        others with larger requests can catch up.
+        """
         tenancy = seq.group.tenancy
-        is_within = tenancy.num_blocks + seq.footprint <= self._blocks * tenancy.weight
-        return is_within or (tenancy.is_new and 2 * seq.footprint < self._largest_crowd)
+        used = self._share_used(seq)
+        if used <= 0.5 or (used <= 1 and not self._clock.is_ahead(tenancy)):
+            return True
+        return tenancy.is_new and 2 * seq.footprint < self._largest_crowd
+
+    def _share_used(self, seq: Seq) -> float:
+        """How much of its share of the blocks a tenant would hold with this sequence."""
+        tenancy = seq.group.tenancy
+        return (tenancy.num_blocks + seq.footprint) / max(self._blocks * tenancy.weight, TINY)
 
     def _is_owed(self, seq: Seq) -> bool:
         return self._has_slot_right(seq.group.tenancy) and self._has_block_right(seq)
 
     def _may_take_blocks(self, seq: Seq) -> bool:
         tenancy = seq.group.tenancy
-        is_far_below = 2 * (tenancy.num_blocks + seq.footprint) <= self._blocks * tenancy.weight
-        is_urgent = is_far_below or tenancy.is_new or tenancy.num_denials >= PATIENT_STEPS
-        return is_urgent and self._is_owed(seq)
+        patience = PATIENT_STEPS
+        if tenancy.is_new or self._share_used(seq) <= 0.5:
+            extra = self._scheduler.waiting.num_expected(seq) - SHORT_TOKENS
+            patience = min(patience, extra // TOKENS_PER_PATIENT_STEP)
+        return tenancy.num_denials >= patience and self._is_owed(seq)
 
-    def _take_census(self) -> None:
-        self._census_in = CENSUS_STEPS
-        for tenancy in self._holders:
-            for seq in tenancy.running:
-                seq.footprint = self._num_held(seq) + self._door.num_owed(seq)
-            tenancy.num_blocks = sum([seq.footprint for seq in tenancy.running])
+    def _recount(self, seqs: Iterable[Seq]) -> None:
+        for seq in seqs:
+            footprint = self._num_held(seq) + self._door.num_owed(seq)
+            seq.group.tenancy.num_blocks += footprint - seq.footprint
+            seq.footprint = footprint
 
     def _num_held(self, seq: Seq) -> float:
         """Count a sequence's blocks, with each shared one split among its holders."""
@@ -245,18 +260,18 @@ class Referee:
         is_overdue = seq is self._overdue
         has_slot_right = is_overdue or self._has_slot_right(tenancy)
         has_block_right = is_overdue or self._has_block_right(seq)
-        ahead = [] if has_slot_right and has_block_right else self._ahead_of(tenancy)
-        num_aside = 0.0 if has_block_right else sum([it.footprint for it in ahead])
-        while has_slot_right or self._num_free_slots > len(ahead):
-            if not door.has_room(schedule, seq, match, num_aside):
-                victim = self._block_victim(seq)
+        slots, blocks = (0, 0.0) if has_slot_right and has_block_right else self._aside(tenancy)
+        while has_slot_right or self._num_free_slots > slots:
+            if not door.has_room(schedule, seq, match, 0 if has_block_right else blocks):
+                victims = self._over_in_blocks(seq)
             elif not self._num_free_slots:
-                victim = self._slot_victim(seq)
+                victims = self._over_in_slots(seq)
             else:
                 if is_overdue:
                     self._protect(seq)
                 return match
-            if victim is None:
+            others = (it for it in victims if it is not tenancy)
+            if (victim := self._last_of(others, schedule.served)) is None:
                 break
             if not self._scheduler.preempt(schedule, victim):
                 self._found_victim_busy = True
@@ -267,35 +282,38 @@ class Referee:
         tenancy.num_denials += self._is_owed(seq)
         return None
 
-    def _ahead_of(self, tenancy: Tenancy) -> list[Seq]:
-        """The next sequence of each tenant that has a better claim to what is free."""
-        tags, lines = self._clock.tags, self._lines
-        return [
-            lines[it].first
-            for it in self.invited
-            if it in lines
-            and it is not tenancy
-            and (tags[it] < tags[tenancy] or self._is_owed(lines[it].first))
-        ]
+    def _aside(self, tenancy: Tenancy) -> tuple[int, float]:
+        """The slots and blocks to leave for the tenants that have a better claim than this one."""
+        own_place, budget = self.invited[tenancy], self._scheduler.config.max_batch_tokens
+        slots, blocks = 0, 0.0
+        for it, place in self.invited.items():
+            if it is tenancy or (line := self._lines.get(it)) is None:
+                continue
+            if self._is_owed(seq := line.first):  # It may start as many as a step can compute.
+                in_step = min(len(line.ranked), budget // self._scheduler.waiting.num_expected(seq))
+                count = max(min(in_step, int(self._slots * it.weight) - len(it.running)), 1)
+                lacking = max(self._blocks * it.weight - it.num_blocks, seq.footprint)
+                slots, blocks = slots + count, blocks + min(count * seq.footprint, lacking)
+            if place < own_place:
+                slots, blocks = slots + 1, blocks + seq.footprint
+        return slots, blocks
 
     def _protect(self, seq: Seq) -> None:
         self._protected, self._protected_until = seq, len(seq.tokens) + PROTECTED_TOKENS
         self._overdue, seq.num_steps_next = None, 0
 
-    def _slot_victim(self, seq: Seq) -> Seq | None:
+    def _over_in_slots(self, seq: Seq) -> list[Tenancy]:
         over = [it for it in self._holders if seq is self._overdue or self._exceeds_slots(it)]
-        over.sort(key=lambda it: len(it.running) / it.weight, reverse=True)
-        return self._last_of(it for it in over if it is not seq.group.tenancy)
+        return sorted(over, key=lambda it: len(it.running) / it.weight, reverse=True)
 
-    def _block_victim(self, seq: Seq) -> Seq | None:
-        tenancy, over = seq.group.tenancy, self._by_blocks()
-        if seq is not self._overdue:
-            if not self._may_take_blocks(seq):
-                return None
-            is_within = tenancy.num_blocks + seq.footprint <= self._blocks * tenancy.weight
-            over = [it for it in over if self._exceeds_blocks(it)]
-            over = [it for it in over if is_within or len(it.running) > 1]
-        return self._last_of(it for it in over if it is not tenancy)
+    def _over_in_blocks(self, seq: Seq) -> list[Tenancy]:
+        if seq is self._overdue:
+            return self._by_blocks()
+        if not self._may_take_blocks(seq):
+            return []
+        least = 1 if self._share_used(seq) <= 1 else 2  # A newcomer takes only from a crowd.
+        over = filter(self._exceeds_blocks, self._by_blocks())
+        return [it for it in over if len(it.running) >= least]
 
     def growth_victim(self) -> Seq:
         """Who makes way when a running sequence needs a block, and there is none."""
@@ -306,9 +324,10 @@ class Referee:
     def _by_blocks(self) -> list[Tenancy]:
         return sorted(self._holders, key=lambda it: it.num_blocks / it.weight, reverse=True)
 
-    def _last_of(self, tenancies: Iterable[Tenancy]) -> Seq | None:
+    def _last_of(self, tenancies: Iterable[Tenancy], spared: Container[Seq] = ()) -> Seq | None:
         """The sequence that ranks last, of the first of these tenants that has one to give."""
         for tenancy in tenancies:
-            if seqs := [seq for seq in tenancy.running if seq is not self._protected]:
+            seqs = [it for it in tenancy.running if it is not self._protected and it not in spared]
+            if seqs:
                 return max(seqs, key=by_rank)
         return None

@@ -157,9 +157,9 @@ class Scheduler:
         self.enqueue(seq)
 
     def preempt(self, schedule: Schedule, seq: Seq) -> bool:
-        """Send a running sequence back to the queue, unless a step needs its blocks."""
+        """Send a running sequence back to the queue, unless the step in flight has a span of it."""
         decodes = seq in schedule.decodes
-        if seq.num_launched - decodes > seq.num_computed or seq in schedule.served:
+        if seq.num_launched - decodes > seq.num_computed:
             return False
         if decodes:
             index = schedule.decodes.index(seq)

@@ -1,5 +1,7 @@
 """What each tenant has on a worker, and its share of the queue."""
 
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from warmfleet.worker.protocol import Request
@@ -22,6 +24,10 @@ class Tenancy:
         self.is_new = True  # Whether nothing of it has run yet
         self.short_lead = 0  # How many more tokens its short prompts have had than a long one
         self.num_denials = 0  # The steps in which it found no room, since it last found some
+
+
+def total_weight(tenancies: Iterable[Tenancy]) -> float:
+    return sum(map(attrgetter("weight"), tenancies))
 
 
 class Tenancies:
@@ -80,7 +86,7 @@ class Tenancies:
         if lacking <= 0 or not self.num_queued:
             return []
         others = [it for it in self._by_name.values() if it.num_queued and it is not tenancy]
-        places = limit / (tenancy.weight + sum([it.weight for it in others]))  # For each weight
+        places = limit / (tenancy.weight + total_weight(others))  # For each weight
         if tenancy.num_queued and tenancy.num_queued + num_choices > places * tenancy.weight:
             return None
         over = {it: it.num_queued for it in others if it.num_queued > places * it.weight}

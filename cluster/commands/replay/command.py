@@ -17,6 +17,7 @@ MAX_WORKERS = 1024
 MAX_ROUTERS = 64
 MAX_FLEET_BLOCKS = 2**25
 MAX_RUNS = 256
+MAX_TENANTS = 10_000
 
 _SWEPT = " Several, with commas, make a sweep."
 _RULES = "affinity, round-robin or least-loaded; or a peer's: dynamo, llm-d, sglang, ray, lmetric."
@@ -86,6 +87,12 @@ def replay(
     ] = CostModel.index_delay_s,
     plot: Annotated[Path | None, Option(help="Draw the results in this .png or .svg file.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print an object; a list for a sweep.")] = False,
+    tenants: Annotated[
+        int, Option(min=1, max=MAX_TENANTS, help="They are dealt the conversations in turn.")
+    ] = Setup.tenants,
+    fairness: Annotated[
+        bool, Option(help="Fair shares for tenants, and short prompts pass long ones.")
+    ] = SchedulerConfig.fairness,
 ) -> None:
     """Predict hit rate and waits: run a trace through the real routing, scheduler and cache."""
     from warmfleet.cluster.commands.replay import sweep
@@ -97,6 +104,7 @@ def replay(
         max_running=max_running,
         admission=admission,
         eviction=eviction,
+        fairness=fairness,
     )
     cost = CostModel(
         prefill_tokens_per_s=prefill_tokens_per_s,
@@ -118,6 +126,7 @@ def replay(
             scheduler=scheduler,
             cost=cost,
             state_tokens=state_tokens,
+            tenants=tenants,
         )
         for rule, num_workers, num_tokens in _grid(routing, workers, cache_tokens)
     ]

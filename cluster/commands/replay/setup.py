@@ -39,3 +39,4 @@ class Setup:
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     cost: CostModel = CostModel()
     state_tokens: int = 0  # A state's size, as so many tokens of KV. 0 is a model without states.
+    tenants: int = 1  # Of equal weight. They are dealt the conversations in turn.

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from warmfleet.cluster.commands.replay.peers import PEER_RULES
 from warmfleet.cluster.commands.replay.report import Tally
 from warmfleet.cluster.commands.replay.setup import Setup
-from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest
+from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest, deal_conversations
 from warmfleet.cluster.commands.replay.worker import (
     ROOT,
     IdTokens,
@@ -98,6 +98,7 @@ class Simulator:
             Dispatcher(placer, Ledger(str(number)), sys.maxsize, lambda: self._now_s)
             for number, placer in enumerate(self.placers)
         ]
+        self._tenants = deal_conversations(trace, setup.tenants)
         self._tally = Tally(list(self.nodes))
         self._traced: dict[Sequence[int], TraceRequest] = {}  # Those under way, by their prompt.
         self._now_s = 0.0
@@ -154,7 +155,8 @@ class Simulator:
         request = engine_request(number, traced, self._trace.block_size)
         self._traced[request.tokens] = traced
         dispatcher = self._dispatchers[number % len(self._dispatchers)]
-        job = Job(str(number), request.tokens, request.sampling, marks=request.marks)
+        tenant = str(self._tenants[number])
+        job = Job(str(number), request.tokens, request.sampling, tenant, marks=request.marks)
         flight = Flight(job, ROOT, request.hashes, dispatcher)
         flight.on_news = partial(self._read, SimulatedFlight(number, flight))
         dispatcher.submit(flight)

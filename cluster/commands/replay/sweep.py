@@ -47,7 +47,8 @@ def run_all(trace: Trace, setups: list[Setup]) -> list[Result]:
         tiers = setup.cache_tokens, setup.host_cache_tokens
         num_blocks = setup.workers * sum(tokens // trace.block_size for tokens in tiers)
         names = "routing", "kv_pull", "workers", "routers", "cache_tokens", "host_cache_tokens"
-        settings = {name: getattr(setup, name) for name in (*names, "state_tokens")}
+        settings = {name: getattr(setup, name) for name in (*names, "state_tokens", "tenants")}
+        settings["fairness"] = setup.scheduler.fairness
         return settings | Simulator(trace, setup).run() | references(num_blocks)
 
     console = Console(stderr=True)

@@ -1,6 +1,7 @@
 """Reads traces in Mooncake's format: one JSON object for each request."""
 
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +52,21 @@ def read_trace(path: Path | str, block_size: int | None = None) -> Trace:
     requests.sort(key=lambda request: request.time_s)
     start_s = requests[0].time_s
     return Trace(block_size, [r._replace(time_s=r.time_s - start_s) for r in requests])
+
+
+def deal_conversations(trace: Trace, num_tenants: int) -> list[int]:
+    """Give each request a tenant's number. New conversations go to the tenants in turn.
+
+    A request continues the conversation whose last whole block lies deepest in its own prompt.
+    """
+    turns, owners = cycle(range(num_tenants)), []
+    tips: dict[int, int] = {}  # Each conversation's tenant, by that block
+    for request in trace.requests:
+        tip = next((block for block in reversed(request.ids) if block in tips), None)
+        owners.append(next(turns) if tip is None else tips.pop(tip))
+        if num_whole := request.num_prompt_tokens // trace.block_size:
+            tips[request.ids[num_whole - 1]] = owners[-1]
+    return owners
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
