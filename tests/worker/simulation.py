@@ -372,9 +372,12 @@ class Simulation(Client):
         if planned and spent < budget and not waits and not lacks_rows:
             is_alone = not scheduler.tenancies.are_several
             assert not (is_alone and scheduler.can_admit), "compute was left unspent"
-            for seq in scheduler.prefilling:
-                served = seq.num_launched >= seq.prefill_stop or seq.group.lacks_scores
-                assert served or seq.id in self.runner.masking, "compute was left unspent"
+            unfinished = [it for it in scheduler.prefilling if it.num_launched < it.prefill_stop]
+            held = [it.group.lacks_scores or it.id in self.runner.masking for it in unfinished]
+            # What one of those leaves of its grant cannot go to a span that is already planned.
+            is_split = self.config.fairness and any(held)
+            for seq, is_held in zip(unfinished, held, strict=True):
+                assert is_held or (is_split and seq.id in planned), "compute was left unspent"
         for seq in scheduler.running:
             request, span = seq.group.request, planned.get(seq.id)
             streams = seq not in scheduler.prefilling and seq.num_launched < seq.max_computed

@@ -138,7 +138,12 @@ class Dealer:
 
     def _plan_grants(self, schedule: "Schedule") -> None:
         """Those that may compute less than their grants come first, and leave it to the others."""
-        for seq in sorted(self._grants, key=lambda it: not (it.num_waits or it.group.lacks_scores)):
+
+        def uses_all(seq: Seq) -> bool:
+            is_held_back = seq.num_waits or seq.group.lacks_scores or seq.id in schedule.resting
+            return seq.state == "running" and not is_held_back
+
+        for seq in sorted(self._grants, key=uses_all):
             self._plan(schedule, seq)
 
     def _plan(self, schedule: "Schedule", seq: Seq) -> None:
