@@ -150,7 +150,7 @@ def row(*cells: object) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="*", type=Path, help="Replay these, and do nothing else.")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--last", type=int, default=3000, help="Of each trace's requests.")
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 4])
     parser.add_argument("--cache-tokens", type=int, nargs="+", default=[512_000, 160_000])

@@ -113,6 +113,16 @@ def test_prompt_that_does_not_fit_holds_up_no_other_tenant():
     assert steps_to_first_token(client, client.submit(text(2, 20), tenant="light")) == 1
 
 
+def test_room_is_kept_for_a_larger_prompt_while_small_ones_come_and_go():
+    client = Client(64, growth_tokens=0)
+    for number in range(300):
+        client.submit(text(number, 40), 3 + number % 7, tenant="heavy")
+    run_steps(client, 5)
+    large = client.submit(text(500, 700), tenant="large")
+    assert steps_to_first_token(client, large) < 12
+    assert client.engine.load().total_preemptions == 0
+
+
 @pytest.mark.parametrize("name", ["Decode-heavy, 1 slot", "Short prompts against long ones"])
 def test_weights_of_three_and_one_get_work_in_that_ratio(name):
     assert work_ratio(CONTESTS[name], 500, seed=0) == pytest.approx(3, rel=0.1)

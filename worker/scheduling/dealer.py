@@ -40,6 +40,7 @@ class Hand:
     tenancy: Tenancy
     number: int  # Breaks ties.
     chores: list[Chore] = field(default_factory=list)
+    may_admit: bool = True  # Until its first prompt finds no room
     may_pass: bool = True  # Whether a short prompt may still be admitted out of turn
     num_looked_up: int = 0  # In blocks
     newest_served: float = -inf  # A sequence's id
@@ -164,10 +165,11 @@ class Dealer:
         while True:
             hand.chores = [chore for chore in hand.chores if self._num_left(chore) > 0]
             first = min(hand.chores, key=_by_rank, default=None)
-            line = self._waiting.lines.get(tenancy) if tenancy in invited else None
+            line = (
+                self._waiting.lines.get(tenancy) if hand.may_admit and tenancy in invited else None
+            )
             if line and (first is None or line.first.rank < _by_rank(first)):
-                if not self._try_to_start(schedule, hand, line.first):
-                    del invited[tenancy]
+                hand.may_admit = self._try_to_start(schedule, hand, line.first)
                 continue
             if first is None or first.seq.num_left <= self._budget or tenancy.short_lead > 0:
                 return first
