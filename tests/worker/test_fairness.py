@@ -123,6 +123,19 @@ def test_room_is_kept_for_a_larger_prompt_while_small_ones_come_and_go():
     assert client.engine.load().total_preemptions == 0
 
 
+def test_prompts_that_repeat_a_running_one_skip_turns_but_not_for_ever():
+    client = Client(32, growth_tokens=0)
+    client.submit(text(0, 200), 5, tenant="agent")
+    client.step()
+    large = client.submit(text(1, 400), tenant="large")
+    turns = []
+    while not large.done:
+        turns.append(client.submit(text(0, 200) + text(2, 5), 5, tenant="agent"))
+        client.step()
+    assert 20 < len(turns) < 1000 and turns[20].cached >= 200
+    assert client.engine.load().total_preemptions == 0
+
+
 @pytest.mark.parametrize("name", ["Decode-heavy, 1 slot", "Short prompts against long ones"])
 def test_weights_of_three_and_one_get_work_in_that_ratio(name):
     assert work_ratio(CONTESTS[name], 500, seed=0) == pytest.approx(3, rel=0.1)

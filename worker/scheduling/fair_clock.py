@@ -37,6 +37,10 @@ class FairClock:
     def is_ahead(self, tenancy: Tenancy) -> bool:
         return self.tags.get(tenancy, 0) > self.now * ROUNDING
 
+    def lead(self, tenancy: Tenancy) -> float:
+        """How much more work a contender has had than its share."""
+        return (self.tags[tenancy] - self.now) * tenancy.weight
+
     def charge(self, tenancy: Tenancy, work: float) -> None:
         self.tags[tenancy] += work / tenancy.weight
         self.now += work / self._weight

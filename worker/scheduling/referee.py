@@ -32,6 +32,7 @@ PATIENT_STEPS = 512
 SHORT_TOKENS, TOKENS_PER_PATIENT_STEP = 2048, 16
 OVERDUE_STEPS = 2048
 PROTECTED_TOKENS = 256  # An overdue sequence keeps its room until it has drawn this many.
+MAX_WARM_LEAD = 128  # In steps with all of the worker's room
 TINY = 1e-9
 
 
@@ -127,7 +128,7 @@ class Referee:
             places = {it: place for place, it in enumerate(hopeful)}
             for seq in sorted(firsts, key=self._is_owed, reverse=True):
                 has_slot = num_slots > 0 or self._has_slot_right(seq.group.tenancy)
-                if has_slot and (num_blocks >= 0 or self._has_block_right(seq)):
+                if has_slot and (num_blocks >= 0 or self._may_skip_turn(seq)):
                     self.invited[seq.group.tenancy] = places[seq.group.tenancy]
                 num_slots -= 1
                 num_blocks -= seq.footprint
@@ -205,6 +206,20 @@ class Referee:
             return True
         return tenancy.is_new and 2 * seq.footprint < self._largest_crowd
 
+    def _may_skip_turn(self, seq: Seq) -> bool:
+        """Whether it may have blocks that are set aside: by right, or so as not to lose a hit.
+
+        A prompt that mostly repeats its tenant's newest running one needs few blocks now, and would
+        find its prefix evicted after everybody's turn. The tenant pays that lead back later.
+        """
+        if self._has_block_right(seq):
+            return True
+        group, tenancy = seq.group, seq.group.tenancy
+        if not tenancy.running or self._clock.lead(tenancy) > MAX_WARM_LEAD:
+            return False
+        newest = next(reversed(tenancy.running)).group
+        return 4 * group.blocks_in_common(newest) > 3 * len(group.request.hashes)
+
     def _share_used(self, seq: Seq) -> float:
         """How much of its share of the blocks a tenant would hold with this sequence."""
         tenancy = seq.group.tenancy
@@ -261,8 +276,10 @@ class Referee:
         has_slot_right = is_overdue or self._has_slot_right(tenancy)
         has_block_right = is_overdue or self._has_block_right(seq)
         slots, blocks = (0, 0.0) if has_slot_right and has_block_right else self._aside(tenancy)
+        if is_overdue or self._may_skip_turn(seq):
+            blocks = 0
         while has_slot_right or self._num_free_slots > slots:
-            if not door.has_room(schedule, seq, match, 0 if has_block_right else blocks):
+            if not door.has_room(schedule, seq, match, blocks):
                 victims = self._over_in_blocks(seq)
             elif not self._num_free_slots:
                 victims = self._over_in_slots(seq)
