@@ -15,6 +15,8 @@ from typing import Any
 import ray
 from ray import serve
 from ray.experimental import internal_kv
+from ray.serve._private import constants as serve_constants
+from ray.serve._private.direct_ingress_http_util import ASGIDIReceiveProxy
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import RequestRouter
 
@@ -31,6 +33,9 @@ from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.store.response_store import ResponseStore
 from warmfleet.cluster.worker_side import tailoring
 from warmfleet.cluster.worker_side.worker_server import WorkerServer
+from warmfleet.worker.config import EngineConfig
+from warmfleet.worker.engine import Engine
+from warmfleet.worker.protocol import Sampling
 
 log = logging.getLogger(__name__)
 
@@ -91,9 +96,7 @@ class Worker:
             estimate = partial(tailoring.estimate_rates, config)
         gpus = ",".join(map(str, ray.get_gpu_ids()))
         server = WorkerServer(process, f"cuda:{gpus}" if gpus else "cpu", credentials, store)
-        await server.start(
-            lambda: pkgutil.resolve_name(engine_factory)(config), process.node, estimate
-        )
+        await server.start(partial(_build_engine, engine_factory, config), process.node, estimate)
         self._server, self._drain_timeout_s = server, settings.drain_timeout_s
         gc.freeze()
         log.info("Worker %s is up: %s", process.id, server.capacity)
@@ -130,6 +133,7 @@ class Router:
         from warmfleet.router.text.model import ServedModel
 
         os.environ["RAYON_NUM_THREADS"] = "1"
+        _read_bodies_on_demand()
         self._folder = folder = ModelFolder(settings, weights=False)
         process, credentials, store = _join("r", settings, folder.identity)
         keyring = environment.load_keyring(settings)
@@ -186,6 +190,27 @@ async def _restart_if_changed(folder: ModelFolder) -> None:
         message = f"The model in {folder.path} has changed: restarting, to serve the new one."
         log.warning("%s", message)
         raise RuntimeError(message)
+
+
+def _read_bodies_on_demand() -> None:
+    """Serve reads every body from its socket at once, so many uploads would hog the event loop.
+
+    With a bounded queue it waits for the router, unless it feeds that queue from another thread.
+    """
+    if not serve_constants.RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD:
+
+        def bounded_queue(proxy: Any) -> Any:
+            proxy._queue = proxy._queue or asyncio.Queue(1)
+            return proxy._queue
+
+        ASGIDIReceiveProxy.queue = property(bounded_queue)  # type: ignore[method-assign,assignment]
+
+
+def _build_engine(engine_factory: str, config: EngineConfig) -> Engine:
+    engine: Engine = pkgutil.resolve_name(engine_factory)(config)
+    # The first grammar loads the tokenizer, which holds the GIL. Let that not be a caller's.
+    engine.runner.ready(Sampling(1, grammar='start: "a"'))
+    return engine
 
 
 def _check_node(settings: Settings, known: KnownConfig | None) -> None:

@@ -287,7 +287,8 @@ class Engine:
         if request.displaced:
             return None
         tenancies, limit = self.scheduler.tenancies, self._config.max_waiting
-        leaving = tenancies.places_for(tenancies.of(request), len(request.choices), limit)
+        num_free = self.scheduler.max_running - len(self.scheduler.running)
+        leaving = tenancies.places_for(tenancies.of(request), len(request.choices), limit, num_free)
         full = (
             f"The worker's queue is full: it holds {limit} requests, each choice counting as one."
         )

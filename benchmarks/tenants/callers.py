@@ -78,6 +78,10 @@ def _long_answers(num_prompts: int, **fields: Any) -> dict[str, Any]:
     return {"prompt": [tokens(20) for _ in range(num_prompts)], "max_tokens": 4000, **fields}
 
 
+def _backlog(num_prompts: int, **fields: Any) -> dict[str, Any]:
+    return {"prompt": [tokens(500) for _ in range(num_prompts)], "max_tokens": 16, **fields}
+
+
 def _document() -> str:
     """100 KB, or about 25,000 tokens, of which all are new."""
     return f"{next(_seeds)}: " + "The quick brown fox jumps over the lazy dog again. " * 2000
@@ -97,10 +101,7 @@ def _new_grammar() -> dict[str, Any]:
 CALLERS: dict[str, tuple[int, Callable[[HeavyClient], Awaitable[None]]]] = {
     "echo": (1, lambda it: it.post(_echo())),
     "choices": (1, lambda it: it.post(_long_answers(2, n=128, stream=True))),
-    "priority": (
-        400,
-        lambda it: it.post({"prompt": tokens(500), "max_tokens": 16, "priority": -1_000_000}),
-    ),
+    "priority": (4, lambda it: it.post(_backlog(100, priority=-1_000_000))),
     "long-prompt": (1, lambda it: it.post({"prompt": tokens(30_000), "max_tokens": 1})),
     "spaces": (14, lambda it: it.post({"prompt": " " * 2_000_000}, patience_s=5)),
     "unknown-keys": (1, lambda it: it.post(_unknown_keys())),
@@ -109,13 +110,14 @@ CALLERS: dict[str, tuple[int, Callable[[HeavyClient], Awaitable[None]]]] = {
     "regex": (1, lambda it: it.post(_regex(r"(.|\n)*a(.|\n){200}z", n=16, max_tokens=500))),
     "grammars": (100, lambda it: it.post(_new_grammar())),
     "silent": (4100, lambda it: it.hold(b"")),
-    "agents": (300, lambda it: it.post({"prompt": _document(), "max_tokens": 100})),
     "retention": (
         1,
         lambda it: it.post(
             {"prompt": tokens(4000), "max_tokens": 1, "prompt_cache_retention": "24h"}
         ),
     ),
+    "burst": (400, lambda it: it.post(_backlog(1))),
+    "agents": (300, lambda it: it.post({"prompt": _document(), "max_tokens": 100})),
 }
 
 

@@ -2,7 +2,8 @@
 
 import asyncio
 from codecs import BOM_UTF8
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from math import inf
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -15,37 +16,45 @@ from warmfleet.router.text.long_json import MAX_JSON_VALUES, TooManyValues, load
 
 Model = TypeVar("Model", bound=BaseModel)
 
+READ_AHEAD_BYTES = 2**20  # What the server may have taken from a socket beyond what was asked for.
+UNPACED_BYTES = 2**16
+
 
 async def read_body(
-    receive: Receive, content_length: bytes, hold: Callable[[int], None] = lambda size: None
+    receive: Receive,
+    content_length: bytes,
+    hold: Callable[[int], None] = lambda size: None,
+    take_turn: Callable[[], Awaitable[None]] | None = None,
 ) -> bytes:
-    """`hold` is told how many bytes have come so far, and may refuse."""
-    try:
-        async with asyncio.timeout(MAX_UPLOAD_S):
-            return await _receive_all(receive, content_length, hold)
-    except TimeoutError:
-        raise Refusal(408, f"The request's body took over {MAX_UPLOAD_S} s to arrive.") from None
+    """`hold` is told how many bytes may have come so far, and may refuse.
 
-
-async def _receive_all(
-    receive: Receive, content_length: bytes, hold: Callable[[int], None]
-) -> bytes:
+    A long body awaits `take_turn` before each of its parts.
+    """
     too_large = f"The request's body is larger than {MAX_BODY_BYTES} bytes."
-    if content_length.isdigit() and float(content_length) > MAX_BODY_BYTES:
+    announced = float(content_length) if content_length.isdigit() else None
+    if announced and announced > MAX_BODY_BYTES:
         raise Refusal(413, too_large)
     parts, size = [b""], 0
-    while True:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise Refusal(CLIENT_LEFT, "The client has left.")
-        part = message.get("body", b"")
-        # Tiny parts are joined, since each object costs far more than a byte.
-        parts.append(parts.pop() + part if len(parts[-1]) < 1024 else part)
-        if (size := size + len(part)) > MAX_BODY_BYTES:
-            raise Refusal(413, too_large)
-        hold(size)
-        if not message.get("more_body"):
-            return b"".join(parts)
+    try:
+        async with asyncio.timeout(MAX_UPLOAD_S):
+            while True:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise Refusal(CLIENT_LEFT, "The client has left.")
+                part = message.get("body", b"")
+                # Tiny parts are joined, since each object costs far more than a byte.
+                parts.append(parts.pop() + part if len(parts[-1]) < 1024 else part)
+                if (size := size + len(part)) > MAX_BODY_BYTES:
+                    raise Refusal(413, too_large)
+                if not message.get("more_body"):
+                    hold(size)
+                    return b"".join(parts)
+                is_paced = take_turn is not None and size > UNPACED_BYTES
+                hold(int(min(size + READ_AHEAD_BYTES * is_paced, announced or inf)))
+                if take_turn and is_paced:
+                    await take_turn()
+    except TimeoutError:
+        raise Refusal(408, f"The request's body took over {MAX_UPLOAD_S} s to arrive.") from None
 
 
 def parse_body(body: bytes, model: type[Model]) -> Model:

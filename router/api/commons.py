@@ -1,8 +1,10 @@
 """What the requests of one router share, its threads and its memory, and one request's part."""
 
+import asyncio
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from secrets import token_bytes
 from typing import Any
@@ -37,6 +39,7 @@ class Commons:
         # A small schema can be slow to compile, and must not hold up a prompt's tokenizing.
         self.grammars = FairThreads("grammar", num_shared, fairness)
         self.memory = MemoryBudget(max_memory_bytes, fairness)
+        self.upload_turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # By tenant
         self.secret = secret or token_bytes(32)
 
 
@@ -78,6 +81,11 @@ class Portion:
     async def compile(self, function: Callable[..., Result], /, *arguments: Any) -> Result:
         """Write a grammar and try it out."""
         return await self._run_on(self._commons.grammars, function, arguments)
+
+    async def take_upload_turn(self) -> None:
+        """However many bodies a tenant sends, a pass of the event loop reads one part of one."""
+        async with self._commons.upload_turns[(self._entry.caller or ANYONE).tenant]:
+            await asyncio.sleep(0)
 
     def hold(self, purpose: str, num_bytes: int) -> None:
         """Say how much memory the request now holds for one purpose. May refuse."""

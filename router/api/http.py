@@ -156,7 +156,8 @@ class Call(HttpWire):
 
     async def _read(self, kind: type[Body]) -> Body:
         hold = partial(self.portion.hold, "body")
-        data = await read_body(self.receive, self.request_headers.get(b"content-length", b""), hold)
+        length = self.request_headers.get(b"content-length", b"")
+        data = await read_body(self.receive, length, hold, self.portion.take_upload_turn)
         self.watch_for_leaving()
         self.portion.expect(len(data))
 

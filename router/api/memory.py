@@ -2,7 +2,7 @@
 
 Alone, a tenant may use all of it. When it runs out, the tenant that holds the most for its weight
 loses its newest request, so a tenant below its share is always served. Nothing ever waits for
-memory: Ray Serve reads a body from the network whether or not the application asks for it.
+memory, since requests that each hold a part of what they need could wait for one another for ever.
 """
 
 from collections.abc import Callable

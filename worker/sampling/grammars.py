@@ -127,7 +127,7 @@ class GrammarCache:
         """Have a grammar compiled in its turn, and keep it until `let_go`."""
         key = tenant, text
         if key not in self._held:
-            self._held[key] = self._idle.pop(key, None) or TenantGrammar(tenant, text)
+            self._held[key] = self._idle.pop(key, TenantGrammar(tenant, text))
         grammar = self._held[key]
         if grammar.opening is None:
             queued = self._queued[tenant]

@@ -53,9 +53,7 @@ class Dealer:
     def __init__(self, scheduler: "Scheduler") -> None:
         self._scheduler, self._door, self._referee = scheduler, scheduler.door, scheduler.referee
         self._waiting, self._clock = scheduler.waiting, FairClock()
-        self._grants: dict[
-            Seq, int
-        ] = {}  # A prompt has one span, so its grants are added up first.
+        self._grants: dict[Seq, int] = {}  # A prompt has one span, so its grants are added up.
         self._planned: set[Seq] = set()
         self._budget = self._grant_size = self._max_looked_up = 0
 

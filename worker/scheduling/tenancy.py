@@ -76,16 +76,21 @@ class Tenancies:
             tenancy.is_new, tenancy.num_denials = False, 0
         seq.state = state
 
-    def places_for(self, tenancy: Tenancy, num_choices: int, limit: int) -> list["SeqGroup"] | None:
+    def places_for(
+        self, tenancy: Tenancy, num_choices: int, limit: int, num_free_slots: int = 0
+    ) -> list["SeqGroup"] | None:
         """Say who must leave a queue of `limit` places for a new request. None refuses it.
 
         A request that has been admitted is never pushed out. If that leaves too few, a tenant
-        below its share comes in all the same.
+        below its share comes in all the same. Nobody loses a place to another tenant while the free
+        slots have room for the excess, or the largest legal request could never be served.
         """
         lacking = self.num_queued + num_choices - limit
         if lacking <= 0 or not self.num_queued:
             return []
         others = [it for it in self._by_name.values() if it.num_queued and it is not tenancy]
+        if others and (lacking := lacking - num_free_slots) <= 0:
+            return []
         places = limit / (tenancy.weight + total_weight(others))  # For each weight
         if tenancy.num_queued and tenancy.num_queued + num_choices > places * tenancy.weight:
             return None

@@ -147,7 +147,7 @@ class Traffic:
             if self.seen["preemption"] > before:
                 break
         engine.pool.reserve(-num_blocks)
-        engine.scheduler._stalled = None
+        engine.scheduler.door.stalled = None
 
     def _share(self):
         """Pull a prompt that one engine has seen to the other, and go on from it there."""
