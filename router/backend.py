@@ -69,7 +69,7 @@ class Job:
     timeout_s: float | None = None  # None is the server's own deadline.
     marks: Sequence[int] = ()
     weight: float = 1.0
-    hashes: Sequence[int] | None = None  # Only `Backend.prepare` sets them.
+    block_hashes: Sequence[int] | None = None  # Only `Backend.prepare` sets them.
 
 
 class Stream(Protocol):

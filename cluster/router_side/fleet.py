@@ -122,11 +122,11 @@ class Fleet:
 
     def prepare(self, job: Job) -> Job:
         root = root_hash(self._identity, job.namespace, job.cache_salt)
-        return replace(job, hashes=self._hash(root, job.tokens))
+        return replace(job, block_hashes=self._hash(root, job.tokens))
 
     def submit(self, job: Job) -> FlightStream:
         root = root_hash(self._identity, job.namespace, job.cache_salt)
-        hashes = self._hash(root, job.tokens) if job.hashes is None else job.hashes
+        hashes = self._hash(root, job.tokens) if job.block_hashes is None else job.block_hashes
         flight = Flight(job, root, hashes, self._dispatcher)
         limit_s = self._settings.request_timeout_s
         stream = FlightStream(flight, min(job.timeout_s or limit_s, limit_s), self._settle)

@@ -19,6 +19,7 @@ from ray.serve._private import constants, haproxy
 from ray.serve.config import HTTPOptions
 
 from tests.harness import ROOT
+from warmfleet.cluster import deployments
 from warmfleet.cluster.local.private_ray import CONNECTION_SWITCHES, free_port
 from warmfleet.router.api.limits import MAX_UPLOAD_S
 
@@ -137,3 +138,23 @@ async def test_silent_connections_are_dropped_and_slow_exchanges_are_not(proxy):
     replies = await asyncio.gather(*(talk(port, *parts) for parts in unfinished + answered))
     assert [reply[9:12] for reply in replies] == [b"408"] * 3 + [b"200"] * 5
     assert all(reply.endswith(b"done") for reply in replies[3:])
+
+
+async def test_serve_reads_a_body_no_further_than_the_router_has_asked(monkeypatch):
+    proxy_class, num_read = deployments.ASGIDIReceiveProxy, 0
+    monkeypatch.setattr(proxy_class, "queue", proxy_class.queue)  # So that it is put back.
+    name = "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD"
+    monkeypatch.setattr(deployments.serve_constants, name, False)
+    deployments._read_bodies_on_demand()
+
+    async def receive():
+        nonlocal num_read
+        num_read += 1
+        return {"type": "http.request" if num_read < 100 else "http.disconnect"}
+
+    proxy = proxy_class({"type": "http"}, receive, asyncio.get_running_loop())
+    fetching = proxy.fetch_until_disconnect_task()
+    await asyncio.sleep(0.01)
+    assert num_read == 2
+    assert [(await proxy())["type"] for _ in range(100)][-1] == "http.disconnect"
+    await fetching

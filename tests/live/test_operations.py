@@ -7,8 +7,10 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import httpx
+import openai
 import psutil
 import pytest
 import redis
@@ -21,6 +23,7 @@ from warmfleet.worker.engine import Engine
 
 KEYS = ["alice-secret tenant=alice", "bob-secret tenant=bob", "boss-secret role=operator"]
 ALICE, BOB, BOSS = ({"Authorization": f"Bearer {key.split()[0]}"} for key in KEYS)
+KEYS.append("cat-secret tenant=cat max_running=1 tokens_per_minute=100")
 REDIS = ("redis-server", "valkey-server")
 
 
@@ -55,6 +58,24 @@ def test_each_key_has_its_own_cache_and_totals(toy):
     statuses = [httpx.get(toy.url + path).status_code for path in ("/health", "/stats", "/metrics")]
     assert statuses == [200, 401, 401]
     assert "secret" not in toy.log + httpx.get(f"{toy.url}/metrics", headers=BOSS).text
+
+
+def test_openais_client_is_told_its_keys_limits_and_the_bill_has_what_it_was_served(toy):
+    client = openai.OpenAI(base_url=f"{toy.url}/v1", api_key="cat-secret", max_retries=0)
+    ask = partial(client.completions.with_raw_response.create, model=MODEL, prompt=[5] * 60)
+    running = ask(max_tokens=3000, stream=True, extra_body={"ignore_eos": True})
+    assert running.headers["x-ratelimit-remaining-tokens"] == "40"
+    with pytest.raises(openai.RateLimitError, match="max_running=1"):
+        ask(prompt=[5], max_tokens=1, extra_body={"priority": -9})
+    running.parse().close()
+    wait_until(lambda: toy.stats(BOSS)["tenants"]["cat"]["endings"]["abort"])
+    with pytest.raises(openai.RateLimitError, match="tokens_per_minute=100") as raised:
+        ask(prompt=[5] * 100, max_tokens=1)
+    assert int(raised.value.response.headers["retry-after"]) > 10
+    assert toy.metrics(BOSS)["warmfleet:refused_requests_total", "429"] == 2
+    [row] = httpx.get(f"{toy.url}/usage", headers={"x-api-key": "cat-secret"}).json()
+    assert (row["model"], row["tenant"], row["requests"]) == (MODEL, "cat", 1)
+    wait_until(lambda: re.search("tenant=cat .* status=429 code=rate_limit_exceeded", toy.log))
 
 
 def test_two_servers_on_one_machine_share_no_port(toy, server):

@@ -30,6 +30,16 @@ class Client:
     def json(self):
         return json.loads(self.text)
 
+    @property
+    def num_unread(self):
+        return self._messages.qsize()
+
+    def upload(self, parts):
+        """Send the rest of the body."""
+        for at, part in enumerate(parts, 1):
+            message = {"type": "http.request", "body": part, "more_body": at < len(parts)}
+            self._messages.put_nowait(message)
+
     def leave(self):
         self._messages.put_nowait({"type": "http.disconnect"})
 

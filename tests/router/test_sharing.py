@@ -165,8 +165,8 @@ def test_memory_is_shared_by_weight_and_the_newest_request_is_the_one_to_go():
 
 @pytest.mark.parametrize("fairness", [True, False])
 async def test_unfinished_bodies_are_bounded_and_give_way_to_another_tenant(new_app, fairness):
-    app = new_app(8 * MIB, fairness)
-    heavy = [Client(app, CHAT, b" " * MIB, ends=False) for _ in range(60)]
+    app = new_app(15 * MIB, fairness)
+    heavy = [Client(app, CHAT, b" " * MIB, ends=False) for _ in range(60)]  # And 1 MiB read ahead
     await heavy[-1]
     assert [client.status for client in heavy] == [None] * 7 + [429] * 53
     assert heavy[-1].headers["retry-after"] == "1"
@@ -176,6 +176,17 @@ async def test_unfinished_bodies_are_bounded_and_give_way_to_another_tenant(new_
     for client in heavy:
         client.leave()
         await client
+
+
+async def test_one_upload_is_read_as_fast_as_all_of_another_tenants_together(new_app):
+    app, body = new_app(), json.dumps(chat("Hi")).encode()
+    clients = [Client(app, CHAT, b"", key, ends=False) for key in "a" * 20 + "b"]
+    for client in clients:
+        client.upload([b" " * 2**17] * 10 + [body])
+    while clients[-1].num_unread:
+        await asyncio.sleep(0)
+    assert sum(client.num_unread for client in clients) > 20 * 5
+    assert {(await client).status for client in clients} == {200}
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])

@@ -226,14 +226,26 @@ def test_choices_count_toward_the_queue_but_a_lone_request_always_enters():
     assert [answer.failure is None for answer in answers] == [True, False, True]
 
 
-@pytest.mark.parametrize(("fairness", "failed"), [(True, [6, 7, 8, 12]), (False, [9, 10, 11, 12])])
+@pytest.mark.parametrize(("fairness", "failed"), [(True, [7, 8, 9, 13]), (False, [10, 11, 12, 13])])
 def test_full_queue_gives_the_newest_places_to_a_tenant_below_its_share(fairness, failed):
-    client = Client(max_waiting=9, fairness=fairness)
-    answers = [client.submit([number], tenant="heavy", weight=2) for number in range(9)]
+    client = Client(max_waiting=9, max_running=1, fairness=fairness)
+    answers = [client.submit([0], 5, tenant="heavy", weight=2)]
+    client.step()  # It takes the slot.
+    answers += [client.submit([number], tenant="heavy", weight=2) for number in range(9)]
     answers += [client.submit([number], tenant="light") for number in range(4)]
     client.drain()
     assert [answer.request.id for answer in answers if answer.failure] == failed
     assert {answers[number].failure.kind for number in failed} == {"overloaded"}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_request_that_fills_the_queue_is_served_beside_a_chat(order):
+    client = Client(max_waiting=8)
+    calls = [("heavy", 4), ("heavy", 4), ("light", 1)][::order]
+    answers = [client.submit([1], n=n, tenant=tenant) for tenant, n in calls]
+    client.drain()
+    for answer in answers:
+        client.check(answer)
 
 
 def test_request_that_has_begun_is_never_pushed_out():
