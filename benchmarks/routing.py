@@ -31,7 +31,7 @@ TRACES: dict[str, Callable[[], Trace]] = {
     "documents": documents_trace,
 }
 VARIANTS = ["affinity+pull", *ALL_RULES, *(f"{rule}+pull" for rule in PEER_RULES)]
-LRU = SchedulerConfig(eviction="lru")
+LRU = SchedulerConfig(eviction="lru", fairness=False)
 LIVE_BLOCK_SIZE = SchedulerConfig.block_size
 
 
