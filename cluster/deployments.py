@@ -163,6 +163,7 @@ class Router:
             lambda found: loop.call_soon_threadsafe(fleet.set_addresses, found)
         )
         self._workers, self._first_call = workers, workers.remote()
+        gc.freeze()  # A full collection of all that is imported would stall every stream.
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._app

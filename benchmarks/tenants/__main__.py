@@ -5,8 +5,9 @@ import asyncio
 import json
 import re
 import sys
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable
-from itertools import count
+from itertools import accumulate, count
 from math import ceil, inf
 from pathlib import Path
 from random import Random
@@ -96,9 +97,11 @@ def memory_mib(pid: int, field: str) -> float:
     return int(found[1]) / 1024 if found else inf
 
 
-def steps_since(since_s: float) -> list[float]:
+def step_p99_s(since_s: float) -> float:
+    """The length of the step that a request finds under way, so each counts by its time."""
     pairs = (map(float, line.split()) for line in STEPS.read_text().splitlines()[:-1])
-    return [end_s - start_s for start_s, end_s in pairs if end_s > since_s] or [inf]
+    steps = sorted(end_s - start_s for start_s, end_s in pairs if end_s > since_s)
+    return steps[bisect_left(list(accumulate(steps)), 0.99 * sum(steps))]
 
 
 async def beside_callers(observer: Observer, port: int, names: list[str], seconds: float) -> None:
@@ -125,7 +128,7 @@ async def beside_callers(observer: Observer, port: int, names: list[str], second
             caller.terminate()
         outcomes = (await caller.communicate())[0].decode().strip()
         assert outcomes, "the caller has failed"
-        step_s = p99(steps_since(started_s))
+        step_s = step_p99_s(started_s)
         await observer.wait_until_idle()
         times_s = p99(chats), 3 * p99(alone) + 2 * step_s, step_s, p99(probes), max(probes)
         growth = memory_mib(router["pid"], "VmHWM") - idle_mib
