@@ -27,11 +27,11 @@ PREFIX_BYTES = 47_000_000  # Its KV, for SmolLM2-135M in float32.
 LINK_RATE = "120mbit"
 STRIKE_BYTES = 8_000_000  # A pull's first chunk is 6 MB, so by now the puller has stored that.
 MAX_BRANCHES = 20
-TIMEOUT_S = 900
+TIMEOUT_S = 300
 
 
 def kill_holder(chaos):
-    def strike(holder, process, _):
+    def strike(holder, process, *_):
         process.kill()
         wait_until(lambda: holder["id"] not in chaos.ids("workers"), 60)
 
@@ -39,7 +39,7 @@ def kill_holder(chaos):
 
 
 def freeze_holder(chaos):
-    def strike(_, process, future):
+    def strike(_, process, future, __):
         process.suspend()
         future.result()
         with suppress(psutil.NoSuchProcess):  # Serve replaces a worker that stays frozen for long.
@@ -49,10 +49,19 @@ def freeze_holder(chaos):
 
 
 def cut_holder_off(chaos):
-    """Ray would give up on a host after a longer cut, and a patient pull outlasts this one."""
+    """No other host hears the holder for 8 s. A patient pull outlasts that.
 
-    def strike(holder, *_):
-        chaos.cluster.cut_off(holder["node"], seconds=8)
+    Its host stays up, since the reply's router may be there, and would then give up the puller.
+    """
+
+    def strike(holder, _, __, port):
+        def change(verb):
+            rule = ["ip", "rule", verb, "ipproto", "tcp", "sport", port, "blackhole"]
+            subprocess.run([*inside.in_network(holder["node"]), *rule], check=True)
+
+        change("add")
+        time.sleep(8)
+        change("del")
 
     _break_a_pull(chaos, strike, may_resume=True)
 
@@ -98,7 +107,7 @@ def _branch_until_struck(chaos, hosts, strike):
             while not future.done():
                 for ends, (pid, num_bytes) in watch().items():
                     if ends not in known and num_bytes >= STRIKE_BYTES:
-                        strike(holders[process := psutil.Process(pid)], process, future)
+                        strike(holders[process := psutil.Process(pid)], process, future, ends[1])
                         return future.result(), num_bytes
                 time.sleep(0.03)
             served.add(future.result().worker)
