@@ -155,6 +155,8 @@ class Settings(BaseModel):
                 return json.loads(value)
             except (ValueError, RecursionError):
                 raise ValueError('it should be JSON, like {"enable_thinking": false}') from None
+        if info.field_name in ("log_format", "log_level") and isinstance(value, str):
+            return value.lower()
         return int(value) if info.field_name == "block_size" and isinstance(value, str) else value
 
     @field_validator("tool_format")

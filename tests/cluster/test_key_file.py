@@ -77,3 +77,7 @@ def test_every_event_is_one_line_of_json():
         "logger": "warmfleet.x",
         "status": 200,
     }
+
+
+def test_a_log_level_may_be_in_capitals():
+    assert parse_settings({"log-level": "DEBUG"}).log_level == "debug"
