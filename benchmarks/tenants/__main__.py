@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import json
 import re
 import sys
@@ -171,6 +172,7 @@ async def main() -> None:
     if unknown := set(rows) - {*CALLERS, "shares"}:
         parser.error(f"there is no row {min(unknown)}")
     write_one_layer_model(folder)
+    gc.freeze()  # A collection of PyTorch's objects here would count as the server's delay.
     STEPS.write_text("")
     settings = {"model": str(folder), "port": port, "fairness": not options.no_fairness}
     command = [sys.executable, "-m", "benchmarks.tenants.server", json.dumps(settings)]
