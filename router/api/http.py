@@ -6,6 +6,7 @@ answer a query. Whatever refuses before the first byte becomes a status; later, 
 
 import asyncio
 import logging
+import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -82,7 +83,9 @@ class Call(HttpWire):
         self.vault = vault
         self.accounts = accounts
         self.commons = commons or Commons()
-        self.portion = Portion(self.commons, self.entry, self.interrupt)
+        # A cycle would leave every request to the garbage collector, which stalls all streams.
+        on_loss = partial(HttpWire.interrupt, weakref.proxy(self))
+        self.portion = Portion(self.commons, self.entry, on_loss)
         self.compute, self.translate = self.portion.compute, self.portion.translate
         self.caller = ANYONE
         self.query_string: bytes = scope.get("query_string", b"")

@@ -56,9 +56,9 @@ class HttpWire:
                 raise
             raise self._interruption from None
         finally:
-            self._scope = None
             if self._watcher:
                 self._watcher.cancel()
+            self._scope = self._watcher = None
 
     def interrupt(self, refusal: Refusal) -> None:
         if self._scope and not self._interruption and not self.has_ended:

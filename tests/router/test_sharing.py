@@ -6,6 +6,8 @@ import json
 import threading
 import weakref
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -204,13 +206,14 @@ async def test_a_long_chat_in_flight_holds_its_tokens_and_not_its_text(new_app, 
 async def test_an_ended_request_is_freed_without_the_garbage_collector(
     new_app, backend, monkeypatch, ending
 ):
-    bodies, parse = [], http.parse_body
+    made = []
 
-    def note(*arguments):
-        bodies.append(weakref.ref(body := parse(*arguments)))
-        return body
+    def note(make, *arguments):
+        made.append(weakref.ref(it := make(*arguments)))
+        return it
 
-    monkeypatch.setattr(http, "parse_body", note)
+    monkeypatch.setattr(http, "parse_body", partial(note, http.parse_body))
+    monkeypatch.setattr("warmfleet.router.api.app.Call", partial(note, http.Call))
     backend.delay_s = 600 if ending in ("left", "cancelled") else 0
     gc.disable()
     try:
@@ -219,7 +222,9 @@ async def test_an_ended_request_is_freed_without_the_garbage_collector(
         await until(lambda: backend.streams or client.status)
         client.task.cancel() if ending == "cancelled" else client.leave()
         await asyncio.wait([client.task])
-        await until(lambda: bodies[0]() is None)
+        with suppress(asyncio.CancelledError):
+            client.task.result()  # A task keeps its cancellation's frames until it is asked.
+        await until(lambda: [ref() for ref in made] == [None, None])
     finally:
         gc.enable()
 
