@@ -27,6 +27,7 @@ from warmfleet.cluster.link.connection import Credentials
 from warmfleet.cluster.link.messages import Address, Process
 from warmfleet.cluster.logs import start_log
 from warmfleet.cluster.model_files import KnownConfig, ModelFolder
+from warmfleet.cluster.router_side.allocator import map_large_buffers
 from warmfleet.cluster.router_side.fleet import Fleet
 from warmfleet.cluster.settings import Settings
 from warmfleet.cluster.store.client import Store
@@ -133,6 +134,7 @@ class Router:
         from warmfleet.router.text.model import ServedModel
 
         os.environ["RAYON_NUM_THREADS"] = "1"
+        map_large_buffers()
         _read_bodies_on_demand()
         self._folder = folder = ModelFolder(settings, weights=False)
         process, credentials, store = _join("r", settings, folder.identity)
