@@ -127,11 +127,17 @@ class Books:
         return _is_majority(links) and _is_majority(answers)
 
     async def _swap_with(self, worker: WorkerClient) -> bool:
+        offered: dict[str, Record] = {}
+
         def offer(call_id: int) -> SwapRecords:
-            return SwapRecords(call_id, worker.exchange.outgoing(self._ledger.held.records))
+            nonlocal offered
+            offered = dict(self._ledger.held.records)
+            return SwapRecords(call_id, worker.exchange.outgoing(offered))
 
         while await self._links.call(worker, offer, 2 * HEARTBEAT_S):
             if not worker.exchange.is_unfinished:
+                # Some may have come from Redis since the swap began. The worker sends none back.
+                worker.records.update(offered)
                 return True
         return False
 

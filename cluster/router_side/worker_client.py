@@ -18,5 +18,5 @@ class WorkerClient:
         self.load = Load()
         self.status = Status()
         self.exchange = RecordExchange()
-        self.records: dict[str, Record] = {}  # Those that it has sent, until the books take them.
+        self.records: dict[str, Record] = {}  # Some that it holds, until the books take them.
         self.silent_beats = 0  # This router's heartbeats since the worker's last message.

@@ -73,6 +73,22 @@ async def test_totals_never_fall_from_router_to_router_across_an_outage(rig, red
     assert (await rig.totals())["requests"] == 12
 
 
+@pytest.mark.parametrize("turns", range(6))
+async def test_records_that_come_from_redis_during_a_scrape_are_shown(rig, redis_server, turns):
+    """A worker sends back nothing that it was offered, whichever turn of the loop brought it."""
+    await rig.start(workers=3, routers=2)
+    ahead, behind = rig.routers
+    redis_server.kill()
+    await until(lambda: not ahead._books._store.up and not behind._books._store.up)
+    await rig.ask(prompt(0, 20), ahead)
+    assert (await ahead.stats(None))["totals"]["requests"] == 1
+    scrape = asyncio.ensure_future(behind.stats(None))
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    behind._dispatcher.ledger.merge(ahead._dispatcher.ledger.records())
+    assert (await scrape)["totals"]["requests"] == 1
+
+
 async def test_a_router_that_reaches_no_majority_gives_prometheus_no_totals(rig):
     async def scrape():
         page, stats = read_metrics((await fleet.metrics()).decode()), await fleet.stats(None)
