@@ -34,7 +34,7 @@ CHARACTERS = string.ascii_letters + string.digits + string.punctuation + " \n"
 MAX_TOKENS = 6
 TIE = 1e-3
 BLOCK_SIZE = 16
-FILLING_BATCH = 32
+FILLING_BATCH = 4  # Each request is one entry, and a router's spare records hold about 7,000.
 
 
 class Soak(Chaos):
@@ -59,7 +59,7 @@ class Soak(Chaos):
         self._num_sent = 0
 
     def fill_tables(self):
-        """Fill each worker's record of prompts and each router's of evictions, with new prompts.
+        """Fill each worker's record of prompts, and each router's of evictions and spare records.
 
         The rounds alone would take most of the soak to do it, and until then they look like leaks.
         """
