@@ -265,9 +265,8 @@ async def test_an_echo_is_held_once_for_all_choices_and_worded_as_the_reader_goe
     assert threading.current_thread() not in threads
     client.reading.set()
     await until(lambda: len(client.parts) > 20)  # Several choices of the first prompt
-    num_begun = sum(part.count(b'"index":') for part in client.parts)  # It may have read on.
-    assert num_begun > 2
-    assert len(threads) <= 32 * (num_begun // 128 + 2)  # Once for each prompt, and one ahead
+    assert sum(part.count(b'"index":') for part in client.parts) > 2
+    assert len(threads) <= 2 * 32
     client.leave()
     await client
 
