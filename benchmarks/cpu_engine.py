@@ -1,34 +1,58 @@
-"""One CPU engine's speed, with no server around it: `python -m benchmarks.cpu_engine`."""
+"""One CPU engine's speed, with no server around it: `python -m benchmarks.cpu_engine`.
 
+`--against FOLDER` also measures the package `warmfleet` in that folder, in alternating turns.
+Drafts are off, since a model that is given random tokens soon loops.
+"""
+
+import multiprocessing
+import sys
 from itertools import count
+from multiprocessing.connection import Connection
+from pathlib import Path
 from random import Random
 from statistics import median
 from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import psutil
 import typer
 
-from benchmarks.servers import MODEL, download
-from warmfleet.worker.build import build_engine
-from warmfleet.worker.config import Dtype, EngineConfig
-from warmfleet.worker.engine import Engine
-from warmfleet.worker.model.config import KvCacheDtype, ModelConfig, Quantization
-from warmfleet.worker.protocol import Request, Sampling, hash_blocks, root_hash
+from benchmarks.servers import MODEL, download, spread
 
-ROOT = root_hash("benchmark")
-OUTPUT_TOKENS = 48
-PREFILLS = [(512, 5), (4096, 1)]  # Prompt tokens, repeats
-# Requests, the tokens that they share, and each one's own
-DECODES = [(1, 0, 512), (4, 0, 512), (16, 0, 512), (16, 2000, 64), (1, 0, 4000)]
+if TYPE_CHECKING:
+    from warmfleet.worker.engine import Engine
+
+OUTPUT_TOKENS = 24
+
+
+class Case(NamedTuple):
+    name: str
+    num_requests: int
+    shared: int  # Tokens of their prompts
+    own: int
+    decodes: bool = True
+
+
+CASES = [
+    Case("prefill 512", 1, 0, 512, decodes=False),
+    Case("prefill 4096", 1, 0, 4096, decodes=False),
+    Case("decode 1", 1, 0, 512),
+    Case("decode 4", 4, 0, 512),
+    Case("decode 16", 16, 0, 512),
+    Case("decode 16 sharing 2000", 16, 2000, 64),
+    Case("decode 1 after 4000", 1, 0, 4000),
+]
 
 _request_ids = count()
 
 
-def run(engine: Engine, prompts: list[list[int]], max_tokens: int) -> list[tuple[float, int]]:
+def run(engine: "Engine", prompts: list[list[int]], max_tokens: int) -> list[tuple[float, int]]:
     """Serve the prompts together. Return each step's seconds and its number of new tokens."""
+    from warmfleet.worker.protocol import Request, Sampling, hash_blocks, root_hash
+
+    root = root_hash("benchmark")
     for tokens in prompts:
-        hashes = hash_blocks(ROOT, tokens, engine.capacity.block_size)
-        engine.submit(Request(next(_request_ids), ROOT, tokens, hashes, Sampling(max_tokens)))
+        hashes = hash_blocks(root, tokens, engine.capacity.block_size)
+        engine.submit(Request(next(_request_ids), root, tokens, hashes, Sampling(max_tokens)))
     steps = []
     while engine.busy:
         start_s = perf_counter()
@@ -38,39 +62,70 @@ def run(engine: Engine, prompts: list[list[int]], max_tokens: int) -> list[tuple
     return steps
 
 
+def measure(engine: "Engine", case: Case, turn: int) -> float:
+    """Tokens a second. Decodes use the same prompts in every turn, which are then cached."""
+    rng = Random(f"{case.name} {0 if case.decodes else turn}")
+    prefix = rng.choices(range(1000), k=case.shared)
+    prompts = [prefix + rng.choices(range(1000), k=case.own) for _ in range(case.num_requests)]
+    prefill_s = sum(seconds for seconds, _ in run(engine, prompts, 1))
+    if not case.decodes:
+        return case.own / prefill_s
+    steps = run(engine, prompts, OUTPUT_TOKENS)
+    return len(prompts) / median(seconds for seconds, drawn in steps if drawn == len(prompts))
+
+
+def serve(orders: Connection, source: Path | None, folder: Path, options: dict[str, Any]) -> None:
+    if source:
+        sys.path.insert(0, str(source))
+    from warmfleet.worker.build import build_engine
+    from warmfleet.worker.config import EngineConfig
+
+    assert not source or Path(build_engine.__code__.co_filename).is_relative_to(source)
+    start_s = perf_counter()
+    engine = build_engine(EngineConfig(folder, cache_tokens=10_240, **options))
+    engine.scheduler.drafts = None  # An older package has no setting for this.
+    orders.send(perf_counter() - start_s)
+    while True:
+        orders.send(measure(engine, *orders.recv()))
+
+
+def start(source: Path | None, folder: Path, options: dict[str, Any]) -> Connection:
+    processes = multiprocessing.get_context("spawn")
+    ours, theirs = processes.Pipe()
+    processes.Process(target=serve, args=(theirs, source, folder, options), daemon=True).start()
+    theirs.close()
+    print(f"{'load and warm up':24}{ours.recv():.1f} s")
+    return ours
+
+
 def main(
     model: str = MODEL,
-    dtype: Dtype = "bfloat16",
+    dtype: str = "bfloat16",
     threads: int | None = None,
-    quantization: Quantization | None = None,
-    kv_cache_dtype: KvCacheDtype = "auto",
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
+    deterministic: bool = False,
+    against: Path | None = None,
+    turns: int = 5,
+    only: str = typer.Option("", help="Only the cases whose names contain this."),
 ) -> None:
-    folder, rng = download(model), Random(0)
-    vocabulary = range(ModelConfig.load(folder).vocab_size)
-    start_s = perf_counter()
-    engine = build_engine(
-        EngineConfig(
-            folder,
-            dtype=dtype,
-            num_threads=threads,
-            cache_tokens=10_240,
-            quantization=quantization,
-            kv_cache_dtype=kv_cache_dtype,
-        )
-    )
-    print(f"{'load and warm up':50}{perf_counter() - start_s:8.1f} s")
-    for length, repeats in PREFILLS:
-        runs = [run(engine, [rng.choices(vocabulary, k=length)], 1) for _ in range(repeats)]
-        rate = length / median(sum(seconds for seconds, _ in steps) for steps in runs)
-        print(f"{f'prefill {length}':50}{rate:8.0f} tokens/s")
-    for batch, shared, own in DECODES:
-        prefix = rng.choices(vocabulary, k=shared)
-        prompts = [prefix + rng.choices(vocabulary, k=own) for _ in range(batch)]
-        steps = run(engine, prompts, OUTPUT_TOKENS)
-        rate = batch / median(seconds for seconds, drawn in steps if drawn == batch)
-        name = f"decode {batch}, after {shared} shared and {own} own tokens"
-        print(f"{name:50}{rate:8.0f} tokens/s")
-    print(f"{'resident memory':50}{psutil.Process().memory_info().rss / 2**20:8.0f} MiB")
+    folder = download(model)
+    options = {"dtype": dtype, "num_threads": threads, "quantization": quantization}
+    options["kv_cache_dtype"] = kv_cache_dtype
+    engines = [start(None, folder, options | {"deterministic": deterministic})]
+    engines += [start(against.resolve(), folder, options)] if against else []
+    for case in (case for case in CASES if only in case.name):
+        runs: list[list[float]] = [[] for _ in engines]
+        for turn in range(turns):
+            for engine, rates in list(zip(engines, runs, strict=True))[:: (-1) ** turn]:
+                engine.send((case, turn))
+                rates.append(engine.recv())
+        ours, *others = runs
+        line = f"{case.name:24}{spread(ours, 0)} tokens/s"
+        for theirs in others:
+            ratios = [new / old for new, old in zip(ours, theirs, strict=True)]
+            line += f"; the other {spread(theirs, 0)}; ratio {spread(ratios, 2)}"
+        print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 
 import aiohttp
@@ -43,6 +44,12 @@ def run(*command: object) -> None:
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    """The median and the range."""
+    low, middle, high = (f"{pick(values):.{digits}f}" for pick in (min, median, max))
+    return f"{middle} ({low} to {high})"
 
 
 def cores() -> list[int]:

@@ -21,7 +21,7 @@ from time import perf_counter
 
 import typer
 
-from benchmarks.servers import MODEL, download
+from benchmarks.servers import MODEL, download, spread
 
 PROMPT_TOKENS, OUTPUT_TOKENS = 256, 32
 
@@ -49,6 +49,7 @@ def decode(orders: Connection, model: Path, source: Path | None) -> None:
 
     assert not source or Path(build_engine.__code__.co_filename).is_relative_to(source)
     engine, request_ids = build_engine(EngineConfig(model, cache_tokens=4096)), count()
+    engine.scheduler.drafts = None  # An older package has no setting for this.
     root, prompt = root_hash("benchmark"), Random(0).choices(range(1000), k=PROMPT_TOKENS)
     hashes = hash_blocks(root, prompt, engine.capacity.block_size)
     while seconds := orders.recv():
@@ -73,11 +74,6 @@ def speed(engines: list[Connection], seconds: float) -> float:
     for engine in engines:
         engine.send(seconds)
     return mean(engine.recv() for engine in engines)
-
-
-def spread(values: list[float], digits: int) -> str:
-    low, middle, high = (f"{pick(values):.{digits}f}" for pick in (min, median, max))
-    return f"{middle} ({low} to {high})"
 
 
 def report(versions: list[list[Connection]], turns: int, seconds: float) -> None:

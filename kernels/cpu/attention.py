@@ -1,15 +1,19 @@
 """Paged attention. One task takes one piece of the plan and one KV head.
 
-Its rows are the piece's tokens times the query heads of that KV head. It walks the keys in chunks
-with an online softmax, as in FlashAttention, and leaves for each row a partial result: the weighted
-sum of values, the highest score and the sum of weights. `merge` then joins each token's partial
-results.
+Its rows are the piece's tokens times the query heads of that KV head. It walks the keys in chunks,
+and each chunk gives a row a *partial*: the weighted sum of values, the sum of weights and the
+highest score. Partials are folded together with an online softmax, as in FlashAttention.
+
+Chunks lie at fixed positions of the text, and a row's partials are folded from first to last. So a
+token's result has the same bits in every plan. The piece that leads folds as it goes; the others
+leave each chunk's partial for `merge`.
 """
 
 import math
 
 import numpy as np
 
+from warmfleet.kernels.cpu.plan import CHUNK, PIECE_FIELDS
 from warmfleet.kernels.cpu.rowwise import find_strip, pool_itemsize
 from warmfleet.kernels.cpu.simd.native import (
     E4M3,
@@ -31,7 +35,6 @@ from warmfleet.kernels.cpu.simd.vectors import (
     LANES,
     LOG2_E,
     exp2,
-    first,
     keep,
     largest,
     load,
@@ -43,25 +46,27 @@ from warmfleet.kernels.cpu.simd.vectors import (
 )
 from warmfleet.kernels.cpu.stage import Precision
 
-CHUNK = 256  # Positions
 STRIPS = CHUNK // LANES
 NO_SCORE = -1e30
+MASS, PEAK = 0, 1  # In a partial, after its sum of values
 
 
 @compiled
 def attend(stage: Record, step: Record, task: int, precision: Precision) -> None:
-    first_entry, num_entries, _, start, stop = _piece(step, task)
-    group, head = step.num_heads // step.num_kv_heads, task % step.num_kv_heads
-    num_rows, pitch = num_entries * group, step.head_pitch
+    first_entry, num_entries, request, start, stop, leads = _piece(step, task)
+    group, pitch = step.num_heads // step.num_kv_heads, step.head_pitch
+    num_rows, first_head = num_entries * group, task % step.num_kv_heads * group
+    tokens, phase = at(step.entry_rows, INT64) + first_entry, at(step.origins, INT64)[request]
+    phase -= phase % LANES  # With it, positions count as in the text.
     queries, limits = local(num_rows * pitch, precision.operand), local(num_rows, INT64)
-    partials = _partial(step, head, first_entry)
+    targets = local(num_rows, INT64)  # The address of the partial into which each row folds
     for row in range(num_rows):
-        token = at(step.entry_rows, INT64)[first_entry + row // group]
+        token, head = tokens[row // group], first_head + row % group
         source = at(stage.source, precision.operand) + token * stage.source_pitch
-        copy(queries + row * pitch, source + (head * group + row % group) * pitch, pitch)
+        copy(queries + row * pitch, source + head * pitch, pitch)
         limits[row] = at(step.positions, INT64)[token] + 1
-        clear(partials + row * (pitch + LANES), pitch + LANES)
-        partials[row * (pitch + LANES) + pitch] = NO_SCORE
+        if leads:
+            targets[row] = _begin_partial(step, at(step.partial_bounds, INT64)[token], head)
 
     # The addresses of this chunk's keys, then its values, strip by strip; and of the next chunk.
     table, upcoming = local(2 * STRIPS, INT64), local(STRIPS, INT64)
@@ -69,10 +74,15 @@ def attend(stage: Record, step: Record, task: int, precision: Precision) -> None
     # Blocks lie at strides that collide in the caches, so a chunk that is read often is copied.
     in_place = num_rows <= 2 * TILE_ROWS and step.strip_size == LANES and step.head_dim == pitch
     in_place = in_place and not step.fp8_kv  # Its elements are widened as they are copied.
-    size = ceil_div(stop - start, ceil_div(stop - start, CHUNK) * TILE_COLUMNS) * TILE_COLUMNS
     _locate(upcoming, stage, step, task, start, precision)
-    for position in range(start, stop, size):
-        count = min(size, stop - position)
+    for chunk in range((phase + start) // CHUNK, ceil_div(phase + stop, CHUNK)):
+        position = max(chunk * CHUNK - phase, start)
+        count = min((chunk + 1) * CHUNK - phase, stop) - position
+        for row in range(0 if leads else num_rows):
+            if limits[row] > position:
+                num_later = (phase + limits[row] - 1) // CHUNK - chunk
+                last = at(step.partial_bounds, INT64)[tokens[row // group] + 1] - 1
+                targets[row] = _begin_partial(step, last - num_later, first_head + row % group)
         for strip in range(ceil_div(count, TILE_COLUMNS) * 2):
             keys = at(upcoming[strip], precision.stored)
             values = keys + LANES * step.head_dim
@@ -81,24 +91,31 @@ def attend(stage: Record, step: Record, task: int, precision: Precision) -> None
                 values = keys + CHUNK * step.head_dim
                 _copy_strip((keys, values), stage, step, task, position + strip * LANES, precision)
             table[strip], table[STRIPS + strip] = address_of(keys), address_of(values)
-        if position + size < stop:
-            _locate(upcoming, stage, step, task, position + size, precision)
+        if position + count < stop:
+            _locate(upcoming, stage, step, task, position + count, precision)
         elif task + 1 < step.num_pieces * step.num_kv_heads:
             _locate(upcoming, stage, step, task + 1, _piece(step, task + 1)[3], precision)
-        rows = (queries, limits, partials, num_rows)
+        rows = (queries, limits, targets, num_rows)
         _attend_chunk(rows, (table, upcoming, position, count, in_place), step, precision)
 
 
 @compiled
-def _piece(step: Record, task: int) -> tuple[int, int, int, int, int]:
-    piece = at(step.pieces, INT64) + task // step.num_kv_heads * 5
-    return piece[0], piece[1], piece[2], piece[3], piece[4]
+def _piece(step: Record, task: int) -> tuple[int, int, int, int, int, int]:
+    piece = at(step.pieces, INT64) + task // step.num_kv_heads * PIECE_FIELDS
+    return piece[0], piece[1], piece[2], piece[3], piece[4], piece[5]
 
 
 @compiled
-def _partial(step: Record, kv_head: int, entry: int) -> Pointer:
-    row = (kv_head * step.num_entries + entry) * (step.num_heads // step.num_kv_heads)
-    return at(step.partials, FLOAT32) + row * (step.head_pitch + LANES)
+def _partial(step: Record, index: int, head: int) -> Pointer:
+    return at(step.partials, FLOAT32) + (index * step.num_heads + head) * (step.head_pitch + LANES)
+
+
+@compiled
+def _begin_partial(step: Record, index: int, head: int) -> int:
+    partial = _partial(step, index, head)
+    clear(partial, step.head_pitch + LANES)
+    partial[step.head_pitch + PEAK] = NO_SCORE
+    return address_of(partial)
 
 
 @compiled
@@ -106,7 +123,7 @@ def _locate(
     table: Pointer, stage: Record, step: Record, task: int, position: int, precision: Precision
 ) -> None:
     """List a chunk's strips where they lie in the pool. Past the piece's end, repeat the last."""
-    _, _, request, _, stop = _piece(step, task)
+    _, _, request, _, stop, _ = _piece(step, task)
     plane = stage.layer * step.num_kv_heads + task % step.num_kv_heads
     for strip in range(STRIPS):
         start = min(position + strip * LANES, (stop - 1) // LANES * LANES)
@@ -123,7 +140,7 @@ def _copy_strip(
     precision: Precision,
 ) -> None:
     """Assemble 16 positions' keys and values. Values past the end become 0: they may be NaN."""
-    _, _, request, _, stop = _piece(step, task)
+    _, _, request, _, stop, _ = _piece(step, task)
     plane = stage.layer * step.num_kv_heads + task % step.num_kv_heads
     head_dim, size, pair = step.head_dim, step.strip_size, 4 // itemsize(precision.operand)
     (keys, values), count = targets, max(0, min(LANES, stop - position))
@@ -164,7 +181,7 @@ def _attend_chunk(
     step: Record,
     precision: Precision,
 ) -> None:
-    queries, limits, partials, num_rows = rows
+    queries, limits, targets, num_rows = rows
     table, upcoming, position, count, in_place = chunk
     pitch, pair, stored = step.head_pitch, 4 // itemsize(precision.operand), precision.stored
     half_bytes, value_bytes = (
@@ -173,6 +190,7 @@ def _attend_chunk(
     )
     scores = local(TILE_ROWS * CHUNK, FLOAT32)
     weights = local(TILE_ROWS * CHUNK, precision.operand)
+    sums = local(TILE_ROWS * (pitch + LANES), FLOAT32)  # A tile's partials for this chunk
     # The next chunk is prefetched in order, at the pace at which this one is used.
     pace = LANES * pair * pool_itemsize(step, precision) // (1 if num_rows <= 2 * TILE_ROWS else 4)
     strip_bytes = 2 * LANES * step.head_dim * pool_itemsize(step, precision)
@@ -191,14 +209,13 @@ def _attend_chunk(
             ahead, cursor = _look_ahead(upcoming, cursor, pace, num_steps, strip_bytes)
             output = Rows(scores + strip * LANES, CHUNK)
             multiply(output, False, left, height, keys, ahead, num_steps)
-        sums = partials + top * (pitch + LANES)
         for row in range(height):
             visible = min(limits[top + row] - position, count)
             if step.window:
                 for index in range(min(limits[top + row] - step.window - position, visible)):
                     scores[row * CHUNK + index] = np.float32(-math.inf)
             line = (scores + row * CHUNK, weights + row * CHUNK, visible, num_strips * LANES)
-            _online_softmax(line, sums + row * (pitch + LANES), pitch, precision)
+            _exponentiate(line, sums + row * (pitch + LANES) + pitch, precision)
         run = 1 if in_place else num_strips  # Copied values lie end to end.
         for strip in range(0, num_strips, run):
             left, num_steps = Rows(weights + strip * LANES, CHUNK), run * LANES // pair
@@ -209,7 +226,10 @@ def _attend_chunk(
                     Rows(sums + column, pitch + LANES),
                     Walk(start, half_bytes, value_bytes),
                 )
-                multiply(output, True, left, height, values, ahead, num_steps)
+                multiply(output, strip > 0, left, height, values, ahead, num_steps)
+        for row in range(height):
+            if limits[top + row] > position:
+                _fold(at(targets[top + row], FLOAT32), sums + row * (pitch + LANES), pitch)
 
 
 @compiled
@@ -226,14 +246,14 @@ def _look_ahead(
 
 
 @compiled
-def _online_softmax(
-    line: tuple[Pointer, Pointer, int, int], partial: Pointer, pitch: int, precision: Precision
+def _exponentiate(
+    line: tuple[Pointer, Pointer, int, int], totals: Pointer, precision: Precision
 ) -> None:
-    """The online softmax of one row: exponentiate its scores, and rescale its partial result."""
+    """Turn one row's scores into weights, of which the hidden ones are exactly 0."""
     scores, weights, visible, width = line
     for index in range(max(visible, 0) // LANES * LANES, width, LANES):
         store(scores + index, keep(load(scores + index), visible - index, -math.inf))
-    highest = splat(partial[pitch])
+    highest = splat(NO_SCORE)
     for index in range(0, width, LANES):
         highest = maximum(highest, load(scores + index))
     peak, mass = largest(highest), splat(0.0)
@@ -241,37 +261,35 @@ def _online_softmax(
         weight = exp2(load(scores + index) - peak, precision.operand)
         store(weights + index, weight)
         mass = mass + weight
-    if peak > partial[pitch]:
-        shrink = exp2(partial[pitch] - peak, FLOAT32)
-        for index in range(0, pitch, LANES):
-            store(partial + index, load(partial + index) * shrink)
-        partial[pitch], partial[pitch + 1] = peak, partial[pitch + 1] * first(shrink)
-    partial[pitch + 1] = partial[pitch + 1] + total(mass)
+    store(totals, keep(splat(total(mass)), MASS + 1, peak))
+
+
+@compiled
+def _fold(target: Pointer, source: Pointer, pitch: int) -> None:
+    """Add one partial to another, on the scale of the higher peak. An empty one changes no bit."""
+    higher, lower = target, source
+    if source[pitch + PEAK] > target[pitch + PEAK]:
+        higher, lower = source, target
+    peak = higher[pitch + PEAK]
+    shrink = exp2(lower[pitch + PEAK] - peak, FLOAT32)
+    for index in range(0, pitch, LANES):
+        store(target + index, load(lower + index) * shrink + load(higher + index))
+    store(target + pitch, keep(load(lower + pitch) * shrink + load(higher + pitch), MASS + 1, peak))
 
 
 @compiled
 def merge(stage: Record, step: Record, row: int, precision: Precision) -> None:
-    pitch, group = step.head_pitch, step.num_heads // step.num_kv_heads
-    bounds = at(step.entry_bounds, INT64) + row
-    entries, num_entries = at(step.entries_by_row, INT64) + bounds[0], bounds[1] - bounds[0]
+    pitch, bounds = step.head_pitch, at(step.partial_bounds, INT64) + row
     target = at(stage.target, precision.operand) + row * stage.target_pitch
-    shares = local(num_entries, FLOAT32)
-    entry_pitch = group * (pitch + LANES)
+    sink = local(pitch + LANES, FLOAT32)
+    clear(sink, pitch + LANES)
     for head in range(step.num_heads):
-        partials = _partial(step, head // group, 0) + head % group * (pitch + LANES)
-        sink = at(stage.sinks, FLOAT32)[head] * LOG2_E if stage.sinks else -math.inf
-        peak = max(sink, NO_SCORE)
-        for index in range(num_entries):
-            peak = max(peak, partials[entries[index] * entry_pitch + pitch])
-        mass = first(exp2(sink - peak, FLOAT32)) if stage.sinks else 0.0
-        for index in range(num_entries):
-            partial = partials + entries[index] * entry_pitch
-            shares[index] = first(exp2(partial[pitch] - peak, FLOAT32))
-            mass += shares[index] * partial[pitch + 1]
+        whole = _partial(step, bounds[0], head)
+        for index in range(bounds[0] + 1, bounds[1]):
+            _fold(whole, _partial(step, index, head), pitch)
+        if stage.sinks:
+            sink[pitch + MASS], sink[pitch + PEAK] = 1.0, at(stage.sinks, FLOAT32)[head] * LOG2_E
+            _fold(whole, sink, pitch)
+        scale = stage.value_scale / whole[pitch + MASS]
         for column in range(0, step.head_dim, LANES):
-            value = splat(0.0)
-            for index in range(num_entries):
-                value = (
-                    value + load(partials + entries[index] * entry_pitch + column) * shares[index]
-                )
-            store(target + head * step.head_dim + column, value * (stage.value_scale / mass))
+            store(target + head * step.head_dim + column, load(whole + column) * scale)

@@ -24,7 +24,7 @@ from warmfleet.kernels.cpu.packing import (
     pad,
     padded,
 )
-from warmfleet.kernels.cpu.plan import CpuPlan, Ints, StatePlan, make_plan
+from warmfleet.kernels.cpu.plan import PIECE_FIELDS, CpuPlan, Ints, StatePlan, make_plan
 from warmfleet.kernels.cpu.products import product_stages
 from warmfleet.kernels.cpu.program import Program
 from warmfleet.kernels.cpu.simd.native import BFLOAT16, FLOAT16, FLOAT32, HAS_BFLOAT16_DOT, INT32
@@ -43,7 +43,10 @@ class CpuKernels:
     layout = "strips-paired" if HAS_BFLOAT16_DOT else "strips"
 
     def __init__(
-        self, num_threads: int | None = None, bfloat16_dot: bool = HAS_BFLOAT16_DOT
+        self,
+        num_threads: int | None = None,
+        bfloat16_dot: bool = HAS_BFLOAT16_DOT,
+        deterministic: bool = False,  # Only weights whose codes are read as floats need this.
     ) -> None:
         """`bfloat16_dot` gives a bfloat16 model bfloat16 activations, for the dot instruction.
 
@@ -56,12 +59,14 @@ class CpuKernels:
         self.layout = "strips-paired" if bfloat16_dot else "strips"
         self._team, self._bfloat16_dot = Team(num_threads), bfloat16_dot
         self._packers = {pair: Packer(pair) for pair in (1, 2)}
+        self._deterministic = deterministic
 
     def matrix(self, projection: Projection, role: MatrixRole) -> Packed:
         weight = projection.weight
         is_paired = isinstance(weight, Tensor) and weight.dtype == torch.bfloat16
         packer = self._packers[2 if is_paired else 1]
-        return packer.pack_gated(projection) if role == "gated" else packer.pack(projection)
+        packed = packer.pack_gated(projection) if role == "gated" else packer.pack(projection)
+        return packed._replace(deterministic=self._deterministic)
 
     def experts(
         self, weights: Iterable[Weight], count: int, role: MatrixRole, biases: Tensor | None = None
@@ -163,7 +168,7 @@ class CpuModel:
         for attention, own in (self._full, plan), (self._window, plan.window):
             if attention and own:
                 num_heads, _, head_dim = attention.heads
-                size = len(own.entry_rows) * num_heads * (padded(head_dim) + LANES)
+                size = own.partial_bounds[-1] * num_heads * (padded(head_dim) + LANES)
                 if size > self._partials.numel():
                     self._partials = allocate((2 * size,), torch.float32)
 
@@ -214,8 +219,7 @@ def _for_attention(step: Pass, heads: Heads, plan: CpuPlan) -> Pass:
         **_addresses(plan._asdict()),
         head_pitch=padded(heads.head_dim),
         max_blocks=len(plan.block_ids) // len(plan.origins),
-        num_pieces=len(plan.pieces) // 5,
-        num_entries=len(plan.entry_rows),
+        num_pieces=len(plan.pieces) // PIECE_FIELDS,
     )
 
 

@@ -2,7 +2,7 @@
 
 Codes are decoded in registers, by the routine of their format, for one tile of rows at a time. For
 many rows of floats it is cheaper to decode a stretch of the panel once, into cache, and to pass it
-through the plain loop.
+through the plain loop. The two round differently, so a deterministic matrix always does the second.
 """
 
 from warmfleet.kernels.cpu.simd.codes import RUN
@@ -45,7 +45,7 @@ def multiply_coded(
     panels: tuple[int, int],  # The addresses of this one, and of the one to prefetch
     operand: Element,
 ) -> None:
-    if stage.restorer and (num_rows > MAX_CODED_ROWS or stage.width % RUN):
+    if stage.restorer and (num_rows > MAX_CODED_ROWS or stage.width % RUN or not stage.routine):
         _multiply_restored(stage, sums, offsets, num_rows, panels, operand)
         return
     for top in range(0, num_rows, CODED_TILE_ROWS):

@@ -1,7 +1,8 @@
 """Products with weights, one band of rows by one panel of 32 columns at a time.
 
 A panel is one run of memory, in the order in which the inner loop reads it. While it is in use
-the next one is prefetched, so the same code serves one row and thousands.
+the next one is prefetched, so the same code serves one row and thousands. Each sum goes down its
+column in order, so a row's result does not depend on the other rows.
 """
 
 from typing import NamedTuple
@@ -22,7 +23,7 @@ from warmfleet.kernels.cpu.simd.native import (
     itemsize,
     local,
 )
-from warmfleet.kernels.cpu.simd.squeeze import add_strays, restore
+from warmfleet.kernels.cpu.simd.squeeze import add_strays, expand, restore
 from warmfleet.kernels.cpu.simd.tile import TILE_COLUMNS, TILE_ROWS, Rows, Walk, multiply
 from warmfleet.kernels.cpu.simd.vectors import LANES, load, store
 from warmfleet.kernels.cpu.stage import Epilogue, Precision
@@ -86,7 +87,7 @@ def multiply_band(
     weights = Walk(at(panel.address, precision.packed), half_bytes, 2 * half_bytes)
     squeezed = panel.squeezed != 0 and band.bottom - band.top <= MAX_SQUEEZED_ROWS
     if panel.squeezed and not squeezed:
-        restore(restored, at(panel.address, INT32), stage.width)
+        expand(restored, at(panel.address, INT32), stage.width)
         weights = Walk(restored, half_bytes, 2 * half_bytes)
     elif num_tiles == 1 and HAS_AVX512:
         upcoming = panel.address + LEAD_BYTES
@@ -102,9 +103,10 @@ def multiply_band(
         upcoming += pace * num_turns
         if squeezed:
             multiply(output, False, left, count, weights.start, ahead, num_steps)
-            add_strays(output, left, count, at(panel.address, INT32), stage.width)
         else:
             multiply(output, False, left, count, weights, ahead, num_steps)
+        if panel.squeezed:  # Last on both paths, so that they round alike.
+            add_strays(output, left, count, at(panel.address, INT32), stage.width)
         for row in range(count):
             _finish_row(stage, band, top + row, panel, sums + row * TILE_COLUMNS, precision)
 

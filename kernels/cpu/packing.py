@@ -33,6 +33,7 @@ class Packed(NamedTuple):
     outputs: int
     form: PanelFormat | None = None  # Only quantised weights have these two.
     group_size: int = 0
+    deterministic: bool = False  # Whether few rows must take the arithmetic of many
 
     @property
     def bias_address(self) -> int:

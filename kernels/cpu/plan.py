@@ -2,7 +2,7 @@
 
 Blocks that several requests share make one piece for all of their tokens, and are read once
 (cascade attention). A long context is cut up when there would otherwise be too few pieces to keep
-the threads busy (split-KV).
+the threads busy (split-KV). Pieces meet only between the chunks in which attention reduces.
 
 The window layers have a plan of their own, whose positions count from each request's first row.
 """
@@ -11,7 +11,7 @@ from array import array
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -22,8 +22,9 @@ from warmfleet.kernels.interface import Batch, Heads
 from warmfleet.kernels.layout import window_origins
 
 MAX_PIECE_ROWS = 96  # Tokens times the query heads of one KV head
-MIN_PIECE_POSITIONS = 128
+MIN_PIECE_POSITIONS = CHUNK = 256
 TASKS_PER_THREAD = 2
+PIECE_FIELDS = 6
 
 # Not NumPy's arrays: a step flushes the caches, and a cold NumPy call is slow.
 Ints: TypeAlias = "array[int]"
@@ -34,6 +35,7 @@ class Segment(NamedTuple):
     request: int  # Whose blocks to read
     start: int  # A multiple of 16
     stop: int
+    leads: bool = True  # Whether its tokens see nothing before `start`
 
 
 class StatePlan(NamedTuple):
@@ -43,15 +45,14 @@ class StatePlan(NamedTuple):
 
 
 class CpuPlan(NamedTuple):
-    """An entry is one token in one piece, and gets one partial result for each head."""
+    """A token has one partial result for the piece that leads, and one for each later chunk."""
 
     block_ids: Ints  # As in the batch or its window, of 32 bits; the others have 64
     requests: Ints  # [tokens]
     positions: Ints  # [tokens]
-    pieces: Ints  # [pieces, 5]: first entry, number of entries, request, start, stop
-    entry_rows: Ints  # [entries]: each one's token
-    entries_by_row: Ints  # [entries], ordered by token
-    entry_bounds: Ints  # [tokens + 1]: where each token's entries lie in that order
+    pieces: Ints  # [pieces, 6]: where its tokens are listed, their number, and then as `Segment`
+    entry_rows: Ints  # The pieces' tokens, end to end
+    partial_bounds: Ints  # [tokens + 1]: where each token's partial results lie
     origins: Ints  # [requests]: the position in the text that counts as 0
     window: "CpuPlan | None" = None
     recurrent: StatePlan | None = None
@@ -99,34 +100,24 @@ def _divide(
     max_tokens = max(1, MAX_PIECE_ROWS * heads.num_kv_heads // heads.num_heads)
     # Windows move apart, so each request reads its own, as if no two had a block in common.
     block_ids = [[request] for request in range(len(spans))] if window else batch.block_ids.tolist()
-    pieces = [
-        Segment(
-            rows,
-            request,
-            max(positions[rows[0]] - window + 1, 0) // LANES * LANES if window else start,
-            min(stop, max([positions[row] for row in rows]) + 1),
-        )
-        for all_rows, request, start, stop in _regions(spans, block_ids, block_size, max_tokens)
-        for rows in [all_rows[i : i + max_tokens] for i in range(0, len(all_rows), max_tokens)]
-    ]
+    regions = _regions(spans, block_ids, block_size, max_tokens)
+    pieces = [piece for it in regions for piece in _by_rows(it, positions, max_tokens, window)]
     if num_threads > 1:
-        pieces = list(_cut(pieces, -(-TASKS_PER_THREAD * num_threads // heads.num_kv_heads)))
+        pieces = list(_cut(pieces, -(-TASKS_PER_THREAD * num_threads // heads.num_kv_heads), origins))
     pieces.sort(key=_cost, reverse=True)
-    table, entry_rows = array("q"), array("q")
-    entries: list[list[int]] = [[] for _ in positions]
-    for rows, *place in pieces:
-        table.extend([len(entry_rows), len(rows), *place])
-        for row in rows:
-            entries[row].append(len(entry_rows))
-            entry_rows.append(row)
+    table, entry_rows, num_partials = array("q"), array("q"), [1] * len(positions)
+    for rows, request, start, stop, leads in pieces:
+        table.extend([len(entry_rows), len(rows), request, start, stop, leads])
+        entry_rows.extend(rows)
+        for row in () if leads else rows:
+            num_partials[row] += max(-((start - min(stop, positions[row] + 1)) // CHUNK), 0)
     return CpuPlan(
         block_ids=_ids(batch.block_ids),
         requests=array("q", [request for request, span in enumerate(spans) for _ in range(*span)]),
         positions=array("q", positions),
         pieces=table,
         entry_rows=entry_rows,
-        entries_by_row=array("q", chain.from_iterable(entries)),
-        entry_bounds=array("q", accumulate(map(len, entries), initial=0)),
+        partial_bounds=array("q", accumulate(num_partials, initial=0)),
         origins=array("q", origins),
     )
 
@@ -148,16 +139,28 @@ def _regions(
         for branch in branches.values():
             leader = branch[0]
             if len(branch) == 1:
-                yield Segment(rows[leader], leader, covered, spans[leader][1])
+                yield Segment(rows[leader], leader, covered, spans[leader][1], not covered)
                 continue
             limit = min(spans[request][0] for request in branch) // block_size
             shared = depth + _common_length([block_ids[i][depth:limit] for i in branch])
-            stop = shared * block_size // LANES * LANES
-            if stop - covered < MIN_PIECE_POSITIONS:
-                stop = covered
-            else:
-                yield Segment([row for i in branch for row in rows[i]], leader, covered, stop)
+            stop = shared * block_size // CHUNK * CHUNK
+            if stop > covered:
+                sharers = [row for request in branch for row in rows[request]]
+                yield Segment(sharers, leader, covered, stop, not covered)
             pending.append((branch, shared, stop))
+
+
+def _by_rows(region: Segment, positions: list[int], max_tokens: int, window: int) -> list[Segment]:
+    """Give each piece at most `max_tokens` tokens, and only the positions that some of them see."""
+    all_rows, request, start, stop, leads = region
+    pieces = []
+    for first in range(0, len(all_rows), max_tokens):
+        rows = all_rows[first : first + max_tokens]
+        if window:
+            start = max(positions[rows[0]] - window + 1, 0) // LANES * LANES
+        end = min(stop, max([positions[row] for row in rows]) + 1)
+        pieces.append(Segment(rows, request, start, end, leads))
+    return pieces
 
 
 def _common_length(lists: list[list[int]]) -> int:
@@ -169,11 +172,12 @@ def _cost(piece: Segment) -> int:
     return (len(piece.rows) + 2) * (piece.stop - piece.start)  # Reading costs about two tokens.
 
 
-def _cut(pieces: list[Segment], num_wanted: int) -> Iterator[Segment]:
+def _cut(pieces: list[Segment], num_wanted: int, origins: list[int]) -> Iterator[Segment]:
     whole = sum(map(_cost, pieces))
     for piece in pieces:
-        length = piece.stop - piece.start
-        parts = min(-(-_cost(piece) * num_wanted // whole), max(1, length // MIN_PIECE_POSITIONS))
-        size = -(-length // (parts * LANES)) * LANES
-        for start in range(piece.start, piece.stop, size):
-            yield Segment(piece.rows, piece.request, start, min(start + size, piece.stop))
+        rows, request, start, stop, leads = piece
+        first = start - (start + origins[request] // LANES * LANES) % CHUNK  # Where its chunk begins
+        num_parts = -(-_cost(piece) * num_wanted // whole)
+        size = max(round((stop - first) / (num_parts * CHUNK)), 1) * CHUNK
+        for left, right in pairwise([start, *range(first + size, stop, size), stop]):
+            yield Segment(rows, request, left, right, leads and left == start)

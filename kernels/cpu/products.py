@@ -42,7 +42,8 @@ def product_stages(matrix: Packed, dtype: torch.dtype, operand: torch.dtype) -> 
     if form is None:
         return ProductStages(stage)
     if dtype == torch.float32 or not form.has_whole_numbers or group_size > MAX_ROUNDED_GROUP:
-        routine, restorer = product_routine(form, operand), restoring_routine(form, operand)
+        routine = 0 if matrix.deterministic else product_routine(form, operand)
+        restorer = restoring_routine(form, operand)
         return ProductStages(stage._replace(routine=routine, restorer=restorer))
     width, rounder = (
         math.ceil(matrix.inputs / RUN) * RUN,

@@ -134,11 +134,9 @@ class Pass(NamedTuple):
     pieces: int = 0
     num_pieces: int = 0
     entry_rows: int = 0
-    num_entries: int = 0
-    entries_by_row: int = 0
-    entry_bounds: int = 0
+    partial_bounds: int = 0
     origins: int = 0
-    partials: int = 0  # float32 [kv_heads, entries, group, head_pitch + 16]
+    partials: int = 0  # float32 [partials, heads, head_pitch + 16]
     # Recurrent states, as `plan.StatePlan` describes them
     num_requests: int = 0
     spans: int = 0

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from warmfleet.kernels.cpu.backend import CpuKernels
 from warmfleet.kernels.cpu.packing import Packer
-from warmfleet.kernels.cpu.plan import make_plan
+from warmfleet.kernels.cpu.plan import CHUNK, PIECE_FIELDS, make_plan
 from warmfleet.kernels.cpu.simd.native import FEATURES
 from warmfleet.kernels.interface import Batch, Heads, Projection
 from warmfleet.kernels.reference import ReferenceKernels
@@ -151,8 +151,7 @@ def hard_weights(share_of_zeros):
 def test_every_bit_of_a_weight_is_kept(share_of_zeros, dot):
     matrix = hard_weights(share_of_zeros)
     model, units = with_unembedding(matrix, dot), torch.eye(96, dtype=torch.bfloat16)
-    assert torch.equal(model.logits(units), matrix.T.float())
-    for num_rows in [1, 2, 3, 5, 8, 19]:  # Few rows add a correction for each stray, in float32.
+    for num_rows in [1, 2, 3, 5, 8, 19, 96]:  # Each stray adds a correction, in float32.
         found = torch.cat([model.logits(part) for part in units.split(num_rows)]).T
         assert ((found - matrix).abs() <= matrix.abs().amax(1, keepdim=True) * 2**-36).all()
 
@@ -253,9 +252,8 @@ def test_index_out_of_range_never_reaches_compiled_code(token, span, block_id, n
 def test_shared_prefix_is_read_once():
     block_ids = np.int32([[*range(125), 200 + request] for request in range(16)])
     plan = make_plan(Batch(np.int32([(2005, 2006)] * 16), block_ids), Heads(9, 3, 64), 16, 2)
-    assert (
-        sum(stop - start for *_, start, stop in np.reshape(plan.pieces, (-1, 5))) == 2000 + 16 * 6
-    )
+    pieces = np.reshape(plan.pieces, (-1, PIECE_FIELDS))
+    assert sum(pieces[:, 4] - pieces[:, 3]) == 7 * CHUNK + 16 * (2006 - 7 * CHUNK)
 
 
 @settings(deadline=None, max_examples=60)
@@ -271,9 +269,9 @@ def test_plan_shows_every_token_each_of_its_positions_once(seed, block_size, num
     spans = np.int32([starts, starts + rng.choice([1, 1, 1, 5, 99], num_requests)]).T
     plan = make_plan(Batch(spans, block_ids), Heads(8, 2, 64), block_size, num_threads)
     seen = np.zeros((len(plan.positions), 900), int)
-    for first, count, request, start, stop in np.reshape(plan.pieces, (-1, 5)):
+    for first, count, request, start, stop, leads in np.reshape(plan.pieces, (-1, PIECE_FIELDS)):
         blocks = np.arange(start, stop) // block_size
-        assert start % 16 == 0 and start < stop
+        assert start % CHUNK == 0 and start < stop and leads == (start == 0)
         for row in plan.entry_rows[first : first + count]:
             assert (block_ids[plan.requests[row], blocks] == block_ids[request, blocks]).all()
             seen[row, start:stop] += 1

@@ -115,11 +115,17 @@ def _list_strays(panel: Pointer, weights: Pointer, width: int, num_words: int) -
 
 
 @compiled
-def restore(target: Pointer, panel: Pointer, width: int) -> None:
-    """Write out the plain panel, bit for bit."""
+def expand(target: Pointer, panel: Pointer, width: int) -> None:
+    """Write out a plain panel in which every stray is its column's base."""
     words = at(address_of(target), INT32)
     for group in range(width // 4):
         _decode(words + group * 4 * LANES, panel + NUM_BASES + group * GROUP_WORDS, panel)
+
+
+@compiled
+def restore(target: Pointer, panel: Pointer, width: int) -> None:
+    """Write out the plain panel, bit for bit."""
+    expand(target, panel, width)
     stray, weights = panel + NUM_BASES + width // 4 * GROUP_WORDS, at(address_of(target), BFLOAT16)
     while stray[0] >= 0:
         weights[np.int64(stray[0])] = np.uint16(stray[1])

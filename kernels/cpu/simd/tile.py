@@ -60,14 +60,17 @@ class Walk(NamedTuple):
 def multiply(
     code: Any,
     output: Any,  # Rows of float32
-    adding: Any,  # Whether to add to `output` or to overwrite it
+    adding: Any,  # Whether the sums go on from `output`, or from 0
     left: Any,  # Rows
     num_rows: Any,  # 1 to TILE_ROWS
     right: Any,  # A Walk, or a pointer to a squeezed panel
     ahead: Any,  # A Walk that is only prefetched, so that memory is busy while we compute
     num_steps: Any,  # At least 1. A step takes one depth, or a pair.
 ) -> None:
-    """`right` is paired if it points at int32, or if `left` is bfloat16."""
+    """`right` is paired if it points at int32, or if `left` is bfloat16.
+
+    A product that is cut into several calls, each adding to the last, gives the same bits as one.
+    """
     squeezed = isinstance(right, PointerValue)
     if squeezed and right.element != types.int32:
         return  # Only pairs are ever squeezed.
@@ -75,16 +78,21 @@ def multiply(
         starts = [row_start(code, Rows(*left), row) for row in range(count)]
         one_pass = count <= (_MAX_DECODING_ROWS if squeezed else _MAX_ROWS)
         for halves in [(0, 1)] if one_pass else [(0,), (1,)]:
-            sums = {
-                (row, half): cgutils.alloca_once_value(code, FLOATS(None))
+            places = {
+                (row, half): row_start(code, Rows(*output), row).plus(code, I64(half * LANES))
                 for row in range(count)
                 for half in halves
             }
+            sums = {cell: cgutils.alloca_once_value(code, FLOATS(None)) for cell in places}
+            with code.if_then(adding):
+                for cell, place in places.items():
+                    code.store(emit_load(code, place), sums[cell])
             if squeezed:
                 _emit_squeezed_loop(code, sums, starts, right, Walk(*ahead), num_steps)
             else:
                 _emit_loop(code, sums, starts, Walk(*right), Walk(*ahead), num_steps)
-            _emit_output(code, sums, Rows(*output), adding)
+            for cell, place in places.items():
+                code.store(code.load(sums[cell]), place.to(code, FLOATS), align=4)
 
 
 def row_start(code: Any, rows: Rows, row: int) -> PointerValue:
@@ -176,18 +184,6 @@ def _widen(code: Any, pairs: Any, depth: int) -> Any:
     """One bfloat16 of each pair, as float32."""
     bits = code.and_(pairs, WORDS(0xFFFF0000)) if depth else code.shl(pairs, WORDS(16))
     return code.bitcast(bits, FLOATS)
-
-
-def _emit_output(code: Any, sums: dict[tuple[int, int], Any], output: Rows, adding: Any) -> None:
-    targets = {
-        slot: output.start.plus(code, code.add(code.mul(output.pitch, I64(row)), I64(half * LANES)))
-        for (row, half), slot in sums.items()
-    }
-    with code.if_then(adding):
-        for slot, target in targets.items():
-            code.store(code.fadd(code.load(slot), emit_load(code, target)), slot)
-    for slot, target in targets.items():
-        code.store(code.load(slot), target.to(code, FLOATS), align=4)
 
 
 def _prefetches(sums: dict[tuple[int, int], Any]) -> bool:

@@ -211,9 +211,9 @@ def first(code: Any, vector: Any) -> Any:
 def exp2(code: Any, power: Any, precision: Any) -> Any:
     """Raise 2 to powers below 127, as finely as the element `precision` can hold.
 
-    Powers under -80 count as -80, which keeps slow denormal numbers out of later products.
+    Powers under -80 give 0, which keeps slow denormal numbers out of later products.
     """
-    power = _bound(code, "<", spread(code, power), F32(-80))
+    power = spread(code, power)
     # Adding this leaves the nearest integer, plus float32's exponent bias, in the low bits.
     shifter = FLOATS(1.5 * 2**23 + 127)
     shifted = code.fadd(power, shifter)
@@ -226,4 +226,5 @@ def exp2(code: Any, power: Any, precision: Any) -> Any:
     for coefficient in reversed(lower):
         value = emit_fma(code, value, fraction, FLOATS(coefficient))
     whole = code.shl(code.bitcast(shifted, WORDS), WORDS(23))
-    return code.fmul(value, code.bitcast(whole, FLOATS))
+    value = code.fmul(value, code.bitcast(whole, FLOATS))
+    return code.select(code.fcmp_ordered("<", power, FLOATS(-80)), FLOATS(None), value)
