@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: serve install test lint bench host-time quantization-loss simulation chaos soak clients cluster-test mixture-test states-test device-test gpu-check redis
+.PHONY: serve install test lint bench bench-drafts host-time quantization-loss simulation chaos soak clients cluster-test mixture-test states-test determinism-test device-test gpu-check redis
 
 serve: .venv/.serve
 	-@scripts/install-redis
@@ -26,6 +26,9 @@ lint: .venv/.test $(LINKS)
 
 bench: .venv/.test redis
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-drafts: .venv/.test redis
+	$(BIN)/python -m benchmarks.drafts $(ARGS)
 
 host-time: .venv/.test
 	$(BIN)/python -m benchmarks.host_time $(ARGS)
@@ -56,6 +59,9 @@ mixture-test: .venv/.test redis
 
 states-test: .venv/.test redis
 	WARMFLEET_LONG=1 $(BIN)/pytest tests/live/test_states.py $(ARGS)
+
+determinism-test: .venv/.test redis
+	WARMFLEET_LONG=1 $(BIN)/pytest -s tests/live/test_determinism.py $(ARGS)
 
 device-test: .venv/.test
 	DEVICE_SEEDS=$(or $(SEEDS),10) $(BIN)/pytest tests/gpu/test_device_traffic.py $(ARGS)

@@ -13,7 +13,7 @@ from llguidance import LLMatcher
 
 from benchmarks.servers import MODEL, download
 from warmfleet.worker.build import build_engine
-from warmfleet.worker.config import EngineConfig
+from warmfleet.worker.config import EngineConfig, SchedulerConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Choice, Request, Sampling, hash_blocks, root_hash
 
@@ -84,7 +84,8 @@ def finish(engine: Engine) -> None:
 
 
 def main(model: str = MODEL, only: str = "") -> None:
-    engine = build_engine(EngineConfig(download(model), cache_tokens=16_384))
+    limits = SchedulerConfig(draft_tokens=0)
+    engine = build_engine(EngineConfig(download(model), cache_tokens=16_384, scheduler=limits))
     submit(engine, "light", LONG, Sampling(1, grammar='start: "a"'), 1)  # Loads the tokenizer.
     finish(engine)
     for name, calls in cases().items():

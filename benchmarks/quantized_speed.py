@@ -21,7 +21,7 @@ from benchmarks.peers.engines import GGUF_TYPES, Setup, llama_server
 from benchmarks.servers import HOST, OUT, download, hardware, note, serving
 from warmfleet.cluster.local.private_ray import free_port
 from warmfleet.worker.build import build_engine
-from warmfleet.worker.config import EngineConfig
+from warmfleet.worker.config import EngineConfig, SchedulerConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.model.config import ModelConfig
 
@@ -51,7 +51,8 @@ async def time_llama_server(port: int, prompt: list[int], max_tokens: int) -> fl
 
 
 def load_engines(folder: Path, cache_tokens: int) -> dict[str, Contender]:
-    config = partial(EngineConfig, folder, cache_tokens=cache_tokens)
+    limits = SchedulerConfig(draft_tokens=0)
+    config = partial(EngineConfig, folder, cache_tokens=cache_tokens, scheduler=limits)
     configs = {BASELINE: config(), "FP8 KV": config(kv_cache_dtype="fp8")}
     configs |= {name: config(quantization=name) for name in GGUF_TYPES}
     return {name: partial(time_engine, build_engine(it)) for name, it in configs.items()}

@@ -101,7 +101,9 @@ async def main() -> None:
     command = [WARMFLEET, "serve", MODEL, "--port", port, "--workers", WORKERS, *queues]
     print(f"On {hardware()}:")
     async with (
-        serving([*command, "--cache-tokens", 8192], port, OUT / "resilience.log") as pid,
+        serving(
+            [*command, "--cache-tokens", 8192, "--draft-tokens", 0], port, OUT / "resilience.log"
+        ) as pid,
         aiohttp.ClientSession(f"http://{HOST}:{port}") as http,
     ):
         await overload(http, pid)

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from benchmarks.servers import MODEL, download
 from warmfleet.worker.build import build_engine
-from warmfleet.worker.config import EngineConfig
+from warmfleet.worker.config import EngineConfig, SchedulerConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Request, Sampling, hash_blocks, root_hash
 
@@ -66,7 +66,8 @@ def time_steps(engines: dict[str, Engine], prompts: list[list[int]]) -> dict[str
 
 def main(model: str = MODEL, rounds: int = 3) -> None:
     folder = download(model)
-    engines = {way: build_engine(EngineConfig(folder, cache_tokens=2048)) for way in WAYS}
+    config = EngineConfig(folder, cache_tokens=2048, scheduler=SchedulerConfig(draft_tokens=0))
+    engines = {way: build_engine(config) for way in WAYS}
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     for num_requests in (1, 16):
         texts = [f"Team {n} has these people, listed in JSON:\n" for n in range(num_requests)]

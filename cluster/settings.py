@@ -13,6 +13,7 @@ from warmfleet.cluster import vllm_settings
 from warmfleet.router.text.formats import FORMAT_NAMES
 from warmfleet.worker.config import Admission, EngineConfig, Eviction, SchedulerConfig
 from warmfleet.worker.model.config import KvCacheDtype, ModelConfig, Quantization
+from warmfleet.worker.protocol import MAX_DRAFT_TOKENS
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
@@ -63,6 +64,12 @@ class Settings(BaseModel):
     kv_cache_dtype: KvCacheDtype = Field("auto", description="fp8 doubles a 16-bit cache.")
     tensor_parallel_size: int = _count(1, "GPUs over which each worker splits the model.", most=64)
     enforce_eager: bool = Field(False, description="On a GPU, use no CUDA graphs.")
+    draft_tokens: int = _count(
+        _SCHEDULER.draft_tokens, "Guessed tokens to check in a step; 0 is off.", 0, MAX_DRAFT_TOKENS
+    )
+    deterministic: bool = Field(
+        False, description="Require the same bits in any batch, or refuse to start."
+    )
     workers: int | None = _count(None, "By default all that the GPUs hold; 1 on a CPU.", most=1024)
     max_workers: int | None = _count(None, "Scale from `workers` up to this many.", most=1024)
     scale_down_delay_s: float = Field(300, description="How long spare workers stay.", ge=0)
@@ -141,6 +148,7 @@ class Settings(BaseModel):
             kv_cache_dtype=self.kv_cache_dtype,
             tensor_parallel_size=self.tensor_parallel_size,
             enforce_eager=self.enforce_eager,
+            deterministic=self.deterministic,
         )
 
     @field_validator("*", mode="before")

@@ -133,7 +133,7 @@ def _kernels(config: EngineConfig) -> Kernels:
         return ReferenceKernels()
     from warmfleet.kernels.cpu.backend import CpuKernels
 
-    return CpuKernels(config.num_threads)
+    return CpuKernels(config.num_threads, deterministic=config.deterministic)
 
 
 def _sampling(config: EngineConfig) -> SamplingKernels:

@@ -24,6 +24,7 @@ class SchedulerConfig:
     retained_share: float = 0.5  # The most of the cache that retention may keep ahead of others.
     cache_outputs: bool = True  # A replay turns this off, since a trace has no generated tokens.
     fairness: bool = True  # False orders all requests by priority and arrival, whoever sent them.
+    draft_tokens: int = 15  # The most that one sequence drafts in a step. 0 turns drafts off.
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class EngineConfig:
     tensor_parallel_size: int = 1  # Rank i takes GPU i of those that the process sees.
     one_device: bool = False  # All ranks take the first GPU. It is slow, and only for checks.
     enforce_eager: bool = False  # On a GPU, launch every kernel by itself, with no graphs.
+    deterministic: bool = False  # Require the same bits in any batch, or else refuse to start.
 
     @property
     def ranks_share_memory(self) -> bool:

@@ -3,13 +3,14 @@
 A step is *launched* when the runner gets it, and *lands* when its results have been read. With a
 runner that overlaps, each step is planned and launched while the one before is in flight. A
 sequence may then turn out to have ended with a span still in flight; it keeps its blocks until that
-step has landed. The engine has no clock and no tensors, and is used from one thread.
+step has landed. A step with drafts lands before the next is planned, since only its results say
+where each sequence goes on. The engine has no clock and no tensors, and is used from one thread.
 """
 
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from itertools import count, islice
 from math import inf, isnan
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,8 @@ from warmfleet.worker.protocol import (
     NOT_FINITE,
     CacheEvents,
     Capacity,
+    DetailedProgress,
+    Drafted,
     Failure,
     FinishReason,
     Load,
@@ -90,7 +93,9 @@ class Engine:
         self._sequence_ids = count()
         self._displaced_ids = count(-(1 << 62))  # A lower id is an earlier arrival.
         self._in_flight: deque[Schedule] = deque()
-        self._progress = Progress([], [], [], [], [])
+        self._progress = _no_progress()
+        # The step that the last call landed, if it can be timed, and when that call began
+        self._timed: tuple[Schedule, float] | None = None
         self._followers = followers
         if followers:
             weakref.finalize(self, followers.close)
@@ -167,15 +172,23 @@ class Engine:
                 self.scheduler.requeue(seq)
 
     def step(self, now_s: float) -> Progress:
-        """Run one step, and return all that has happened since the last call."""
+        """Run one step, and return all that has happened since the last call.
+
+        The time from one call to the next tells the engine what drafts cost.
+        """
         self.pool.tick(now_s)
-        if self._in_flight and not self.scheduler.can_plan_ahead:
-            self._land_all()
+        if self._timed and self.scheduler.drafts:
+            self.scheduler.drafts.note_time(self._timed[0], now_s - self._timed[1])
+        landed = []
+        if self._in_flight and (
+            self._in_flight[-1].num_drafted or not self.scheduler.can_plan_ahead
+        ):
+            landed += self._land_all()
         launched = self._launch(self.scheduler.schedule())
-        keep_in_flight = 1 if launched and self.runner.overlaps else 0
-        while len(self._in_flight) > keep_in_flight:
-            self._land(self._in_flight.popleft())
-        progress, self._progress = self._progress, Progress([], [], [], [], [])
+        landed += self._land_all(keep_in_flight=1 if launched and self.runner.overlaps else 0)
+        # With nothing left to run, the next call may be long in coming.
+        self._timed = (landed[0], now_s) if len(landed) == 1 and self.scheduler.running else None
+        progress, self._progress = self._progress, _no_progress()
         return progress
 
     def settle(self, with_copies: bool = False) -> None:
@@ -312,9 +325,12 @@ class Engine:
         self._in_flight.append(schedule)
         return True
 
-    def _land_all(self) -> None:
-        while self._in_flight:
-            self._land(self._in_flight.popleft())
+    def _land_all(self, keep_in_flight: int = 0) -> list[Schedule]:
+        landed = []
+        while len(self._in_flight) > keep_in_flight:
+            landed.append(self._in_flight.popleft())
+            self._land(landed[-1])
+        return landed
 
     def _land(self, schedule: Schedule) -> None:
         """Read the results of the oldest step in flight, and advance its sequences."""
@@ -328,11 +344,25 @@ class Engine:
                 news = PromptScores(seq.group.id, scoring.start, scores)
                 self._progress.prompt_scores.append(news)
         drawn = iter(result.drawn)
+        if schedule.num_drafted:
+            for seq, span in zip(schedule.decodes, schedule.spans, strict=True):
+                self._land_draft(seq, span.draft, list(islice(drawn, len(span.draft) + 1)))
+            return
         self._land_decodes(schedule.decodes, drawn)
         for seq, span in zip(
             schedule.prefills, schedule.spans[len(schedule.decodes) :], strict=True
         ):
             self._land_prefill(seq, span, drawn)
+
+    def _land_draft(self, seq: Seq, draft: Sequence[int], drawn: list[Drawn]) -> None:
+        """Keep drafted tokens while they equal the draws. Each then lands as a decode would."""
+        num_accepted = 0
+        if draft and self.scheduler.drafts:
+            if seq.state != "done":
+                num_accepted = _count_accepted(draft, drawn)
+                self._progress.checked.append(Drafted(seq.group.id, len(draft), num_accepted))
+            self.scheduler.drafts.rewind(seq, len(draft) - num_accepted)
+        self._land_decodes([seq] * (1 + num_accepted), iter(drawn))
 
     def _land_decodes(self, seqs: list[Seq], drawn: Iterator[Drawn]) -> None:
         size, outputs = self.capacity.block_size, self._progress.outputs
@@ -421,3 +451,17 @@ class Engine:
             self.scheduler.tenancies.leave(group)
             if not group.request.cache_prompt:
                 self.cache.discard(group.root)
+
+
+def _no_progress() -> DetailedProgress:
+    progress = DetailedProgress([], [], [], [], [])
+    progress.checked = []
+    return progress
+
+
+def _count_accepted(draft: Sequence[int], drawn: Sequence[Drawn]) -> int:
+    """If the draw after a drafted token is void, that token counts as the step's last draw."""
+    for index, token in enumerate(draft):
+        if drawn[index].error or drawn[index].token != token or drawn[index + 1].error == LATE:
+            return index
+    return len(draft)

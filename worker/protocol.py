@@ -14,6 +14,7 @@ PROTOCOL_VERSION = 3
 FinishReason = Literal["stop", "length"]
 
 NEAR_TOKENS = 8  # Marks, breakpoints and states that lie this close stand for each other.
+MAX_DRAFT_TOKENS = 63  # Of one sequence in one step
 
 
 def root_hash(*fields: str) -> bytes:
@@ -187,6 +188,14 @@ class Recomputed(NamedTuple):
     num_preemptions: int = 0
 
 
+class Drafted(NamedTuple):
+    """One draft that the model has checked. The accepted tokens are among the step's outputs."""
+
+    request_id: int
+    num_tokens: int
+    num_accepted: int
+
+
 class Progress(NamedTuple):
     """What one engine step did. A reader takes the fields in this order."""
 
@@ -195,6 +204,16 @@ class Progress(NamedTuple):
     prompt_scores: list[PromptScores]
     outputs: list[Output]
     failures: list[Failure]
+
+    @property
+    def drafts(self) -> Sequence[Drafted]:
+        return getattr(self, "checked", ())
+
+
+class DetailedProgress(Progress):
+    """Holds `drafts`, which is no field, since programs unpack a `Progress`."""
+
+    checked: list[Drafted]
 
 
 class CacheEvents(NamedTuple):

@@ -70,8 +70,8 @@ class Span(NamedTuple):
     """Compute positions [start, stop) of one sequence."""
 
     sequence_id: int
-    # The sequence from position 0, read only during `launch`. It is one short of `stop` when its
-    # last token is being drawn by the step in flight: the runner takes it from there.
+    # The sequence from position 0, up to the draft. It is one short when its last token is being
+    # drawn by the step in flight: the runner takes it from there. It may grow after `launch`.
     tokens: Sequence[int]
     start: int
     stop: int
@@ -82,6 +82,7 @@ class Span(NamedTuple):
     # later than what `start` sees. At position 0 the recurrent blocks hold anything.
     state_ids: Sequence[int] = ()
     saves: Sequence[Save] = ()  # In order, after `start` and no later than `stop`.
+    draft: Sequence[int] = ()  # Guessed tokens for its last positions, as in `DraftingRunner`
 
 
 class Scoring(NamedTuple):
@@ -165,6 +166,22 @@ class PacingRunner(Runner, Protocol):
         It is called once before each step is planned, even with nothing running, and starts the
         work that they wait for.
         """
+
+
+MAX_DRAFTED_ROWS = 256  # The most positions in a step that has drafts
+
+
+class DraftingRunner(Runner, Protocol):
+    """A runner that checks drafts. One that lacks `forced` is never given any.
+
+    In a step with drafts, each span is one token and its draft, and has one draw. That is made
+    after the token and after each drafted one, so the result has `len(draft) + 1` entries for the
+    span. Those after the first that differs from the draft mean nothing. The step is collected
+    before the next is launched.
+    """
+
+    def forced(self, sequence_id: int) -> Sequence[int] | None:
+        """The tokens with which a sequence's grammar must go on. None forbids a draft for now."""
 
 
 class Parcel(Protocol):

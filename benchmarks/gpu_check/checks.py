@@ -30,7 +30,7 @@ from benchmarks.gpu_check.common import (
     heads_of,
 )
 from benchmarks.gpu_check.defaults import serve_until_full
-from benchmarks.gpu_check.engine import check_engine, check_mixed_steps
+from benchmarks.gpu_check.engine import check_drafts, check_engine, check_mixed_steps
 from benchmarks.gpu_check.engine_speed import compile_engine, engine_speed
 from benchmarks.gpu_check.isolation import Check
 from benchmarks.gpu_check.quantized import LAYOUTS
@@ -93,6 +93,8 @@ def _as_served() -> Iterator[Check]:
     yield _engine("mixed steps", check_mixed_steps, LLAMA, LLAMA_8B, 7)
     yield _engine("mixed steps", check_mixed_steps, recurrent, QWEN35_27B, 11)
     yield _engine("mixed steps", check_mixed_steps, windowed, GPT_OSS, 5)
+    yield _engine("drafts", check_drafts, recurrent, QWEN35_27B, 11)
+    yield _engine("drafts", check_drafts, windowed, GPT_OSS, 5)
     yield _engine("NaN fails one request", incidents.check_nan, windowed, GPT_OSS, 4)
     yield _engine("NaN fails one request", incidents.check_nan, recurrent, QWEN35_27B, 10)
     yield _engine("pull", incidents.check_pull, LLAMA, LLAMA_8B, 8)
@@ -194,6 +196,7 @@ def _toys() -> Iterator[Check]:
         ("windows", TOY_WINDOWED),
     ):
         yield _engine("mixed steps", check_mixed_steps, name, shape, 1, exact)
+        yield _engine("drafts", check_drafts, name, shape, 1, exact)
         yield _engine("NaN fails one request", incidents.check_nan, name, shape, 1, exact)
         yield _engine("pull", incidents.check_pull, name, shape, 1, exact)
     check = partial(quantized.check_products, LAYOUTS["AWQ"], 40, 8, (1, 13), HALF)

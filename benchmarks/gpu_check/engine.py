@@ -14,6 +14,7 @@ from benchmarks.gpu_check.common import DEVICE, FULL_SIZE, eager_tuning
 from benchmarks.gpu_check.driver import (
     BLOCK_SIZE,
     GREEDY,
+    ROOT,
     Driver,
     Judge,
     configure,
@@ -21,6 +22,7 @@ from benchmarks.gpu_check.driver import (
     has_graphs,
     never_waiting,
     replaying,
+    scored,
     start,
 )
 from warmfleet.kernels.gpu.backend import TritonKernels
@@ -29,6 +31,7 @@ from warmfleet.worker.config import EngineConfig, SchedulerConfig
 from warmfleet.worker.model.config import ModelConfig
 from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.model.weights import random_weights
+from warmfleet.worker.protocol import Drafted
 from warmfleet.worker.runner.graphs import MAX_TOKENS
 
 NUM_LAYERS, VOCAB_SIZE = 3, 32_000
@@ -124,3 +127,24 @@ def check_mixed_steps(shape: ModelConfig, dtype: torch.dtype) -> float:
     assert budget in mixed or not has_graphs(config, kernels), "the largest graph was not replayed"
     driver.stop()
     return Judge(shape, config).error(driver)
+
+
+def check_drafts(shape: ModelConfig, dtype: torch.dtype) -> float:
+    """Prompts come again, and draft from their first answers, of which one token is spoiled."""
+    shape, kernels = cut_down(shape), engine_kernels()
+    driver = start(shape, small_config(shape, dtype, SMALL_STEPS, 32, 32), kernels)
+    drafts, greedy = driver.engine.scheduler.drafts, GREEDY._replace(max_tokens=14)
+    assert drafts is not None
+    prompts, checked = [driver.text(BLOCK_SIZE + extra) for extra in (1, 3)], list[Drafted]()
+    with never_waiting(driver.config), replaying(driver.config, kernels):
+        for prompt in prompts:
+            answer, _ = scored(driver.outputs[driver.answer(prompt, greedy)])
+            answer[9] = (answer[9] + 1) % shape.vocab_size
+            driver.engine.reset_cache()
+            drafts.answers.add(ROOT, prompt + answer)
+            driver.submit(prompt, greedy)
+            while driver.engine.busy:
+                checked += driver.step().drafts
+    assert any(it.num_accepted for it in checked), "no drafted token was accepted"
+    driver.stop()
+    return Judge(shape, driver.config).error(driver)

@@ -106,7 +106,7 @@ def prefill_rate(driver: Driver, num_prompts: int) -> float:
 
 
 def _config(quantization: Quantization | None) -> EngineConfig:
-    limits = replace(default_limits(), max_running=NUM_RUNNING)
+    limits = replace(default_limits(), max_running=NUM_RUNNING, draft_tokens=0)
     sizes = {"cache_tokens": None if FULL_SIZE else 32 * BLOCK_SIZE, "host_cache_tokens": 0}
     return configure(HALF, limits, quantization=quantization, **sizes)
 

@@ -66,7 +66,7 @@ def start_engine() -> Engine:
         Path(),
         dtype="float16",
         cache_tokens=NUM_RUNNING * (CONTEXT + 1000),
-        scheduler=SchedulerConfig(BLOCK_SIZE, max_running=NUM_RUNNING),
+        scheduler=SchedulerConfig(BLOCK_SIZE, max_running=NUM_RUNNING, draft_tokens=0),
     )
     kernels = TritonKernels(tuning_for((9, 0), 132))
     return build.random_engine(config, SHAPE, kernels, overlaps=True, graphs=True)

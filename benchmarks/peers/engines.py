@@ -152,10 +152,12 @@ def _quantized_gguf(build: Path, weights: Path, gguf_type: str) -> Path:
     return quantized
 
 
-def warmfleet(setup: Setup) -> Launch:
+def warmfleet(setup: Setup, draft_tokens: int = 0) -> Launch:
+    """Drafts are off by default: under `ignore_eos` a model loops, which would flatter them."""
     command = [
         *(WARMFLEET, "serve", setup.folder, "--dtype", "bfloat16"),
         *("--cache-tokens", setup.cache_tokens, "--max-model-len", MAX_MODEL_LEN),
+        *("--draft-tokens", draft_tokens),
         *(("--quantization", setup.quantization) if setup.quantization else ()),
     ]
     return Launch("this checkout", command, {"CUDA_VISIBLE_DEVICES": ""})

@@ -16,34 +16,38 @@ class Row(NamedTuple):
     key: str
     label: str
     style: str = ",.0f"
-    rival: str | None = None  # Whom the ratio is against; None is the faster peer.
+
+    @property
+    def is_time(self) -> bool:
+        return self.label.endswith("(s)")
 
 
 ROWS = [
     *(Row(f"decode_{batch}", f"Decode, {batch} at once (tokens/s)") for batch in DECODE_BATCHES),
     *(Row(f"prefill_{size}", f"Prefill, {size:,} tokens (tokens/s)") for size in PREFILL_LENGTHS),
-    Row("chat_output_tokens_per_s", "Chats, output (tokens/s)", rival="vllm"),
-    Row("chat_ttft_p50_s", "Chats, median first token (s)", ".2f", "vllm"),
-    Row("chat_ttft_p99_s", "Chats, p99 first token (s)", ".2f", "vllm"),
-    Row("chat_hit_rate", "Chats, hit rate", ".1%", "vllm"),
-    Row("start_s", "Command to first answer (s)", ".1f", "vllm"),
+    Row("chat_output_tokens_per_s", "Chats, output (tokens/s)"),
+    Row("chat_ttft_p50_s", "Chats, median first token (s)", ".2f"),
+    Row("chat_ttft_p99_s", "Chats, p99 first token (s)", ".2f"),
+    Row("chat_hit_rate", "Chats, hit rate", ".1%"),
+    Row("start_s", "Command to first answer (s)", ".1f"),
 ]
 
 
 def ratio(engines: dict[str, dict[str, Any]], row: Row) -> str:
-    """Our figure over the rival's: above 1 is better for a rate, and below 1 for a time."""
-    figures = {name: engine[row.key] for name, engine in engines.items() if row.key in engine}
-    ours = figures.pop(OURS, None)
-    rival = row.rival or max(figures, key=figures.__getitem__, default=None)
-    if ours is None or rival is None or not figures.get(rival):
+    """Our lead over the row's best peer. Above 1 is better, for a time as for a rate."""
+    figures = {name: engine[row.key] for name, engine in engines.items() if engine.get(row.key)}
+    if (ours := figures.pop(OURS, None)) is None or not figures:
         return ""
-    return f"{ours / figures[rival]:.2f}× {NAMES[rival]}"
+    rival = (min if row.is_time else max)(figures, key=figures.__getitem__)
+    lead = figures[rival] / ours if row.is_time else ours / figures[rival]
+    text = f"{lead:.2f}× {NAMES[rival]}"
+    return f"**{text}**" if round(lead, 2) < 1 else text
 
 
 def markdown(results: dict[str, Any]) -> str:
     engines, limits = results["engines"], results["limits"]
     columns = [*engines.values(), *(limits[name] for name in LIMITS)]
-    table = [["", *(NAMES[name] for name in engines), *LIMITS.values(), "ratio"]]
+    table = [["", *(NAMES[name] for name in engines), *LIMITS.values(), "lead over the best peer"]]
     table.append(["---", *["--:"] * (len(columns) + 1)])
     for row in ROWS:
         cells = [format(each[row.key], row.style) if row.key in each else "" for each in columns]

@@ -18,7 +18,7 @@ from msgspec import DecodeError, Meta, Struct, ValidationError, convert, inspect
 from warmfleet.router.counting.ledger import Record
 from warmfleet.router.counting.quotas import Spending, Use
 from warmfleet.router.routing.rules import NO_ESTIMATE, RateEstimate
-from warmfleet.worker.protocol import Capacity, Load, Progress, Request
+from warmfleet.worker.protocol import Capacity, Drafted, Load, Progress, Request
 
 Address = tuple[str, int]
 Count = Annotated[int, Meta(ge=0)]
@@ -146,6 +146,7 @@ class StepNews(LinkMessage, frozen=True):
     progress: Progress
     stateless: Mapping[int, Count] = {}  # `Admitted.stateless` by request, where it is not 0.
     retained: Mapping[int, Count] = {}  # Likewise `Admitted.retained`.
+    drafts: Sequence[Drafted] = ()  # `Progress.drafts`
 
 
 class Status(LinkMessage, frozen=True):

@@ -258,6 +258,9 @@ class Dispatcher:
             if leg := legs.get(leg_id):
                 self.ledger.count(leg.flight.job.tenant, "preemptions", num_preemptions)
                 self.ledger.count(leg.flight.job.tenant, "recomputed_tokens", num_tokens)
+        for leg_id, num_tokens, num_accepted in news.drafts:
+            if leg := legs.get(leg_id):
+                self.ledger.book_draft(leg.flight.job.tenant, num_tokens, num_accepted)
         for scores in progress.prompt_scores:
             if leg := legs.get(scores.request_id):
                 leg.flight.take_scores(scores)

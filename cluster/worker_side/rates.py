@@ -50,9 +50,8 @@ class TimedRunner:
     def launch(self, step: Step) -> None:
         started_s = self._clock()
         self._runner.launch(step)
-        num_tokens = sum(
-            [span.stop - span.start for span in step.spans if span.stop > span.start + 1]
-        )
+        lengths = [span.stop - span.start for span in step.spans if not span.draft]
+        num_tokens = sum([length for length in lengths if length > 1])
         self._in_flight.append((num_tokens, started_s, self._clock() - started_s))
 
     def collect(self) -> StepResult:

@@ -10,7 +10,7 @@ from typing import Any
 
 from warmfleet.cluster.link.messages import Channel, Process, StepNews
 from warmfleet.router.counting.ledger import RecordExchange
-from warmfleet.worker.protocol import Failure, Load, Progress, Request
+from warmfleet.worker.protocol import Drafted, Failure, Load, Progress, Request
 
 
 @dataclass(eq=False)
@@ -30,9 +30,9 @@ class OpenRequest:
     choices: set[int]  # Those that have not ended.
 
 
-def _no_news() -> tuple[list[int], Any, dict[int, int], dict[int, int]]:
+def _no_news() -> tuple[list[int], Any, dict[int, int], dict[int, int], list[Drafted]]:
     """The fields of a `StepNews` after its load."""
-    return [], Progress([], [], [], [], []), {}, {}
+    return [], Progress([], [], [], [], []), {}, {}, []
 
 
 class Switchboard:
@@ -59,7 +59,7 @@ class Switchboard:
 
     def send_back(self, request_id: int, load: Load) -> None:
         """Tell a request's router to find it another worker."""
-        entry, (received, progress, _, _) = self.requests[request_id], _no_news()
+        entry, (received, progress, *_) = self.requests[request_id], _no_news()
         progress.failures.append(Failure(entry.their_id, "draining", "the worker is leaving"))
         entry.router.link.send(StepNews(load, received, progress))
 
@@ -80,6 +80,9 @@ class Switchboard:
                 news[entry.router][2][entry.their_id] = admitted.stateless
             if admitted.retained and (entry := self.requests.get(admitted.request_id)):
                 news[entry.router][3][entry.their_id] = admitted.retained
+        for request_id, *counts in step.drafts:
+            if entry := self.requests.get(request_id):
+                news[entry.router][4].append(Drafted(entry.their_id, *counts))
         for router in self.routers:
             router.link.send(StepNews(load, *news[router]))
         for output in step.outputs:

@@ -103,7 +103,9 @@ def _divide(
     regions = _regions(spans, block_ids, block_size, max_tokens)
     pieces = [piece for it in regions for piece in _by_rows(it, positions, max_tokens, window)]
     if num_threads > 1:
-        pieces = list(_cut(pieces, -(-TASKS_PER_THREAD * num_threads // heads.num_kv_heads), origins))
+        pieces = list(
+            _cut(pieces, -(-TASKS_PER_THREAD * num_threads // heads.num_kv_heads), origins)
+        )
     pieces.sort(key=_cost, reverse=True)
     table, entry_rows, num_partials = array("q"), array("q"), [1] * len(positions)
     for rows, request, start, stop, leads in pieces:
@@ -176,7 +178,9 @@ def _cut(pieces: list[Segment], num_wanted: int, origins: list[int]) -> Iterator
     whole = sum(map(_cost, pieces))
     for piece in pieces:
         rows, request, start, stop, leads = piece
-        first = start - (start + origins[request] // LANES * LANES) % CHUNK  # Where its chunk begins
+        first = (
+            start - (start + origins[request] // LANES * LANES) % CHUNK
+        )  # Where its chunk begins
         num_parts = -(-_cost(piece) * num_wanted // whole)
         size = max(round((stop - first) / (num_parts * CHUNK)), 1) * CHUNK
         for left, right in pairwise([start, *range(first + size, stop, size), stop]):

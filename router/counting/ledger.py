@@ -23,6 +23,7 @@ from warmfleet.router.counting.records import (
 )
 from warmfleet.router.counting.sheet import Sheet
 from warmfleet.router.counting.totals import (
+    ACCEPTED,
     CELLS,
     ENDED,
     ENDINGS,
@@ -86,6 +87,11 @@ class Ledger:
             if amount:
                 counts[name] += amount
         self.number += 1
+
+    def book_draft(self, tenant: str, num_tokens: int, num_accepted: int) -> None:
+        self.count(tenant, "draft_tokens", num_tokens)
+        self.count(tenant, "accepted_tokens", num_accepted)
+        self.observe(ACCEPTED, num_accepted)
 
     def count(self, tenant: str, name: str, amount: int = 1) -> None:
         assert amount >= 0, "totals never fall"

@@ -14,7 +14,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from warmfleet.router.counting.stats import Stats
-from warmfleet.router.counting.totals import HISTOGRAMS
+from warmfleet.router.counting.totals import ACCEPTED, HISTOGRAMS
 
 # Metric name, key in the totals, help.
 _COUNTERS = (
@@ -23,6 +23,8 @@ _COUNTERS = (
     ("vllm:prompt_tokens", "prompt_tokens", "Prompt tokens."),
     ("vllm:generation_tokens", "output_tokens", "Output tokens."),
     ("vllm:num_preemptions", "preemptions", "Preemptions."),
+    ("vllm:spec_decode_num_draft_tokens", "draft_tokens", "Guessed tokens that were checked."),
+    ("vllm:spec_decode_num_accepted_tokens", "accepted_tokens", "Guessed tokens that were right."),
     ("warmfleet:requests", "requests", "Admitted prompts."),
     ("warmfleet:rejected_requests", "rejected", "Prompts refused for want of room or time."),
     ("warmfleet:failovers", "failovers", "Moves of an admitted request to another worker."),
@@ -56,10 +58,25 @@ class _Scrape(Collector):
         # Prometheus bridges a gap, but takes a dip for a restart and counts the whole total again.
         if not self._stats.get("ledger_partial"):
             yield from self._counters()
+            yield from self._drafts()
             yield from self._distributions()
+
+    def _drafts(self) -> Iterator[Metric]:
+        """vLLM counts by position the drafts that held that far, which is a histogram's tail."""
+        *cells, _ = self._histograms[ACCEPTED]
+        num_drafts, *reached = reversed(list(accumulate(reversed(cells))))
+        kind, name = CounterMetricFamily, "vllm:spec_decode_num_drafts"
+        yield self._single(kind, name, "Drafts that were checked.", num_drafts)
+        counts = {str(position): n for position, n in enumerate(reached) if n or not position}
+        name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+        yield self._split(
+            kind, name, "Accepted tokens, by their place in a draft.", "position", counts
+        )
 
     def _distributions(self) -> Iterator[Metric]:
         for name, edges in HISTOGRAMS.items():
+            if name == ACCEPTED:
+                continue
             *cells, total = self._histograms[name]
             buckets = list(zip([*map(str, edges), "+Inf"], accumulate(cells), strict=True))
             help_text = f"Distribution of {name.replace('_', ' ')}."

@@ -23,6 +23,8 @@ class Summary(TypedDict):
     recomputed_tokens: int
     preemptions: int
     failovers: int
+    draft_tokens: int  # Guessed tokens that the model checked,
+    accepted_tokens: int  # and those of them that were right.
     endings: dict[str, int]  # Requests, by how they ended.
     refusals: dict[str, int]  # Responses with an error's status, by that status.
 

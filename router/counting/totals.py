@@ -10,12 +10,14 @@ from warmfleet.router.backend import Sources
 from warmfleet.router.counting.records import Record
 from warmfleet.router.counting.sheet import Sheet, grown
 from warmfleet.router.counting.stats import Summary, UsageRow
+from warmfleet.worker.protocol import MAX_DRAFT_TOKENS
 
 _SECONDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
     *(1.0, 2.5, 5.0, 7.5, 10.0, 20.0, 40.0, 80.0, 160.0, 640.0, 2560.0),
 )
 _TOKENS = tuple(float(digit * 10**power) for power in range(6) for digit in (1, 2, 5))
+ACCEPTED = "accepted_tokens_per_draft"
 
 # The upper bounds of each histogram's buckets. They are part of the stored format.
 HISTOGRAMS = {
@@ -28,6 +30,7 @@ HISTOGRAMS = {
     "e2e_request_latency_seconds": _SECONDS,
     "request_prompt_tokens": _TOKENS,
     "request_generation_tokens": _TOKENS,
+    ACCEPTED: tuple(map(float, range(MAX_DRAFT_TOKENS))),
 }
 # The names of a histogram's cells in a sheet: each bucket's count, the count above, and the sum.
 CELLS = {
@@ -151,6 +154,8 @@ def summarize(counts: Mapping[str, int]) -> Summary:
         "recomputed_tokens": count("recomputed_tokens", 0),
         "preemptions": count("preemptions", 0),
         "failovers": count("failovers", 0),
+        "draft_tokens": count("draft_tokens", 0),
+        "accepted_tokens": count("accepted_tokens", 0),
         "endings": {ending: count(name, 0) for ending, name in ENDED.items()},
         "refusals": {name[8:]: counts[name] for name in counts if name[:8] == "refused_"},
     }

@@ -46,6 +46,9 @@ export function showTrends() {
   fill(byId("hit-note"), `of all ${count(totals.prompt_tokens)} prompt tokens`);
   fill(byId("rate"), isKnown ? count(output) : "–");
   fill(byId("rate-note"), isKnown ? `with ${count(prompt)} prompt tokens a second` : "");
+  const { draft_tokens, accepted_tokens } = totals;
+  const accepted = `Drafts: ${percent(accepted_tokens / draft_tokens)} of ${count(draft_tokens)} guessed tokens were accepted.`;
+  fill(byId("draft-note"), draft_tokens ? accepted : "");
   const shown = readings.filter((reading) => time - reading.time <= SPAN_S);
   const series = (key) => shown.map((reading) => [time - reading.time, reading[key]]);
   drawChart(byId("hit-chart"), series("hitRate"), 1, (share) => percent(share, 0));

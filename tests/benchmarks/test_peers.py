@@ -23,7 +23,7 @@ def test_requests_served_one_after_another_have_no_batched_rate():
         decode_rate(answers)
 
 
-def test_report_compares_with_the_faster_peer_and_shows_failures(tmp_path):
+def test_report_compares_with_each_rows_best_peer_and_shows_failures(tmp_path):
     results = {
         **{"model": "small", "hardware": "2 cores", "cache_gib": 1},
         "limits": {"memory": {"bytes_per_s": 4e10, "decode_1": 150}, "products": {"decode_1": 110}},
@@ -36,7 +36,7 @@ def test_report_compares_with_the_faster_peer_and_shows_failures(tmp_path):
     table = report.markdown(results)
     assert "| 50 | 60 | 90 | 110 | 150 | 1.50× llama.cpp |" in table
     assert "|  |  | 300 |  |  |  |" in table
-    assert "0.20× vLLM" in table
+    assert "| 100.0 | 1.0 | 20.0 |  |  | **0.05× llama.cpp** |" in table
     assert "llama.cpp failed: a request failed" in table
     report.draw(results, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
@@ -59,6 +59,7 @@ def test_both_engines_are_given_weights_of_the_same_width(tmp_path, monkeypatch)
     weights = engines.llama_cpp(setup).command[2]
     assert weights.name.endswith("-Q4_0.gguf") and weights.exists() and commands[-1][-1] == "Q4_0"
     assert engines.warmfleet(setup).command[-2:] == ["--quantization", "int4"]
+    assert engines.warmfleet(setup).command[-4:-2] == ["--draft-tokens", 0]
     with pytest.raises(RuntimeError, match="16 bits only"):
         engines.vllm(setup)
 

@@ -8,6 +8,7 @@ import torch
 
 from tests.gpu.device.faults import HiddenWait, IllegalCapture, Race, WrongDevice
 from tests.gpu.device.serving import serve
+from tests.gpu.device.traffic import DraftedTraffic
 from tests.stateful import STATEFUL
 from tests.worker.test_families import MODELS
 from warmfleet.kernels.gpu.plan import PaddedPlans
@@ -38,6 +39,12 @@ def test_an_option_answers_as_the_reference_does_with_no_fault(case, seed, tiny_
     name, options = OPTIONS[case]
     counts = serve(tiny_checkpoint(name), seed, **options)
     assert counts["replays"] and bool(counts["collectives"]) == (case == "two ranks")
+
+
+@pytest.mark.parametrize(("name", "num_ranks"), [("llama", 1), ("gpt_oss", 1), ("qwen3_next", 2)])
+def test_drafts_replay_graphs_and_change_no_answer(name, num_ranks, tiny_checkpoint):
+    options = {"has_peer": False, "kind": DraftedTraffic, "tensor_parallel_size": num_ranks}
+    assert serve(tiny_checkpoint(name), **options)["replays"]
 
 
 def test_enforce_eager_replays_no_graph(tiny_checkpoint):

@@ -88,7 +88,7 @@ def test_the_default_start_fills_its_cache_on_the_simulated_device(gpu):
 @needs_no_gpu
 @pytest.mark.parametrize(
     "check",
-    [engine.check_mixed_steps, incidents.check_nan, incidents.check_pull],
+    [engine.check_mixed_steps, engine.check_drafts, incidents.check_nan, incidents.check_pull],
     ids=lambda check: check.__name__,
 )
 def test_an_engines_check_passes_on_the_simulated_device(gpu, check):

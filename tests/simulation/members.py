@@ -5,11 +5,13 @@ import time
 from collections import Counter, deque
 from functools import partial
 from math import inf
+from random import Random
 
 from tests.simulation.clients import VOCAB_SIZE
 from tests.simulation.loop import SimulatedProcess
 from tests.simulation.parcels import WithParcels
-from tests.worker.toy import ToyRunner
+from tests.worker.drafted import peek
+from tests.worker.toy import ToyRunner, uncached_output
 from warmfleet.cluster.link.connection import Credentials
 from warmfleet.cluster.link.messages import Process
 from warmfleet.cluster.router_side.fleet import Fleet
@@ -25,7 +27,7 @@ class PacedRunner(WithParcels, ToyRunner):
     """The toy model on a device of a known speed, for which `collect` waits."""
 
     def __init__(self, worker, *arguments):
-        super().__init__(*arguments)
+        super().__init__(*arguments, checks_drafts=worker.world.has_drafts)
         self.worker = worker
         self.has_timed_step = False  # One that is large enough to measure has landed.
         self._ends = deque()
@@ -33,7 +35,8 @@ class PacedRunner(WithParcels, ToyRunner):
 
     def launch(self, step):
         super().launch(step)
-        num_tokens = sum(s.stop - s.start for s in step.spans if s.stop - s.start > 1)
+        lengths = [span.stop - span.start for span in step.spans if not span.draft]
+        num_tokens = sum(length for length in lengths if length > 1)
         seconds = max(num_tokens / self.worker.tokens_per_s, DECODE_STEP_S)
         self._free_s = max(self._free_s, self.worker.thread.clock()) + seconds
         self._ends.append((self._free_s, num_tokens))
@@ -112,6 +115,9 @@ class Worker(Member):
         self.runner.on_launch = self._check_turns
         layout = name if world.pulls == "are refused" else "toy"
         self.engine = Engine(settings.scheduler, self.runner, layout)
+        if world.has_drafts:
+            expected = partial(uncached_output, max_model_len=4096, vocab_size=VOCAB_SIZE)
+            peek(self.engine.scheduler.drafts, expected, Random(name), lambda: VOCAB_SIZE - 1)
         self._started = set()
         self.server = self.process.context.run(
             WorkerServer,

@@ -54,6 +54,7 @@ class World:
         self.network = self.loop.network = Network(self.loop, Random(seed))
         # In most seeds a pull has many chunks, which go through parcels on threads of their own.
         self.staging = Random(f"staging {seed}")
+        self.has_drafts = seed % 7 in (3, 4)
         self.pipelines = seed % 4 != 1
         self.loop.thread_delay_s = lambda: self.staging.choice([1e-4] * 9 + [0.01])
         # Midnight comes within the first seconds. Routers sum and fold far sooner than they would.
@@ -106,6 +107,7 @@ class World:
                 "faults": len(self.faults.strikes),
                 "failovers": counts["failovers"],
                 "preemptions": counts["preemptions"],
+                "accepted tokens": counts["accepted_tokens"],
                 "pulled tokens": counts["peer"],
                 "parcels": sum(it.num_uses for w in self.all_workers for it in w.engine.parcels),
                 "stateless tokens": counts["stateless"],

@@ -37,7 +37,11 @@ def snapshot(engine):
 
 
 def blocks_of(seq):
-    return [*seq.block_ids, *seq.state_ids, *(b for save in seq.saves for b in save.block_ids)]
+    return [*seq.block_ids, *seq.state_ids, *saved_blocks(seq)]
+
+
+def saved_blocks(seq):
+    return [block for save in (*seq.saves, *seq.draft_saves) for block in save.block_ids]
 
 
 def check_windows(engine, step):
@@ -90,7 +94,7 @@ def check_blocks(engine):
         owed = [
             -(-seq.max_computed // size) - len(seq.block_ids) for seq in engine.scheduler.running
         ]
-        saving = sum(len(save.block_ids) for seq in seqs for save in seq.saves)
+        saving = sum(len(saved_blocks(seq)) for seq in seqs)
         assert sum(owed) <= pool.num_available + saving + reserved, "over-admitted"
 
 

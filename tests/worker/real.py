@@ -29,6 +29,7 @@ class Answer:
     failure: Failure | None = None
     prompt_scores: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
+    drafts: list = field(default_factory=list)
 
     @property
     def tokens(self):
@@ -64,6 +65,8 @@ def run(engine, requests) -> list[Answer]:
             answers[scores.request_id].prompt_scores += scores.scores
         for output in progress.outputs:
             answers[output.request_id].outputs.append(output)
+        for drafted in progress.drafts:
+            answers[drafted.request_id].drafts.append(drafted)
         for failure in progress.failures:
             answers[failure.request_id].failure = failure
     return [answers[each.id] for each in requests]

@@ -4,6 +4,7 @@ from collections import Counter
 from random import Random
 
 from tests.worker import invariants
+from tests.worker.drafted import DraftWatch
 from tests.worker.invariants import common_length, live_nodes, matches, snapshot, spell
 from tests.worker.retained import check_retention
 from tests.worker.toy import (
@@ -54,6 +55,7 @@ class Simulation(Client):
             eviction=random.choice(["conversation", "lru"]),
             growth_tokens=random.choice([0, 0, 4]),
             fairness=random.random() < 0.85,
+            draft_tokens=random.choice([0, 1, 4, 15]),
         )
         num_tenants = random.choice([1, 2, 2, 3, 8])
         self.weights = {f"t{it}": random.choice([0.1, 1, 1, 3]) for it in range(num_tenants)}
@@ -65,6 +67,7 @@ class Simulation(Client):
         self.runner.on_launch = self._check_step
         self._watch_allocations()
         self._watch_claims()
+        self._drafts = DraftWatch(self)
         self._has_nan = random.random() < 0.25
         self._ruined = []  # The requests that NaN has failed.
         self._longest_scored = 0  # In blocks
@@ -107,6 +110,14 @@ class Simulation(Client):
 
         pool.allocate, pool.next_free = watched_one, watched
         self._watch_evictor()
+        if drafts := self.engine.scheduler.drafts:
+            rewind = drafts.rewind
+
+            def watched_rewind(seq, num_rejected):
+                rewind(seq, num_rejected)
+                self._reached[seq.group.id, seq.choice] = seq.num_launched
+
+            drafts.rewind = watched_rewind
 
     def _watch_evictor(self):
         """Writing ahead starts when memory is about to run out. A reset makes a new evictor."""
@@ -172,6 +183,7 @@ class Simulation(Client):
             self._check_hit(admitted)
         for output in progress.outputs:
             self._check_output(output)
+        self._drafts.check(progress)
         return progress
 
     def _delay_masks(self):
@@ -283,6 +295,7 @@ class Simulation(Client):
         self._watch_evictor()
         assert not live_nodes(self.engine)
         self._owed.clear()
+        self._drafts.note_reset()
         self._num_resets += 1
 
     def _pull(self):
@@ -390,7 +403,8 @@ class Simulation(Client):
             self._starts.setdefault(request.id, span.start if span else seq.num_launched)
             in_prompt = min(seq.num_launched, len(request.tokens))
             self._reached[request.id] = max(self._reached[request.id], in_prompt)
-            own = max(self._reached[request.id, seq.choice], seq.num_launched)
+            launched = seq.num_launched - len(span.draft if span else ())
+            own = max(self._reached[request.id, seq.choice], launched)
             self._reached[request.id, seq.choice] = own
         self.seen.update(
             waited=waits,

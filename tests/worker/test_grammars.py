@@ -305,3 +305,13 @@ def test_late_draws_change_no_answer_and_spoil_no_state(seed):
     invariants.check_contents(client.engine)
     for answer in answers:
         client.check(answer)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_what_a_grammar_forces_is_drafted(new_engine, decode, overlaps):
+    text = "The quick brown fox jumps over the lazy dog, and then it runs far away into the woods"
+    sampling = AS_JSON._replace(grammar=LLMatcher.grammar_from_regex(f"[a-z]{{3}} {text} [0-9]"))
+    engines = [new_engine(draft_tokens=count, overlaps=overlaps) for count in (15, 0)]
+    [drafted], [plain] = (run(engine, [request([7], sampling)]) for engine in engines)
+    assert drafted.tokens == plain.tokens and text in decode(drafted.tokens)
+    assert sum(it.num_accepted for it in drafted.drafts) >= 14

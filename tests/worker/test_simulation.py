@@ -16,6 +16,7 @@ from warmfleet.worker.protocol import Admitted
 from warmfleet.worker.scheduling import referee
 from warmfleet.worker.scheduling.admission import Doorkeeper
 from warmfleet.worker.scheduling.copy_planner import CopyPlanner
+from warmfleet.worker.scheduling.draft_planner import DraftPlanner
 from warmfleet.worker.scheduling.fair_clock import FairClock
 from warmfleet.worker.scheduling.referee import Referee
 
@@ -48,6 +49,7 @@ def test_no_traffic_breaks_an_invariant(mode):
         *("device", "host", "peer"),
         *("overlapped", "forked", "preempted", "recomputed", "finished"),
         *("waited", "caught_leaving", "ruined"),
+        *("accepted", "rejected", "drafted_ahead", "remembered"),
         *(["stateless"] if mode != "attention" else []),
     }
 
@@ -164,6 +166,14 @@ def drop_hidden_states_that_are_being_copied(original, self, spans):
     self._pool.copies = copies
 
 
+def keep_a_rejected_drafts_blocks(original, self, seq, num_rejected):
+    seq.num_launched -= num_rejected
+
+
+def remember_answers_past_a_reset(original, self):
+    pass
+
+
 def keep_what_gave_nan(original, self, root, tokens):
     pass
 
@@ -184,6 +194,8 @@ def keep_what_gave_nan(original, self, root, tokens):
         (HiddenBudget, "_trim", drop_hidden_states_and_keep_the_mark, "scores|hidden"),
         (HiddenBudget, "make_room", drop_hidden_states_that_are_being_copied, "scores|hidden"),
         (PrefixCache, "forget", keep_what_gave_nan, "did not heal"),
+        (DraftPlanner, "rewind", keep_a_rejected_drafts_blocks, "kept a draft's block"),
+        (DraftPlanner, "reset", remember_answers_past_a_reset, "may not be shared"),
     ],
 )
 def test_simulation_finds_a_planted_fault(monkeypatch, owner, method, fault, symptom):
@@ -248,6 +260,16 @@ def test_simulation_finds_a_fault_in_states(monkeypatch, mode, owner, method, fa
     plant(monkeypatch, owner, method, fault)
     with pytest.raises(AssertionError, match=symptom):
         run_seeds(100, mode)
+
+
+def keep_the_state_after_rejected_tokens(original, self, lease, position, saves):
+    original(self, lease, position, [save._replace(position=-1) for save in saves])
+
+
+def test_simulation_finds_a_state_that_took_in_rejected_tokens(monkeypatch):
+    plant(monkeypatch, StateCache, "rewind", keep_the_state_after_rejected_tokens)
+    with pytest.raises(AssertionError, match=r"wrong |stale KV or state"):
+        run_seeds(100, "recurrent")
 
 
 def test_simulation_finds_a_window_that_never_slides(monkeypatch):

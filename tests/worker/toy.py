@@ -12,7 +12,7 @@ from math import nan
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import NOT_FINITE, Choice, Request, Sampling, Score, hash_blocks
-from warmfleet.worker.step import STATELESS, Drawn, Place, StateShape, StepResult
+from warmfleet.worker.step import LATE, STATELESS, Drawn, Place, StateShape, StepResult
 
 ROOT = b"root"
 BROKEN_GRAMMAR = "broken"  # Fails at the third token.
@@ -127,6 +127,7 @@ class ToyRunner:
         state_shape=STATELESS,
         max_hidden_blocks=None,
         copy_steps=None,  # How many later launches a copy to or from the host outlasts
+        checks_drafts=False,
     ):
         self.state_shape = state_shape
         self.block_size, self.vocab_size = block_size, vocab_size
@@ -140,12 +141,15 @@ class ToyRunner:
         self.copy_steps = copy_steps or 0
         if copy_steps is not None:
             self.is_copying = self._is_copying
+        if checks_drafts:
+            self.forced = lambda sequence_id: None if sequence_id in self.masking else ()
         self.last_moved = {}  # For each device block, the step that copied it to or from the host
         self.nan_after = None  # The KV of the token that is computed after this many is NaN.
         self.in_flight = deque()  # Each step's result, and which sequence writes to which block.
         self.steps = []
         self.compiling = set()  # Grammars that are not ready.
         self.masking = set()  # Sequences whose next mask is not ready.
+        self.is_late = lambda: False  # Whether the draw after a drafted token is void
         self.sampling_state = set()
         self.on_launch = None
         self._last_drawn = {}
@@ -160,6 +164,7 @@ class ToyRunner:
         assert len(self.in_flight) <= self.overlaps
         if self.on_launch:
             self.on_launch(step)
+        assert not (self.in_flight and any(span.draft for span in self.steps[-1].spans))
         self.steps.append(step)
         busy = self.in_flight[0][1] if self.in_flight else {}
         window_writers = set()  # A window's rows may be let go early: the runner keeps the order.
@@ -169,7 +174,7 @@ class ToyRunner:
             if source.tier != target.tier:
                 moved = source if source.tier == "device" else target
                 self.last_moved[moved.block_id] = len(self.steps)
-        writers, drawn = {}, {}
+        writers, drawn, results = {}, {}, []
         for span in step.spans:
             size = self.block_size
             for block in set(self._window_slots(span, span.start, span.stop).values()):
@@ -183,11 +188,17 @@ class ToyRunner:
                 assert block not in writers, "two sequences write to one block"
                 assert busy.get(block, span.sequence_id) == span.sequence_id
                 writers[block] = span.sequence_id
-            entry = self._compute(span)
-            drawn.update((draw.sequence_id, self._draw(span, draw, entry)) for draw in span.draws)
+            entries = self._compute(span)
+            first = span.stop - len(span.draft)
+            for draw in span.draws:
+                drawn[draw.sequence_id] = self._draw(draw, first, entries[first - 1])
+                results.append(drawn[draw.sequence_id])
+                for position in range(first + 1, span.stop + 1):
+                    later = self._draw(draw, position, entries[position - 1])
+                    results.append(Drawn(0, error=LATE) if self.is_late() else later)
         self._last_drawn = drawn
         scores = [self._score(scoring) for scoring in step.scorings]
-        self.in_flight.append((StepResult(list(drawn.values()), scores), writers))
+        self.in_flight.append((StepResult(results, scores), writers))
 
     def collect(self):
         return self.in_flight.popleft()[0]
@@ -216,8 +227,9 @@ class ToyRunner:
 
     def _compute(self, span):
         tokens = list(span.tokens[span.start : span.stop])
-        if len(span.tokens) < span.stop:
+        if len(span.tokens) < span.stop - len(span.draft):
             tokens.append(self._last_drawn[span.sequence_id].token)
+        tokens += span.draft
         kv = self.kv["device"]
         entries = [entry for block in span.block_ids for entry in kv[block]][: span.start]
         if span.start:
@@ -236,7 +248,7 @@ class ToyRunner:
             if span.keep_hidden:
                 self.hidden.write(block, offset, entries[-1])
         self._write_state(span, entries)
-        return entries[-1]
+        return entries
 
     def _window_slots(self, span, start, stop):
         """The block for each (position, index in its row)."""
@@ -274,13 +286,13 @@ class ToyRunner:
             for index, block in enumerate(blocks):
                 kv[block] = recurrent_block(entries[position - 1], index, size)
 
-    def _draw(self, span, draw, entry):
+    def _draw(self, draw, position, entry):
         assert self.ready(draw.sampling)
         assert draw.sequence_id not in self.masking, "a token was drawn without its mask"
         self.sampling_state.add(draw.sequence_id)
         if entry == NAN:
             return Drawn(0, error=NOT_FINITE)
-        if draw.sampling.grammar == BROKEN_GRAMMAR and span.stop - draw.num_prompt_tokens >= 2:
+        if draw.sampling.grammar == BROKEN_GRAMMAR and position - draw.num_prompt_tokens >= 2:
             return Drawn(0, error="The grammar failed.")
         return Drawn(draw_token(entry, draw.sampling, draw.choice, self.vocab_size))
 
@@ -300,6 +312,7 @@ class Answer:
         self.finishes = {}
         self.scores = []
         self.recomputed = 0
+        self.drafts = []
 
     @property
     def cached(self):
@@ -317,6 +330,7 @@ class Client:
         vocab_size, codec = config.pop("vocab_size", 1000), config.pop("codec", None)
         shape = config.pop("state_shape", STATELESS)
         options = {name: config.pop(name, None) for name in ("max_hidden_blocks", "copy_steps")}
+        options["checks_drafts"] = "draft_tokens" in config
         self.config = SchedulerConfig(**config)
         sizes = self.config.block_size, num_blocks, num_host_blocks
         self.runner = ToyRunner(*sizes, overlaps, vocab_size, shape, **options)
@@ -364,6 +378,9 @@ class Client:
             answer.tokens[choice] += [] if token is None else [token]
             if finish:
                 answer.finishes[choice] = finish
+        for drafted in progress.drafts:
+            assert 0 <= drafted.num_accepted <= drafted.num_tokens <= self.config.draft_tokens
+            self._admitted(drafted.request_id).drafts.append(drafted)
         for failure in progress.failures:
             assert not self.answers[failure.request_id].done
             self.answers[failure.request_id].failure = failure

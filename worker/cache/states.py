@@ -94,6 +94,20 @@ class StateCache:
         lease.state_ids += self._pool.allocate_many(count * self.shape.row_blocks)
         lease.num_rows += count
 
+    def rewind(self, lease: Lease, position: int, saves: Sequence[Save]) -> None:
+        """Go back to a position of the last span, and let go of the states that it saved."""
+        size, spent = self.shape.recurrent_blocks, array("i")
+        for save in saves:
+            blocks = array("i", save.block_ids)
+            if save.position == position:
+                blocks, lease.state_ids[:size] = lease.state_ids[:size], blocks
+            spent += blocks
+        num_rows = -(-position // self._size)
+        stop = len(lease.state_ids) - (lease.num_rows - num_rows) * self.shape.row_blocks
+        self._pool.release(spent + lease.state_ids[stop:], AWAITED)
+        del lease.state_ids[stop:]
+        lease.num_rows = num_rows
+
     def save_cost(self, position: int) -> int:
         return bool(position % self._size) + self.shape.recurrent_blocks
 

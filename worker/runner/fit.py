@@ -12,7 +12,7 @@ import torch
 
 from warmfleet.worker.config import Dtype, EngineConfig
 from warmfleet.worker.model.census import Form, take_census, usable_splits
-from warmfleet.worker.model.config import ModelConfig, Quantization
+from warmfleet.worker.model.config import RECURRENT, ModelConfig, Quantization
 from warmfleet.worker.model.families import find_family
 from warmfleet.worker.model.split import Rank
 from warmfleet.worker.runner import needs
@@ -63,6 +63,8 @@ def check_fit(config: EngineConfig, shape: ModelConfig, room: Room) -> None:
     """Raise ValueError unless the model can be loaded as `config` has it."""
     if config.dtype == "float16" and not find_family(shape.model_type).fits_float16:
         raise ValueError(f"{shape.model_type} overflows float16: choose --dtype bfloat16")
+    if config.deterministic and (obstacle := _obstacle_to_determinism(config, shape)):
+        raise ValueError(f"--deterministic cannot hold {obstacle}")
     fit = _Fit(config, shape, room)
     given = fit.given
     needed, free = fit.needed(given), fit.free(given)
@@ -78,6 +80,18 @@ def check_fit(config: EngineConfig, shape: ModelConfig, room: Room) -> None:
             advice += f". {needs.held_by_others(room.free, room.gpu_total)}"
         advice += f". {needs.ON_THE_CPU.removesuffix('.')}"
     require(what, needed, free, "memory" if config.device == "cpu" else "GPU memory", advice)
+
+
+def _obstacle_to_determinism(config: EngineConfig, shape: ModelConfig) -> str | None:
+    if config.device != "cpu":
+        return "on a GPU, whose library products sum by the batch's shape: use --device cpu"
+    if config.tensor_parallel_size > 1:
+        return "with --tensor-parallel-size, whose products on a CPU are PyTorch's"
+    if RECURRENT in shape.layer_types:
+        return f"for {shape.model_type}, whose recurrent layers round by a prompt's chunks"
+    if shape.window and config.scheduler.block_size % 16:
+        return "for window layers unless --block-size is a multiple of 16"
+    return None
 
 
 class _Fit:

@@ -22,6 +22,7 @@ from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.protocol import Sampling
 from warmfleet.worker.runner.batch import make_batch
 from warmfleet.worker.runner.blocks import NO_BLOCKS
+from warmfleet.worker.runner.checking import DraftCheck, Lane
 from warmfleet.worker.runner.footprint import blocks_written
 from warmfleet.worker.runner.hidden import HiddenStore
 from warmfleet.worker.runner.part import RankPart
@@ -44,7 +45,7 @@ IDLE_WAIT_S = 0.002  # With nothing to launch, a step waits this long for a mask
 
 
 class InFlight(NamedTuple):
-    draws: list[PendingDraws]  # Each slice's
+    draws: Sequence[PendingDraws | DraftCheck]  # Each slice's
     scores: list[list[PendingScores]]  # Each scoring's chunks.
     done: Any  # The device's event.
 
@@ -98,6 +99,7 @@ class ModelRunner:
         self._drawn_rows: dict[int, int] = {}  # and each sequence's row in them.
         self._is_idle = True  # Whether nothing was launched since the last `unready`
         self.expect, self.can_draw = sampler.expect, sampler.can_draw
+        self.forced = sampler.forced
 
     def ready(self, sampling: Sampling) -> bool:
         return self._sampler.ready(sampling)
@@ -115,11 +117,13 @@ class ModelRunner:
         batch = make_batch(spans, self._layout, size) if spans else None
         if step.copies:
             self._copy(step.copies, blocks_written(batch, size) if batch else NO_BLOCKS)
-        draws = self._draw(spans, self._compute(spans, batch)) if batch else []
+        draws: Sequence[PendingDraws | DraftCheck] = ()
+        if batch and any(span.draft for span in spans):
+            draws = [self._check(spans, self._compute(spans, batch, wants_all=True))]
+        elif batch:
+            draws = self._draw(spans, self._compute(spans, batch))
         scores = [self._score(scoring) for scoring in step.scorings]
-        done = self._new_event()
-        done.record()
-        self._in_flight.append(InFlight(draws, scores, done))
+        self._in_flight.append(InFlight(draws, scores, self._mark()))
 
     def collect(self) -> StepResult:
         draws, scores, done = self._in_flight.popleft()
@@ -147,12 +151,12 @@ class ModelRunner:
         self._part.copy(copies, overwritten)
         self._hidden.copy(copies)
 
-    def _compute(self, spans: Sequence[Span], batch: Batch) -> Tensor:
-        """Run the forward pass, and return the last hidden state of each span that draws."""
+    def _compute(self, spans: Sequence[Span], batch: Batch, wants_all: bool = False) -> Tensor:
+        """Run the forward pass. Return the last hidden state of each span that draws, or all."""
         tokens = self._input_tokens(spans)
         ends = list(accumulate(span.stop - span.start for span in spans))
         wanted = [end - 1 for span, end in zip(spans, ends, strict=True) if span.draws]
-        rows = np.array(wanted, np.int64) if len(wanted) < len(tokens) else None
+        rows = np.array(wanted, np.int64) if len(wanted) < len(tokens) and not wants_all else None
         if not any(span.keep_hidden for span in spans):
             return self._part.forward(tokens, batch, rows)
         hidden = self._part.forward(tokens, batch, None)
@@ -171,12 +175,13 @@ class ModelRunner:
         known: list[int] = []
         waiting = False
         for span in spans:
-            length = len(span.tokens)
+            length, stop = len(span.tokens), span.stop - len(span.draft)
             if span.start < length:
-                known.extend(span.tokens[span.start : span.stop])
-            if length < span.stop:
+                known.extend(span.tokens[span.start : stop])
+            if length < stop:
                 known.append(~self._drawn_rows[span.sequence_id])
                 waiting = True
+            known += span.draft
         tokens = upload(np.array(known, np.int64), self._kv.device)
         if not waiting:
             return tokens
@@ -206,13 +211,35 @@ class ModelRunner:
             logits = logits[upload(sources - sources[0], logits.device)]
         return self._sampler.draw(logits, [self._row(span, draw) for span, draw in draws])
 
+    def _check(self, spans: Sequence[Span], hidden: Tensor) -> DraftCheck:
+        logits = self._model.logits(hidden).contiguous()
+        places = accumulate([span.stop - span.start for span in spans], initial=0)
+        lanes = [
+            Lane(place, self._row(span, span.draws[0]), span.draft)
+            for span, place in zip(spans, places, strict=False)
+        ]
+        return DraftCheck(self._sampler, logits, lanes, self._catch_up)
+
     def _row(self, span: Span, draw: Draw) -> Row:
-        if not draw.sampling.needs_history or len(span.tokens) >= span.stop:
-            return tuple.__new__(Row, (draw, span.stop, span.tokens, ()))  # Twice as fast as Row()
+        """A span's first draw."""
+        position = span.stop - len(span.draft)
+        if not draw.sampling.needs_history or len(span.tokens) >= position:
+            return tuple.__new__(Row, (draw, position, span.tokens, ()))  # Twice as fast as Row()
         draws, _, done = self._in_flight[-1]
         done.synchronize()
-        part, row = divmod(self._drawn_rows[span.sequence_id], MAX_SAMPLED_ROWS)
-        return Row(draw, span.stop, span.tokens, [int(draws[part].tokens[row])])
+        index, row = divmod(self._drawn_rows[span.sequence_id], MAX_SAMPLED_ROWS)
+        part = draws[index]
+        assert isinstance(part, PendingDraws), "a step with drafts is still in flight"
+        return Row(draw, position, span.tokens, [int(part.tokens[row])])
+
+    def _catch_up(self) -> None:
+        self._mark().synchronize()
+
+    def _mark(self) -> Any:
+        """An event that follows all the work queued so far."""
+        event = self._new_event()
+        event.record()
+        return event
 
     def _score(self, scoring: Scoring) -> list[PendingScores]:
         chunk_size = max(1, MAX_SCORED_LOGITS // self._model.config.vocab_size)

@@ -79,6 +79,10 @@ class Constraint:
             raise ValueError(f"it is too complex, and takes over {1000 * MASK_S:.0f} ms a token")
         return TokenMask(bits, self._end_tokens if matcher.is_accepting() else None)
 
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
+
     def fill(self, mask: NDArray[np.uint8], stop_ids: Sequence[int]) -> None:
         """Set a bit for each token that may come next, or raise ValueError."""
         self.next_mask().write(mask, stop_ids)

@@ -69,18 +69,27 @@ class GrammarWalk:
 
     def advance(self, output: Sequence[int]) -> MaskOutcome:
         try:
-            if self.constraint is None:
-                self.constraint = self.party.grammar.result().constraint.copy(self.start)
+            constraint = self._begun()
             if len(output) > 1:
-                self._replay(self.constraint, output[:-1])
+                self._replay(constraint, output[:-1])
         except ValueError as error:
             return MaskOutcome(error, 0)
         start_s = thread_time()
         try:
-            self.constraint.extend(output[-1:])
-            return MaskOutcome(self.constraint.next_mask(), thread_time() - start_s)
+            constraint.extend(output[-1:])
+            return MaskOutcome(constraint.next_mask(), thread_time() - start_s)
         except ValueError as error:
             return MaskOutcome(error, thread_time() - start_s)
+
+    def forced(self) -> list[int]:
+        constraint = self._begun()
+        constraint.extend(self.tokens[constraint.position :])
+        return constraint.forced()
+
+    def _begun(self) -> Constraint:
+        if self.constraint is None:
+            self.constraint = self.party.grammar.result().constraint.copy(self.start)
+        return self.constraint
 
     def _replay(self, constraint: Constraint, output: Sequence[int]) -> None:
         held_s = thread_time()
@@ -178,6 +187,18 @@ class Pacer:
             walk.position = row.position + 1
             self.grammars.note_use(walk.party.grammar)
         return mask
+
+    def forced(self, sequence_id: int) -> list[int] | None:
+        """What must follow a sequence's tokens. None unless its masks are computed inside steps."""
+        walk = self._walks.get(sequence_id)
+        if walk is None or walk.job or walk.party.has_failed or not self._is_in_step(walk.party):
+            return None
+        start_s = thread_time()
+        tokens = walk.forced()
+        cost_s = thread_time() - start_s
+        walk.party.allowance.add(-cost_s)
+        self._allowances[walk.party.grammar.tenant].add(-cost_s)
+        return tokens
 
     def _find_mask(self, walk: GrammarWalk, row: "Row") -> TokenMask | None:
         party = walk.party

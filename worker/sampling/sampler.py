@@ -34,10 +34,11 @@ class Row(NamedTuple):
     draw: Draw
     position: int
     tokens: Sequence[int]
-    newest: Sequence[int] = ()  # The token after `tokens`, if the engine has yet to collect it.
+    newest: Sequence[int] = ()  # The last tokens before `position`, if `tokens` may lack them.
 
     def since(self, position: int) -> list[int]:
-        return [*self.tokens[position : self.position], *self.newest]
+        split = self.position - len(self.newest)
+        return [*self.tokens[position:split], *self.newest[max(position - split, 0) :]]
 
 
 class _Recipe(NamedTuple):
@@ -106,6 +107,9 @@ class Sampler:
 
     def can_draw(self, sequence_id: int) -> bool:
         return self._pacing().can_draw(sequence_id)
+
+    def forced(self, sequence_id: int) -> Sequence[int] | None:
+        return self._pacing().forced(sequence_id)
 
     def unready(self, patience_s: float) -> list[int]:
         return self._pacer.unready(patience_s) if self._pacer else []

@@ -4,7 +4,7 @@ Running streams get their one token first. What is left of the step's token budg
 whether they are running already or `admission` lets them start now. `dealer` divides it, and
 `referee` divides slots and blocks; without fairness, prompts simply go in order of rank. What a
 model's states add to this is decided in `state_planner`, and what a host tier adds in
-`copy_planner`.
+`copy_planner`. A step with no prompt in it may get drafts, from `draft_planner`.
 """
 
 from array import array
@@ -20,6 +20,7 @@ from warmfleet.worker.protocol import Admitted, Recomputed
 from warmfleet.worker.scheduling.admission import Doorkeeper
 from warmfleet.worker.scheduling.copy_planner import CopyPlanner
 from warmfleet.worker.scheduling.dealer import Dealer
+from warmfleet.worker.scheduling.draft_planner import DraftPlanner
 from warmfleet.worker.scheduling.referee import Referee
 from warmfleet.worker.scheduling.retainer import Retainer
 from warmfleet.worker.scheduling.sequence import Seq
@@ -46,6 +47,11 @@ class Schedule:
     # Blocks set aside for running sequences to grow into. It is counted only if an admission needs
     # it.
     promised: int | None = None
+    num_drafted: int = 0
+
+    @property
+    def only_decodes(self) -> bool:
+        return bool(self.decodes) and not (self.prefills or self.scorings)
 
 
 class Scheduler:
@@ -85,6 +91,8 @@ class Scheduler:
         self.door = Doorkeeper(self)
         self.referee = Referee(self)
         self._dealer = Dealer(self)
+        has_drafts = config.draft_tokens > 0 and hasattr(runner, "forced")
+        self.drafts = DraftPlanner(self, runner, states) if has_drafts else None
         self._unready: list[Seq] = []  # Their grammars are being compiled.
 
     @property
@@ -139,6 +147,8 @@ class Scheduler:
         request, kind = seq.group.request, AWAITED if seq.group.seqs else seq.group.kind
         if self.states:
             self.states.leave(seq, kind)
+        if self.drafts:
+            self.drafts.leave(seq)
         if request.retain_s > 0 and request.cache_prompt:
             self.retainer.keep(seq)
         if len(seq.tokens) > seq.prefill_stop:  # It has drawn a token from these blocks.
@@ -198,6 +208,8 @@ class Scheduler:
 
     def reset_cache(self) -> None:
         self.cache.reset()
+        if self.drafts:
+            self.drafts.reset()
         for seq in self.prefilling:
             self.waiting.wake(seq)
 
@@ -217,6 +229,8 @@ class Scheduler:
             self._dealer.deal(schedule)
         else:
             self._plan_by_rank(schedule)
+        if self.drafts:
+            self.drafts.plan(schedule)
         if self.copies:
             self.copies.look_ahead(len(self.running))
         if self.hidden:
@@ -292,7 +306,7 @@ class Scheduler:
             seq.num_launched = stop = start + 1
             fields = (
                 seq.id, seq.tokens, start, stop, seq.block_ids, seq.draws, seq.keeps_hidden,
-                seq.state_ids, (),
+                seq.state_ids, (), (),
             )  # fmt: skip
             schedule.spans.append(tuple.__new__(Span, fields))  # Twice as fast as Span(*fields).
         schedule.budget -= len(schedule.decodes)

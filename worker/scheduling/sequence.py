@@ -12,7 +12,7 @@ from warmfleet.worker.cache.states import PendingSave
 from warmfleet.worker.protocol import Choice, Request, root_hash
 from warmfleet.worker.scheduling.marks import Marks
 from warmfleet.worker.scheduling.tenancy import Tenancy
-from warmfleet.worker.step import Draw
+from warmfleet.worker.step import Draw, Save
 
 # An "attached" choice leaves the prompt to a sibling, and joins the queue once that is computed.
 State = Literal["attached", "waiting", "running", "paused", "done"]
@@ -114,6 +114,7 @@ class Seq:
         self.block_ids: BlockIds = array("i")  # The lease's own array.
         self.state_ids: Sequence[int] = ()  # Likewise.
         self.saves: list[PendingSave] = []  # In order of position.
+        self.draft_saves: Sequence[Save] = ()  # Its recurrent state before each token in a draft
         self.keeps_hidden = False  # Whether the lease needs HIDDEN, which every step asks.
         self.claimed_s = 0.0  # When it was last admitted.
         self.is_just_claimed = False  # Whether no span has been planned since then.

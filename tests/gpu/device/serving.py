@@ -32,8 +32,8 @@ from warmfleet.worker.sampling.sampler import Sampler
 LIMITS = SchedulerConfig(
     BLOCK_SIZE, MAX_MODEL_LEN, max_batch_tokens=16, max_running=4, growth_tokens=0
 )
-# For a step's results, for the token that a penalty or a grammar needs, and for a parcel
-EVENT_WAITS = {"runner.collect", "runner._row", "parcels.rows"}
+# For a step's results, for the tokens that a penalty or a grammar needs, and for a parcel
+EVENT_WAITS = {"runner.collect", "runner._row", "runner._catch_up", "parcels.rows"}
 
 
 def _toy_tuning(capability, num_processors):
@@ -58,7 +58,7 @@ def _toy_sizes():
     ]
 
 
-def serve(folder, seed=0, num_steps=25, has_peer=True, gpu=None, **options):
+def serve(folder, seed=0, num_steps=25, has_peer=True, gpu=None, kind=Traffic, **options):
     """Return the device's counts. `gpu` has `SimulatedGpu`'s options, and the rest a config's."""
     config = EngineConfig(folder, "cuda", "float32", scheduler=LIMITS)
     config = replace(config, model=ModelConfig.load(folder), **options)
@@ -75,7 +75,7 @@ def serve(folder, seed=0, num_steps=25, has_peer=True, gpu=None, **options):
         gc.freeze()  # The product collects before it captures, and a test run's heap is large.
         stack.callback(gc.unfreeze)
         engines = [stack.enter_context(closing(_start(each))) for each in configs]
-        traffic = Traffic(gpu, engines, config.model.vocab_size, seed)
+        traffic = kind(gpu, engines, config.model.vocab_size, seed)
         gpu.counts.clear()
         gpu.event_waits.clear()
         with gpu.serving():
@@ -103,10 +103,11 @@ def _reference_model(config):
 
 
 def _answer(model, folder, requests):
-    """The reference has no cache, no graphs, no overlap and room for everything."""
+    """The reference has no cache, no graphs, no overlap, no drafts and room for everything."""
     sampler = Sampler(folder, model.config.vocab_size, model.device, sampling)
     plain = runner.ModelRunner(model, model.new_kv(2**14, BLOCK_SIZE), BLOCK_SIZE, sampler)
-    engine, answers = Engine(SchedulerConfig(BLOCK_SIZE, MAX_MODEL_LEN), plain), Answers()
+    limits = SchedulerConfig(BLOCK_SIZE, MAX_MODEL_LEN, draft_tokens=0)
+    engine, answers = Engine(limits, plain), Answers()
     for request in requests:
         engine.submit(request._replace(root=b"%d" % request.id, cache_prompt=False, marks=()))
     while engine.busy:

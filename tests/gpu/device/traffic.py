@@ -201,3 +201,41 @@ class Traffic:
         result = call(*arguments)
         assert self._gpu.event_waits[before:] == []
         return result
+
+
+class DraftedTraffic(Traffic):
+    """Each request comes twice, and the second drafts from a spoiled copy of the first's answer."""
+
+    def run(self, num_steps):
+        [engine], by_setting = self._engines, defaultdict(list)
+        for names in (["penalties", "temperature"], ["grammar", "nucleus"]):
+            samplings = [Sampling(12, logprobs=1, **SETTINGS[name]) for name in names]
+            firsts = [self._send(self._text(5, 7), sampling) for sampling in samplings]
+            self._drain()
+            engine.reset_cache()
+            for first in firsts:
+                answer = [it.token for it in self.answers.outputs[first.id, 0]]
+                answer[8] = (answer[8] + 1) % self._vocab_size
+                engine.scheduler.drafts.answers.add(ROOT, [*first.tokens, *answer])
+            again = {
+                self._send(it.tokens, it.sampling).id: n
+                for it, n in zip(firsts, names, strict=True)
+            }
+            for drafted in self._drain():
+                by_setting[again[drafted.request_id]].append(drafted)
+        assert len(by_setting) == 4, "a setting was never drafted"
+        assert all(any(it.num_accepted for it in each) for each in by_setting.values())
+        assert any(it.num_accepted < it.num_tokens for each in by_setting.values() for it in each)
+
+    def _send(self, tokens, sampling):
+        hashes = hash_blocks(ROOT, tokens, BLOCK_SIZE)
+        self.requests.append(Request(len(self.requests), ROOT, tokens, hashes, sampling))
+        self._engines[0].submit(self.requests[-1])
+        return self.requests[-1]
+
+    def _drain(self):
+        drafts = []
+        while self._engines[0].busy:
+            self.answers.take(progress := self._engines[0].step(next(self._clock)))
+            drafts += progress.drafts
+        return drafts

@@ -1,0 +1,1 @@
+"""What drafts gain and cost through HTTP, on answers that end by themselves."""
