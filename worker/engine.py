@@ -9,9 +9,9 @@ where each sequence goes on. The engine has no clock and no tensors, and is used
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from itertools import count, islice
-from math import inf, isnan
+from collections.abc import Callable, Sequence
+from itertools import count
+from math import inf
 from typing import TYPE_CHECKING
 
 from warmfleet.worker import pulls
@@ -25,23 +25,18 @@ from warmfleet.worker.cache.pool import BlockPool
 from warmfleet.worker.cache.prefix import PrefixCache
 from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.config import SchedulerConfig
+from warmfleet.worker.landing import Lander
 from warmfleet.worker.protocol import (
-    NOT_FINITE,
     CacheEvents,
     Capacity,
-    DetailedProgress,
-    Drafted,
     Failure,
-    FinishReason,
     Load,
-    Output,
     Progress,
-    PromptScores,
     Request,
 )
 from warmfleet.worker.scheduling.scheduler import Schedule, Scheduler
 from warmfleet.worker.scheduling.sequence import Seq, SeqGroup
-from warmfleet.worker.step import LATE, STATELESS, Drawn, Parcel, Runner, Span, Step
+from warmfleet.worker.step import STATELESS, Parcel, Runner, Step
 
 if TYPE_CHECKING:
     from warmfleet.worker.ranks.leader import Followers
@@ -93,7 +88,7 @@ class Engine:
         self._sequence_ids = count()
         self._displaced_ids = count(-(1 << 62))  # A lower id is an earlier arrival.
         self._in_flight: deque[Schedule] = deque()
-        self._progress = _no_progress()
+        self._lander = Lander(self.scheduler, runner, self.groups)
         # The step that the last call landed, if it can be timed, and when that call began
         self._timed: tuple[Schedule, float] | None = None
         self._followers = followers
@@ -114,7 +109,7 @@ class Engine:
     def busy(self) -> bool:
         """Whether a step has something to do or to report. Paused requests do not count."""
         scheduler = self.scheduler
-        return any((scheduler.running, scheduler.waiting, self._in_flight, *self._progress))
+        return any((scheduler.running, scheduler.waiting, self._in_flight, *self._lander.progress))
 
     @property
     def has_step_in_flight(self) -> bool:
@@ -139,7 +134,7 @@ class Engine:
         """Queue a request. A refusal comes back as a failure in the next step's progress."""
         assert request.id not in self.groups, "request ids are unique"
         if failure := self._refusal(request) or self._make_queue_room(request):
-            self._progress.failures.append(failure)
+            self._lander.progress.failures.append(failure)
             return
         tenancies = self.scheduler.tenancies
         group = self.groups[request.id] = SeqGroup(request, tenancies.of(request))
@@ -154,10 +149,7 @@ class Engine:
 
     def abort(self, request_id: int, choice: int | None = None) -> None:
         """End a request or one of its choices. What has ended already is left alone."""
-        if group := self.groups.get(request_id):
-            for seq in reversed(list(group.seqs.values())):
-                if choice in (None, seq.choice) and seq.state != "done":
-                    self._end(seq)
+        self._lander.abort(request_id, choice)
 
     def pause(self, request_id: int, paused: bool) -> None:
         """Hold a request back for a slow reader. Its blocks stay cached while there is room."""
@@ -188,8 +180,7 @@ class Engine:
         landed += self._land_all(keep_in_flight=1 if launched and self.runner.overlaps else 0)
         # With nothing left to run, the next call may be long in coming.
         self._timed = (landed[0], now_s) if len(landed) == 1 and self.scheduler.running else None
-        progress, self._progress = self._progress, _no_progress()
-        return progress
+        return self._lander.take_progress()
 
     def settle(self, with_copies: bool = False) -> None:
         """Land the steps in flight, and perhaps one more that makes the listed copies."""
@@ -309,13 +300,13 @@ class Engine:
             return Failure(request.id, "overloaded", full)
         for group in leaving:
             message = f"{full} This request's place went to a tenant that had fewer."
-            self._progress.failures.append(Failure(group.id, "overloaded", message))
+            self._lander.progress.failures.append(Failure(group.id, "overloaded", message))
             self.abort(group.id)
         return None
 
     def _launch(self, schedule: Schedule) -> bool:
-        self._progress.admitted.extend(schedule.admitted)
-        self._progress.recomputed.extend(schedule.recomputed)
+        self._lander.progress.admitted.extend(schedule.admitted)
+        self._lander.progress.recomputed.extend(schedule.recomputed)
         step = Step(
             self.pool.take_copies(), schedule.spans, [scoring for _, scoring in schedule.scorings]
         )
@@ -329,139 +320,5 @@ class Engine:
         landed = []
         while len(self._in_flight) > keep_in_flight:
             landed.append(self._in_flight.popleft())
-            self._land(landed[-1])
+            self._lander.land(landed[-1], self.runner.collect())
         return landed
-
-    def _land(self, schedule: Schedule) -> None:
-        """Read the results of the oldest step in flight, and advance its sequences."""
-        result = self.runner.collect()
-        for (seq, scoring), scores in zip(schedule.scorings, result.scores, strict=True):
-            if all(other.state == "done" for other in seq.group.seqs.values()):
-                continue
-            if any(isnan(score.logprob) for score in scores):
-                self._fail(seq.group, NOT_FINITE)
-            else:
-                news = PromptScores(seq.group.id, scoring.start, scores)
-                self._progress.prompt_scores.append(news)
-        drawn = iter(result.drawn)
-        if schedule.num_drafted:
-            for seq, span in zip(schedule.decodes, schedule.spans, strict=True):
-                self._land_draft(seq, span.draft, list(islice(drawn, len(span.draft) + 1)))
-            return
-        self._land_decodes(schedule.decodes, drawn)
-        for seq, span in zip(
-            schedule.prefills, schedule.spans[len(schedule.decodes) :], strict=True
-        ):
-            self._land_prefill(seq, span, drawn)
-
-    def _land_draft(self, seq: Seq, draft: Sequence[int], drawn: list[Drawn]) -> None:
-        """Keep drafted tokens while they equal the draws. Each then lands as a decode would."""
-        num_accepted = 0
-        if draft and self.scheduler.drafts:
-            if seq.state != "done":
-                num_accepted = _count_accepted(draft, drawn)
-                self._progress.checked.append(Drafted(seq.group.id, len(draft), num_accepted))
-            self.scheduler.drafts.rewind(seq, len(draft) - num_accepted)
-        self._land_decodes([seq] * (1 + num_accepted), iter(drawn))
-
-    def _land_decodes(self, seqs: list[Seq], drawn: Iterator[Drawn]) -> None:
-        size, outputs = self.capacity.block_size, self._progress.outputs
-        for seq, draw in zip(seqs, drawn, strict=False):
-            seq.num_computed = stop = seq.num_computed + 1
-            if seq.state == "done":
-                self._retire(seq)
-                continue
-            if stop % size == 0:
-                self.scheduler.publish(seq)
-            group, token = seq.group, draw.token
-            if stop < seq.max_computed and token not in group.stop_tokens and draw.error is None:
-                # The same as `_accept`, without the checks that cannot apply here.
-                seq.tokens.generated.append(token)
-                outputs.append(
-                    tuple.__new__(Output, (group.id, seq.choice, token, None, draw.score))
-                )
-            else:
-                self._accept(seq, draw)
-
-    def _land_prefill(self, seq: Seq, span: Span, drawn: Iterator[Drawn]) -> None:
-        """Record a chunk of a prompt. The last chunk also gives each choice its first token."""
-        seq.num_computed = span.stop
-        if seq.state != "done":
-            self.scheduler.prefilled(seq)
-        if span.stop == seq.prefill_stop:
-            tokens = {draw.choice: next(drawn) for draw in span.draws}
-            attached, seq.attached = seq.attached, []
-            for other in (seq, *attached):
-                if other.state != "done" and other.choice in tokens:
-                    self._accept(other, tokens[other.choice])
-                elif other.state != "done" and not other.draws:
-                    request_id = seq.group.id
-                    self._progress.outputs.append(Output(request_id, other.choice, None, "length"))
-                    self._end(other)
-                # This choice queues now, and will hit the prompt just computed.
-                if other.state == "attached":
-                    other.num_seen = seq.tokens.num_prompt
-                    self.scheduler.enqueue(other)
-        if seq.state == "done":
-            self._retire(seq)
-
-    def _accept(self, seq: Seq, drawn: Drawn) -> None:
-        token, score, error = drawn
-        group, tokens = seq.group, seq.tokens
-        if error == LATE:  # The draw is void, so it is made again once its mask is ready.
-            return self.scheduler.requeue(seq)
-        if error is not None:
-            return self._fail(group, error)
-        tokens.generated.append(token)
-        finish: FinishReason | None = None
-        if token in group.stop_tokens:
-            finish = "stop"
-        elif tokens.num_prompt + len(tokens.generated) >= seq.max_length:
-            finish = "length"
-        self._progress.outputs.append(Output(group.id, seq.choice, token, finish, score))
-        if finish:
-            self._end(seq)
-
-    def _fail(self, group: SeqGroup, message: str) -> None:
-        group.has_nan = message == NOT_FINITE
-        self._progress.failures.append(Failure(group.id, "invalid", message))
-        self.abort(group.id)
-
-    def _end(self, seq: Seq) -> None:
-        self.scheduler.withdraw(seq)
-        self.scheduler.tenancies.move(seq, "done")
-        self._retire(seq)
-
-    def _retire(self, seq: Seq) -> None:
-        """Let go of a sequence that is done, once no step in flight writes to its blocks."""
-        group = seq.group
-        if seq.num_computed < seq.num_launched or group.seqs.pop(seq.choice, None) is None:
-            return
-        self.scheduler.release(seq)
-        self.runner.release(seq.id)
-        if group.has_nan:  # If the cause was a passing one, the cache must not make it last.
-            self.cache.forget(group.root, seq.tokens)
-        if heirs := [other for other in seq.attached if other.state != "done"]:
-            heir, *heir.attached = heirs
-            heir.num_seen = min(seq.num_seen, seq.tokens.num_prompt)
-            self.scheduler.enqueue(heir)
-        if not group.seqs:
-            del self.groups[group.id]
-            self.scheduler.retainer.end(group)
-            self.scheduler.tenancies.leave(group)
-            if not group.request.cache_prompt:
-                self.cache.discard(group.root)
-
-
-def _no_progress() -> DetailedProgress:
-    progress = DetailedProgress([], [], [], [], [])
-    progress.checked = []
-    return progress
-
-
-def _count_accepted(draft: Sequence[int], drawn: Sequence[Drawn]) -> int:
-    """If the draw after a drafted token is void, that token counts as the step's last draw."""
-    for index, token in enumerate(draft):
-        if drawn[index].error or drawn[index].token != token or drawn[index + 1].error == LATE:
-            return index
-    return len(draft)

@@ -22,7 +22,6 @@ from benchmarks.gpu_check.driver import (
     has_graphs,
     never_waiting,
     replaying,
-    scored,
     start,
 )
 from warmfleet.kernels.gpu.backend import TritonKernels
@@ -138,7 +137,7 @@ def check_drafts(shape: ModelConfig, dtype: torch.dtype) -> float:
     prompts, checked = [driver.text(BLOCK_SIZE + extra) for extra in (1, 3)], list[Drafted]()
     with never_waiting(driver.config), replaying(driver.config, kernels):
         for prompt in prompts:
-            answer, _ = scored(driver.outputs[driver.answer(prompt, greedy)])
+            answer = [it.token or 0 for it in driver.outputs[driver.answer(prompt, greedy)]]
             answer[9] = (answer[9] + 1) % shape.vocab_size
             driver.engine.reset_cache()
             drafts.answers.add(ROOT, prompt + answer)

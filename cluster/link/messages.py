@@ -146,7 +146,7 @@ class StepNews(LinkMessage, frozen=True):
     progress: Progress
     stateless: Mapping[int, Count] = {}  # `Admitted.stateless` by request, where it is not 0.
     retained: Mapping[int, Count] = {}  # Likewise `Admitted.retained`.
-    drafts: Sequence[Drafted] = ()  # `Progress.drafts`
+    drafts: Sequence[Drafted] = []  # `Progress.drafts`
 
 
 class Status(LinkMessage, frozen=True):

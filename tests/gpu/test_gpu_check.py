@@ -34,7 +34,7 @@ def test_with_no_gpu_it_says_so_runs_through_and_shows_no_speed(tmp_path):
 
     found = json.loads((tmp_path / "report.json").read_text())
     assert output.startswith(b"No GPU found") and found["gpu"] is None
-    assert len(found["correctness"]) == 18
+    assert len(found["correctness"]) == 21
     assert all(row["has_run"] for row in found["correctness"] + found["speed"])
     targets = [row["at_least"] or row["under"] for row in found["speed"]]
     assert list(filter(None, targets)) == [95, 80, 1.5, 75, 5, 85, 1, 1, 3, 75]

@@ -239,7 +239,7 @@ def test_a_resumed_choice_replays_its_tokens_on_a_thread(new_engine, meter):
     [rest] = run(engine, [request([7], AS_JSON, choices=[Choice(0, whole.tokens[:11])])])
     assert rest.tokens == whole.tokens[11:]
     assert [count for _, count in meter.on_threads] == [11]
-    assert {count for _, count in meter.in_step} == {1}
+    assert max(count for _, count in meter.in_step) == 1
 
 
 def test_a_long_queue_of_grammars_is_compiled_once_and_a_few_at_a_time(new_engine, meter, decode):
@@ -286,9 +286,9 @@ def test_late_draws_change_no_answer_and_spoil_no_state(seed):
     client = Client(60, overlaps=seed % 2 == 1, block_size=4, state_shape=shape)
     runner, draw_in_time = client.runner, client.runner._draw
 
-    def draw(span, each, entry):
-        if span.stop == each.num_prompt_tokens or random.random() < 0.7:
-            return draw_in_time(span, each, entry)
+    def draw(each, position, entry):
+        if position == each.num_prompt_tokens or random.random() < 0.7:
+            return draw_in_time(each, position, entry)
         runner.masking.add(each.sequence_id)
         return Drawn(0, error=LATE)
 

@@ -88,7 +88,8 @@ class PastAnswers:
         return self._corpora.get(root)
 
     def add(self, root: bytes, tokens: Sequence[int]) -> None:
-        corpus = self._corpora[root] = self._corpora.pop(root, None) or Corpus()
+        corpus = self._corpora[root] = self.of(root) or Corpus()
+        self._corpora.move_to_end(root)
         self.num_tokens -= len(corpus.tokens)
         corpus.extend([*tokens, BREAK])
         self.num_tokens += len(corpus.tokens)
