@@ -21,7 +21,7 @@ from benchmarks.servers import MODEL, download, spread
 if TYPE_CHECKING:
     from warmfleet.worker.engine import Engine
 
-OUTPUT_TOKENS = 24
+OUTPUT_TOKENS = 8  # Short turns see less of the machine's drift.
 
 
 class Case(NamedTuple):
@@ -34,7 +34,7 @@ class Case(NamedTuple):
 
 CASES = [
     Case("prefill 512", 1, 0, 512, decodes=False),
-    Case("prefill 4096", 1, 0, 4096, decodes=False),
+    Case("prefill 256 after 4000", 1, 4000, 256, decodes=False),
     Case("decode 1", 1, 0, 512),
     Case("decode 4", 4, 0, 512),
     Case("decode 16", 16, 0, 512),
@@ -63,10 +63,11 @@ def run(engine: "Engine", prompts: list[list[int]], max_tokens: int) -> list[tup
 
 
 def measure(engine: "Engine", case: Case, turn: int) -> float:
-    """Tokens a second. Decodes use the same prompts in every turn, which are then cached."""
+    """Tokens a second. What is not timed is the same in every turn, and so is cached."""
+    prefix = Random(case.name).choices(range(1000), k=case.shared)
     rng = Random(f"{case.name} {0 if case.decodes else turn}")
-    prefix = rng.choices(range(1000), k=case.shared)
     prompts = [prefix + rng.choices(range(1000), k=case.own) for _ in range(case.num_requests)]
+    run(engine, [[*prefix, 0]], 1)
     prefill_s = sum(seconds for seconds, _ in run(engine, prompts, 1))
     if not case.decodes:
         return case.own / prefill_s
@@ -106,7 +107,7 @@ def main(
     kv_cache_dtype: str = "auto",
     deterministic: bool = False,
     against: Path | None = None,
-    turns: int = 5,
+    turns: int = 21,
     only: str = typer.Option("", help="Only the cases whose names contain this."),
 ) -> None:
     folder = download(model)

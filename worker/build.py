@@ -189,4 +189,5 @@ def _layout(config: EngineConfig, model: Transformer, runner: ModelRunner) -> st
     shape = "x".join(map(str, [*block_shape, *filter(None, runner.state_shape)]))
     kv_dtype = config.dtype if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
     parts = f" in {config.tensor_parallel_size} parts" if config.tensor_parallel_size > 1 else ""
-    return f"{kv_dtype} {shape} {model.kernels.layout}{parts}"
+    bits = " deterministic" if config.deterministic else ""  # Another's KV may round otherwise.
+    return f"{kv_dtype} {shape} {model.kernels.layout}{parts}{bits}"

@@ -31,7 +31,7 @@ def _llama_flags(match: int, num_tokens: int) -> list[str]:
 
 
 # Each peer's set-ups. The best of all counts, for each workload.
-PEER_FLAGS = {"llama.cpp": [_llama_flags(3, 8), _llama_flags(4, 16)], "vllm": [_vllm_flags(8)]}
+PEER_FLAGS = {"llama.cpp": [_llama_flags(3, 8), _llama_flags(4, 8)], "vllm": [_vllm_flags(8)]}
 
 Loads = dict[str, list[Body]]
 Results = dict[str, list[Timed]]  # By load

@@ -45,7 +45,9 @@ def multiply_coded(
     panels: tuple[int, int],  # The addresses of this one, and of the one to prefetch
     operand: Element,
 ) -> None:
-    if stage.restorer and (num_rows > MAX_CODED_ROWS or stage.width % RUN or not stage.routine):
+    # The plain loop has the bfloat16 dot instruction, and so pays sooner.
+    most = CODED_TILE_ROWS if itemsize(operand) == 2 else MAX_CODED_ROWS
+    if stage.restorer and (num_rows > most or stage.width % RUN or not stage.routine):
         _multiply_restored(stage, sums, offsets, num_rows, panels, operand)
         return
     for top in range(0, num_rows, CODED_TILE_ROWS):

@@ -21,7 +21,7 @@ from warmfleet.kernels.cpu.simd.vectors import LANES
 from warmfleet.kernels.interface import Batch, Heads
 from warmfleet.kernels.layout import window_origins
 
-MAX_PIECE_ROWS = 96  # Tokens times the query heads of one KV head
+MAX_PIECE_ROWS = 192  # Tokens times the query heads of one KV head
 MIN_PIECE_POSITIONS = CHUNK = 256
 TASKS_PER_THREAD = 2
 PIECE_FIELDS = 6

@@ -41,9 +41,14 @@ def test_the_model_and_the_cache_each_cap_the_length(config):
 
 
 def test_the_layout_tells_apart_pools_that_cannot_trade_blocks(config):
-    others = [{}, {"dtype": "bfloat16"}, {"scheduler": SchedulerConfig(block_size=32)}]
+    others = [
+        {},
+        {"dtype": "bfloat16"},
+        {"deterministic": True},
+        {"scheduler": SchedulerConfig(block_size=32)},
+    ]
     layouts = [build_engine(replace(config, **other)).layout for other in others]
-    assert len(set(layouts)) == 3
+    assert len(set(layouts)) == 4
     assert build_engine(replace(config, cache_tokens=16)).layout == layouts[0]
 
 

@@ -17,25 +17,25 @@ from warmfleet.worker.sampling.sampler import Row, Sampler
 from warmfleet.worker.step import LATE, Drawn
 
 
-class Lane(NamedTuple):
+class NextDraw(NamedTuple):
     """A sequence's next draw."""
 
     place: int  # In the step's logits
     row: Row
     draft: Sequence[int]  # The guesses for this draw and the later ones
 
-    def next(self) -> "Lane":
+    def next(self) -> "NextDraw":
         """The draw after this one, if this one gives the token that was guessed."""
         draw, position, tokens, newest = self.row
         row = Row(draw, position + 1, tokens, [*newest, self.draft[0]])
-        return Lane(self.place + 1, row, self.draft[1:])
+        return NextDraw(self.place + 1, row, self.draft[1:])
 
 
 class DraftCheck:
     """Stands for a step's `PendingDraws`. The first round is queued at once."""
 
     def __init__(
-        self, sampler: Sampler, logits: Tensor, lanes: Sequence[Lane], wait: Callable[[], None]
+        self, sampler: Sampler, logits: Tensor, lanes: Sequence[NextDraw], wait: Callable[[], None]
     ) -> None:
         """`wait` returns once the device has done all that is queued."""
         self._sampler, self._logits, self._wait = sampler, logits, wait
@@ -63,7 +63,7 @@ class DraftCheck:
             self._begin(following)
             self._wait()
 
-    def _begin(self, lanes: Sequence[Lane]) -> None:
+    def _begin(self, lanes: Sequence[NextDraw]) -> None:
         logits = self._logits
         if len(lanes) < len(logits):
             logits = logits[upload(np.array([lane.place for lane in lanes]), logits.device)]

@@ -22,7 +22,7 @@ from warmfleet.worker.model.transformer import Transformer
 from warmfleet.worker.protocol import Sampling
 from warmfleet.worker.runner.batch import make_batch
 from warmfleet.worker.runner.blocks import NO_BLOCKS
-from warmfleet.worker.runner.checking import DraftCheck, Lane
+from warmfleet.worker.runner.checking import DraftCheck, NextDraw
 from warmfleet.worker.runner.footprint import blocks_written
 from warmfleet.worker.runner.hidden import HiddenStore
 from warmfleet.worker.runner.part import RankPart
@@ -215,7 +215,7 @@ class ModelRunner:
         logits = self._model.logits(hidden).contiguous()
         places = accumulate([span.stop - span.start for span in spans], initial=0)
         lanes = [
-            Lane(place, self._row(span, span.draws[0]), span.draft)
+            NextDraw(place, self._row(span, span.draws[0]), span.draft)
             for span, place in zip(spans, places, strict=False)
         ]
         return DraftCheck(self._sampler, logits, lanes, self._catch_up)
