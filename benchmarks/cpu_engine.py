@@ -35,7 +35,7 @@ class Case(NamedTuple):
 CASES = [
     Case("prefill 512", 1, 0, 512, decodes=False),
     Case("prefill 256 after 4000", 1, 4000, 256, decodes=False),
-    Case("decode 1", 1, 0, 512),
+    Case("decode 1 after 512", 1, 0, 512),
     Case("decode 4", 4, 0, 512),
     Case("decode 16", 16, 0, 512),
     Case("decode 16 sharing 2000", 16, 2000, 64),

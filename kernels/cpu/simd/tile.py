@@ -137,8 +137,7 @@ def _emit_squeezed_loop(
         done = code.mul(code.mul(num_groups, stride), I64(halves.pop()))
         ahead = Walk(ahead.start.plus_bytes(code, done), gap, stride)
     with repeat(code, num_groups) as group:
-        # With float32 rows a turn is too long for the processor to run ahead by itself.
-        for third in range(3 if _prefetches(sums) or left[0].element == types.float32 else 0):
+        for third in range(3):
             prefetch(code, _place(code, ahead, group, third))
         codes = panel.plus(code, code.add(I64(NUM_BASES), code.mul(group, I64(GROUP_WORDS))))
         for within in range(2):
