@@ -1,4 +1,4 @@
-"""The figures of docs/routing.md: the rules compared, one decision's time, and a growing fleet.
+"""The routing figures: the rules compared, one decision's time, and a growing fleet.
 
 python -m benchmarks.routing [rules] [decision] [scale]
 """

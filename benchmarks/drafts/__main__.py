@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
@@ -12,6 +13,7 @@ from benchmarks.drafts.timing import Timed, time_alone, time_together
 from benchmarks.peers.__main__ import answering
 from benchmarks.peers.engines import ENGINES, Launch, Setup, default_cache_gib, warmfleet
 from benchmarks.servers import OUT, download, hardware, note, spread
+from warmfleet.cluster.commands.bench.client import Client
 from warmfleet.worker.config import SchedulerConfig
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -34,7 +36,8 @@ def _llama_flags(match: int, num_tokens: int) -> list[str]:
 PEER_FLAGS = {"llama.cpp": [_llama_flags(3, 8), _llama_flags(4, 8)], "vllm": [_vllm_flags(8)]}
 
 Loads = dict[str, list[Body]]
-Results = dict[str, list[Timed]]  # By load
+# By load, the answers that ended by themselves. One that loops would flatter drafts.
+Results = dict[str, list[tuple[Body, Timed]]]
 
 
 async def measure_ours(setup: Setup, loads: Loads, num_pairs: int, out: Path) -> Results:
@@ -45,58 +48,62 @@ async def measure_ours(setup: Setup, loads: Loads, num_pairs: int, out: Path) ->
         answering(launches[1], out / "drafts-off.log") as without,
     ):
         clients = [with_drafts, without]
-        print("| Tokens a second | Drafts on | Off | Ratio within a pair | Same text | Ended |")
+        print(
+            "| Tokens a second | Drafts on | Off | Ratio within a pair | Pairs | With the same text |"
+        )
         print("|---|--:|--:|--:|--:|--:|")
         for name, bodies in loads.items():
-            alone: list[list[Timed]] = [[], []]
-            for turn, body in enumerate(bodies):
-                for side in (0, 1)[:: (-1) ** turn]:
-                    alone[side].append(await time_alone(clients[side], body))
-            on, off = results[name], _ = alone
-            num_same = sum(a.text == b.text for a, b in zip(on, off, strict=True))
-            checks = f"{num_same} of {len(on)} | {sum(it.has_ended for it in on)}"
-            print(
-                f"| {name}, 1 request | {_compare(_rates(on), _rates(off))} | {checks} |",
-                flush=True,
-            )
+            pairs = [await _time_pair(clients, body, turn) for turn, body in enumerate(bodies)]
+            ended = [(body, *pair) for body, pair in zip(bodies, pairs, strict=True) if pair]
+            results[name] = [(body, on) for body, on, _ in ended]
+            figures = _compare([(on.tokens_per_s, off.tokens_per_s) for _, on, off in ended])
+            num_same = sum(on.text == off.text for _, on, off in ended)
+            print(f"| {name}, 1 request | {figures} | {num_same} |", flush=True)
         for name, bodies in loads.items() if num_pairs else ():
             rates: list[list[float]] = [[], []]
             for turn in range(num_pairs):
                 for side in (0, 1)[:: (-1) ** turn]:
                     rates[side].append(await time_together(clients[side], bodies))
-            print(f"| {name}, {len(bodies)} at once | {_compare(*rates)} | | |", flush=True)
+            figures = _compare(list(zip(*rates, strict=True)))
+            print(f"| {name}, {len(bodies)} at once | {figures} | |", flush=True)
     return results
 
 
-async def measure_peer(launch: Launch, ours: Results, loads: Loads, name: str, log: Path) -> None:
+async def _time_pair(clients: list[Client], body: Body, turn: int) -> list[Timed]:
+    """With drafts and without, or nothing if the answer does not end."""
+    answers = []
+    for client in clients[:: (-1) ** turn]:
+        answers.append(await time_alone(client, body))
+        if not answers[-1].has_ended:
+            return []
+    return answers[:: (-1) ** turn]
+
+
+async def measure_peer(launch: Launch, ours: Results, name: str, log: Path) -> None:
     async with answering(launch, log) as client:
-        for load in (load for load in (EDIT, CALL) if load in loads):
+        for load in (load for load in (EDIT, CALL) if load in ours):
             try:
-                theirs = [await time_alone(client, body) for body in loads[load]]
+                pairs = [(own, await time_alone(client, body)) for body, own in ours[load]]
+                figures = _compare(
+                    [(a.tokens_per_s, b.tokens_per_s) for a, b in pairs if b.has_ended]
+                )
             except RuntimeError as error:
-                print(f"| {name} | {load} | Failed: {error} |", flush=True)
-                continue
-            figures = _compare(_rates(ours[load]), _rates(theirs))
-            print(
-                f"| {name} | {load} | {figures} | {sum(it.has_ended for it in theirs)} |",
-                flush=True,
-            )
+                figures = f"Failed: {error}"
+            print(f"| {name} | {load} | {figures} |", flush=True)
 
 
-def _rates(answers: list[Timed]) -> list[float]:
-    return [answer.tokens_per_s for answer in answers]
-
-
-def _compare(ours: list[float], theirs: list[float]) -> str:
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    return f"{median(ours):.1f} | {median(theirs):.1f} | {spread(ratios, 2)}"
+def _compare(pairs: Sequence[Sequence[float]]) -> str:
+    if not pairs:
+        return "No answer ended"
+    ours, theirs = map(median, zip(*pairs, strict=True))
+    return f"{ours:.1f} | {theirs:.1f} | {spread([a / b for a, b in pairs], 2)} | {len(pairs)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.drafts", description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a hub name or a folder")
     parser.add_argument("--peers", nargs="*", choices=PEER_FLAGS, default=list(PEER_FLAGS))
-    parser.add_argument("--pairs", type=int, default=3, help="for each load at 16 requests")
+    parser.add_argument("--pairs", type=int, default=5, help="for each load at 16 requests")
     parser.add_argument("--only", default="", help="only the loads whose names contain this")
     arguments = parser.parse_args()
     folder, out = download(arguments.model), OUT / Path(arguments.model).name
@@ -109,13 +116,13 @@ def main() -> None:
     print(f"{Path(arguments.model).name} in bfloat16 on {hardware()}\n")
     ours = asyncio.run(measure_ours(setup, loads, arguments.pairs, out))
     if peers:
-        print("\n| Peer | Load | warmfleet | The peer | Ratio within a task | Ended |")
+        print("\n| Peer | Load | warmfleet | The peer | Ratio within a task | Tasks |")
         print("|---|---|--:|--:|--:|--:|")
     for name, launch in peers.items():
         for number, flags in enumerate(PEER_FLAGS[name], 1):
             drafting = launch._replace(command=[*launch.command, *flags])
             log = out / f"drafts-{name}-{number}.log"
-            asyncio.run(measure_peer(drafting, ours, loads, f"{name}, set-up {number}", log))
+            asyncio.run(measure_peer(drafting, ours, f"{name}, set-up {number}", log))
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ async def time_together(client: Client, bodies: list[Body]) -> float:
 
     async def stream(index: int) -> None:
         options = {"include_usage": True, "continuous_usage_stats": True}
-        body = bodies[index] | {"stream": True, "stream_options": options}
+        body = bodies[index] | {"stream": True, "stream_options": options, "tool_stream": True}
         async with client.http.post(_url(client), json=body) as response:
             response.raise_for_status()
             async for line in response.content:

@@ -334,3 +334,12 @@ def test_the_reference_fits_a_phone(page, url):
     page.goto(f"{url}/docs")
     expect(page.locator("meta[name=viewport]")).to_have_count(1)
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
+
+
+def test_the_share_of_accepted_drafts_is_shown_once_there_are_any(page, url, backend):
+    backend.fixed_stats = cluster_stats(Sources(device=50, new=50), [worker_stats()])
+    page.goto(url)
+    expect(page.locator("#hit-rate")).to_have_text("50.0%")
+    expect(page.locator("#draft-note")).to_be_empty()
+    backend.fixed_stats["totals"] |= {"draft_tokens": 2000, "accepted_tokens": 1500}
+    expect(page.locator("#draft-note")).to_contain_text("75.0% of 2,000 guessed tokens")

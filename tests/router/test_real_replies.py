@@ -24,7 +24,7 @@ TEMPLATES = {
     "zai-org/GLM-": "glm4_7",
     "zai-org/GLM-4.5": "glm4moe",
 }
-# docs/tool-calls.md says why.
+# docs/benchmarks.md says why.
 WRONG = {"gpt-oss/llamacpp-builtin-python-recipient", "mistral/vllm-v11-think-text"}
 
 

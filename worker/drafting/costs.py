@@ -3,7 +3,7 @@
 No formula would fit every machine. A dense model checks a few tokens almost for free, a mixture
 reads more experts for each, and a GPU loses its overlap at the first. So a drafted step is compared
 with the last plain step of the same sequences, which cancels out their context and the machine's
-load. What has not been measured is assumed to be cheap, and so gets tried.
+load. A draft larger than any that was measured is assumed to be cheap, and so gets tried.
 """
 
 from bisect import bisect_left
@@ -44,8 +44,11 @@ class StepCosts:
     def curve(self, num_seqs: int, most: int) -> list[float]:
         """The time of a step with 0 to `most` drafted tokens, in plain steps."""
         costs, unit = [1.0], assumed_price(num_seqs)
+        prices = [self._prices.get((num_seqs.bit_length(), i)) for i in range(len(SIZES) + 1)]
+        for index in reversed(range(len(SIZES))):  # One that is unmeasured goes by the next larger.
+            prices[index] = prices[index + 1] if prices[index] is None else prices[index]
         for count in range(1, most + 1):
-            price = self._prices.get(_kind(num_seqs, count))
+            price = prices[bisect_left(SIZES, count)]
             cost = costs[-1] + unit if price is None else 1 + count * price * unit
             costs.append(max(cost, costs[-1]))
         return costs
@@ -60,7 +63,7 @@ class StepCosts:
             self._compared.clear()
             return
         self._drafted_run += 1
-        kind = _kind(num_seqs, num_drafted)
+        kind = num_seqs.bit_length(), bisect_left(SIZES, num_drafted)
         if batch == self._plain_batch and self._plain_s > 0 and kind not in self._compared:
             self._compared.add(kind)
             extra = seconds / self._plain_s - 1
@@ -81,7 +84,3 @@ class StepCosts:
     def _new_samples() -> deque[float]:
         """The assumed price is the first, so that one slow step does not settle the matter."""
         return deque([1.0], NUM_SAMPLES)
-
-
-def _kind(num_seqs: int, num_drafted: int) -> Kind:
-    return num_seqs.bit_length(), bisect_left(SIZES, num_drafted)

@@ -22,7 +22,7 @@ LENGTHS = (1, 2, 3, 4, 6, 10, 16, MAX_MATCH)
 # The other kinds: forced by the grammar; the first token of an edit, and its later ones; and the
 # source's next token after a changed one.
 FORCED, EDITED, IN_EDIT, RESUMED = range(len(LENGTHS), len(LENGTHS) + 4)
-PRIOR_ODDS = (0.15, 0.25, 0.35, 0.45, 0.6, 0.75, 0.85, 0.95, 0.95, 0.6, 0.9, 0.25)  # By kind
+PRIOR_ODDS = (0.2, 0.4, 0.55, 0.7, 0.8, 0.85, 0.9, 0.95, 0.95, 0.75, 0.9, 0.3)  # By kind
 PRIOR_WEIGHT, MAX_WEIGHT = 4, 40  # In guesses
 MIN_CHANCE = 0.1  # Nothing less likely is offered.
 
