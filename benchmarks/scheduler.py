@@ -31,6 +31,9 @@ class IdleRunner(EmptyRunner):
         self.num_blocks, self.state_shape = num_blocks, state_shape
         self._steps: list[Step] = []
 
+    def forced(self, sequence_id: int) -> None:
+        """With this the engine keeps answers for drafts, though the batch is too full for any."""
+
     def launch(self, step: Step) -> None:
         self._steps.append(step)
 

@@ -48,9 +48,7 @@ async def measure_ours(setup: Setup, loads: Loads, num_pairs: int, out: Path) ->
         answering(launches[1], out / "drafts-off.log") as without,
     ):
         clients = [with_drafts, without]
-        print(
-            "| Tokens a second | Drafts on | Off | Ratio within a pair | Pairs | With the same text |"
-        )
+        print("| Tokens a second | Drafts on | Off | Ratio within a pair | Pairs | Same text |")
         print("|---|--:|--:|--:|--:|--:|")
         for name, bodies in loads.items():
             pairs = [await _time_pair(clients, body, turn) for turn, body in enumerate(bodies)]

@@ -113,7 +113,8 @@ def test_salts_keep_caches_apart_on_every_route(server, path):
 
 def test_preemption_adds_no_hit_and_changes_no_text(server):
     prompts = [[200 + i, *token_ids(f"pressed {i}", 90)] for i in range(7)]
-    fields = {"max_tokens": 200, "ignore_eos": True}
+    # Greedy answers would loop, and drafts would finish some before the others have grown.
+    fields = {"max_tokens": 200, "ignore_eos": True, "temperature": 2, "seed": 1}
     alone = complete(server, prompts[-1], cache_prompt=False, **fields)
     rate, before = Rate(server), server.stats()["totals"]["preemptions"]
     bodies = complete_at_once(server, prompts, **fields)

@@ -28,8 +28,8 @@ class Worker(Client):
 
     def __init__(self, shape, is_full):
         super().__init__(1200, state_shape=shape, eviction="lru")
-        self.runner._draw = lambda span, draw, _: Drawn(
-            self._reply[span.stop - draw.num_prompt_tokens]
+        self.runner._draw = lambda draw, position, _: Drawn(
+            self._reply[position - draw.num_prompt_tokens]
         )
         if is_full:
             self.fill()

@@ -60,6 +60,25 @@ def test_an_escape_that_merges_with_a_new_token_is_still_foreseen():
     assert guess_after(prompt, answer)[:2] == escaped
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_any_text_gives_a_sound_guess(seed, monkeypatch):
+    """Copies with changes, in a few tokens, while the corpora keep outgrowing their limit."""
+    monkeypatch.setattr(corpus, "MAX_TOKENS", 64)
+    random = Random(seed)
+    vocabulary = range(random.choice([2, 5, 50]))
+    tokens, past = random.choices(vocabulary, k=random.choice([1, 9, 200])), PastAnswers()
+    guesser = Guesser(tokens, len(tokens), Corpus(tokens))
+    for _ in range(300):
+        forced = random.choices(vocabulary, k=random.choice([0, 0, 0, 3]))
+        guess, chances = guesser.guess(15, {0}, past.of(ROOT), forced)
+        assert len(guess) == len(chances) <= 15 and set(guess) <= set(vocabulary[1:])
+        assert chances == sorted(chances, reverse=True) and all(0 < it <= 1 for it in chances)
+        tokens += guess[: random.randint(0, 15)]
+        tokens += random.choices(vocabulary, k=random.choices([0, 1, 3, 200], [1, 30, 9, 1])[0])
+        if random.random() < 0.1:
+            past.add(ROOT, tokens[-30:])
+
+
 def test_bulk_and_single_tokens_are_indexed_alike():
     whole, single = Corpus(TEXT), Corpus(TEXT[:257])
     for token in TEXT[257:]:

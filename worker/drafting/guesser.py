@@ -80,9 +80,7 @@ class Guesser:
     def _follow(self, source: Sequence[int], at: int, length: int, resumes: bool = False) -> None:
         """Copy from a position, before which so many tokens match."""
         self._source, self._length, self._resumes = source, length, resumes
-        self._ahead: list[
-            Expected
-        ] = []  # The sequence's next tokens, as far as they were asked for
+        self._ahead: list[Expected] = []  # The next tokens, as far as they were asked for
         self._at = at  # What follows those
 
     def _expect(self, index: int) -> Expected | None:
@@ -101,9 +99,8 @@ class Guesser:
                 edit := self._edits.find(source, at, resumes)
             ):
                 for place, token in enumerate(edit.new):
-                    ahead.append(
-                        Expected(token, IN_EDIT if place else EDITED, at, edit.new[:place])
-                    )
+                    kind = IN_EDIT if place else EDITED
+                    ahead.append(Expected(token, kind, at, edit.new[:place]))
                 self._at += len(edit.old)
             else:
                 ahead.append(Expected(source[at], kind, at))
