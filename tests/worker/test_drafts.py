@@ -82,6 +82,7 @@ def test_any_text_gives_a_sound_guess(seed, monkeypatch):
 def test_bulk_and_single_tokens_are_indexed_alike():
     whole, single = Corpus(TEXT), Corpus(TEXT[:257])
     for token in TEXT[257:]:
+        list(single.candidates([]))  # A lookup indexes what is new.
         single.extend([token])
     for stop in range(250, 300):
         found = [set(it.candidates(hash_ends(TEXT[:stop]))) for it in (whole, single)]
@@ -102,6 +103,7 @@ class Counted(list):
 def test_a_guess_reads_no_more_of_a_longer_prompt():
     def num_read(length):
         prompt = Corpus(text := Random(0).choices(range(50), k=length))
+        list(prompt.candidates([]))  # Its index is built once.
         tokens, prompt.tokens = Counted(text), Counted(prompt.tokens)
         guesser = Guesser(tokens, length, prompt)
         for token in Random(1).choices(range(50), k=200):

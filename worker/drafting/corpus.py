@@ -35,25 +35,28 @@ def hash_ends(tokens: Sequence[int]) -> list[int]:
 
 
 class Corpus:
+    """New tokens are indexed at the next lookup, so a worker too busy to draft only copies them."""
+
     def __init__(self, tokens: Sequence[int] = ()) -> None:
-        self.tokens = array("I")  # It is appended to or replaced, so a position in it stays good.
-        self._table, self._shift = array("i", [0]), 64
-        self.extend(tokens[-MAX_TOKENS:])
+        self._replace(array("I", tokens[-MAX_TOKENS:]))
 
     def extend(self, tokens: Sequence[int]) -> None:
-        start = len(self.tokens)
         self.tokens += array("I", tokens)
         if len(self.tokens) > MAX_TOKENS:
-            self.tokens = self.tokens[-MAX_TOKENS // 2 :]
-            self._rebuild()
-        elif len(self.tokens) * SLOTS_PER_TOKEN > len(self._table):
-            self._rebuild()
-        else:
-            self._index(start)
+            self._replace(self.tokens[-MAX_TOKENS // 2 :])
 
     def candidates(self, hashes: Sequence[int]) -> Iterator[int]:
         """Positions that may follow these n-grams, the longest first. None is past the end."""
+        if len(self.tokens) * SLOTS_PER_TOKEN > len(self._table):
+            self._rebuild()
+        else:
+            self._index(self._num_indexed)
+        self._num_indexed = len(self.tokens)
         return filter(None, [self._table[value >> self._shift] for value in reversed(hashes)])
+
+    def _replace(self, tokens: "array[int]") -> None:
+        self.tokens = tokens  # It is otherwise only appended to, so a position in it stays good.
+        self._table, self._shift, self._num_indexed = array("i", [0]), 64, 0
 
     def _rebuild(self) -> None:
         bits = (len(self.tokens) * SLOTS_PER_TOKEN - 1).bit_length()
