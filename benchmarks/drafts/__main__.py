@@ -52,7 +52,7 @@ async def measure_ours(setup: Setup, loads: Loads, num_pairs: int, out: Path) ->
         print("|---|--:|--:|--:|--:|--:|")
         for name, bodies in loads.items():
             pairs = [await _time_pair(clients, body, turn) for turn, body in enumerate(bodies)]
-            ended = [(body, *pair) for body, pair in zip(bodies, pairs, strict=True) if pair]
+            ended = [(body, it[0], it[1]) for body, it in zip(bodies, pairs, strict=True) if it]
             results[name] = [(body, on) for body, on, _ in ended]
             figures = _compare([(on.tokens_per_s, off.tokens_per_s) for _, on, off in ended])
             num_same = sum(on.text == off.text for _, on, off in ended)

@@ -37,6 +37,8 @@ def hash_ends(tokens: Sequence[int]) -> list[int]:
 class Corpus:
     """New tokens are indexed at the next lookup, so a worker too busy to draft only copies them."""
 
+    _num_indexed: int
+
     def __init__(self, tokens: Sequence[int] = ()) -> None:
         self._replace(array("I", tokens[-MAX_TOKENS:]))
 
