@@ -24,7 +24,8 @@ def outlive_routers(chaos):
     probe = chaos.send(completion(PROMPT, 100))
     num_tokens = int(100 * ALONE_S / (probe.ended_s - probe.sent_s))
     body = completion(PROMPT, min(num_tokens, chaos.stats()["max_model_len"] // 2))
-    expected = chaos.send(body).texts
+    # Opting out leaves no answer from which the second could be drafted, and end too soon.
+    expected = chaos.send(body | {"cache_prompt": False}).texts
     failovers, proxies = chaos.stats()["totals"]["failovers"], _proxies(chaos)
 
     with ThreadPoolExecutor(1) as pool:

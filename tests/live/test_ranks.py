@@ -41,6 +41,7 @@ def fleet(tmp_path_factory):
     with Server(
         engine_factory=f"{__name__}:build_on_cpu",
         num_gpus=4,
+        draft_tokens=0,  # A looping answer must still be running when its rank is lost.
         model=folder,
         dtype="float32",
         tensor_parallel_size=2,

@@ -35,6 +35,7 @@ def settings(tmp_path_factory):
         **{"model": folder / "model", "device": "cpu", "threads": 1, "cache_tokens": 32768},
         **{"chat_template": "{{ messages[0].content }}", "log_format": "json"},
         "api_key": "boss role=operator",
+        "draft_tokens": 0,  # A looping answer must still be running when the server stops.
         **{"api_key_file": folder / "keys", "ledger_dir": folder / "ledger"},
     }
 

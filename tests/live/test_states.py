@@ -62,7 +62,8 @@ def cluster(request, tmp_path_factory):
     reference = save_tiny_model(folder, architecture, **config | SHAPE)
     save_character_tokenizer(folder, CHARACTERS)
     sizes = {"cache_tokens": 2560, "host_cache_tokens": 2**15, "max_batch_tokens": 64}
-    fleet = {"workers": 2, "routing": "round-robin", "eviction": "lru"}
+    # A tiny model loops, and drafts would end its answers before they are preempted or lost.
+    fleet = {"workers": 2, "routing": "round-robin", "eviction": "lru", "draft_tokens": 0}
     with Server(model=folder, device="cpu", dtype="float32", **sizes, **fleet) as server:
         yield Cluster(server, reference)
 
