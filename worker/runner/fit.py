@@ -88,7 +88,7 @@ def _obstacle_to_determinism(config: EngineConfig, shape: ModelConfig) -> str | 
     if config.tensor_parallel_size > 1:
         return "with --tensor-parallel-size, whose products on a CPU are PyTorch's"
     if RECURRENT in shape.layer_types:
-        return f"for {shape.model_type}, whose recurrent layers round by a prompt's chunks"
+        return f"yet for recurrent layers, which {shape.model_type} has"
     if shape.window and config.scheduler.block_size % 16:
         return "for window layers unless --block-size is a multiple of 16"
     return None
