@@ -108,7 +108,7 @@ def bind(
         **common,
         **_scale(settings),
         ray_actor_options={"num_cpus": 0 if num_gpus else settings.threads, "num_gpus": num_gpus},
-        graceful_shutdown_timeout_s=settings.drain_timeout_s + 25,  # The rest is for its cache.
+        graceful_shutdown_timeout_s=settings.drain_timeout_s + 30,  # The rest is for its cache.
         request_router_config={"request_router_class": WorkerFinder},
     )
     router = serve.deployment(

@@ -33,6 +33,8 @@ from warmfleet.cluster.settings import Settings
 from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.store.response_store import ResponseStore
 from warmfleet.cluster.worker_side import tailoring
+from warmfleet.cluster.worker_side.disk.folder import cluster_folder
+from warmfleet.cluster.worker_side.disk.tier import DiskConfig
 from warmfleet.cluster.worker_side.worker_server import WorkerServer
 from warmfleet.worker.config import EngineConfig
 from warmfleet.worker.engine import Engine
@@ -97,7 +99,12 @@ class Worker:
             estimate = partial(tailoring.estimate_rates, config)
         gpus = ",".join(map(str, ray.get_gpu_ids()))
         server = WorkerServer(process, f"cuda:{gpus}" if gpus else "cpu", credentials, store)
-        await server.start(partial(_build_engine, engine_factory, config), process.node, estimate)
+        build, disk = partial(_build_engine, engine_factory, config), None
+        if settings.disk_cache and settings.disk_cache_gib:
+            base = cluster_folder(settings.disk_cache, settings.cluster_name)
+            max_bytes = int(settings.disk_cache_gib * 2**30)
+            disk = DiskConfig(base, max_bytes, folder.lasting_identity, config.workers_on_host)
+        await server.start(build, process.node, estimate, disk)
         self._server, self._drain_timeout_s = server, settings.drain_timeout_s
         gc.freeze()
         log.info("Worker %s is up: %s", process.id, server.capacity)

@@ -139,6 +139,15 @@ class ModelFolder:
         self._stamps = self._stamp()
         self.identity = self._latest = identify(settings, self.path)
 
+    @property
+    def lasting_identity(self) -> str:
+        """For KV that outlives the fleet. `identity` only samples a folder's weights, so it could
+        miss a small edit between two starts."""
+        if not is_folder(self._settings.model or ""):
+            return self.identity
+        paths = sorted(self.path.glob("*.safetensors"))
+        return f"{self.identity} {[path.stat().st_mtime_ns for path in paths]}"
+
     def has_changed(self) -> bool:
         """Whether a replica that started now would be another model. It may raise OSError."""
         if (stamps := self._stamp()) != self._stamps:

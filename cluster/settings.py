@@ -17,6 +17,7 @@ from warmfleet.worker.protocol import MAX_DRAFT_TOKENS
 
 CPU_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPU_MODEL = "Qwen/Qwen3-4B-Instruct-2507"
+MAX_DISK_GIB = 1 << 16
 _MAX_FILE_BYTES = 1 << 20
 _SCHEDULER = SchedulerConfig()
 
@@ -77,6 +78,12 @@ class Settings(BaseModel):
     threads: int | None = _count(None, "A CPU worker's cores; by default its share.", most=1024)
     cache_tokens: int | None = _count(None, "Each worker's cache; by default its share of memory.")
     host_cache_tokens: int | None = _count(None, "Each worker's host tier; off on a CPU.", least=0)
+    disk_cache: Path | None = Field(
+        None, description="A folder on each machine, for a cache tier that outlives the workers."
+    )
+    disk_cache_gib: float | None = Field(
+        None, description="The most that each worker keeps there.", gt=0, le=MAX_DISK_GIB
+    )
     gpu_memory_utilization: float = Field(
         EngineConfig.gpu_memory_utilization, description="The share of a GPU to fill.", gt=0, le=1
     )
@@ -195,6 +202,10 @@ class Settings(BaseModel):
             raise ValueError(f"max_workers ({self.max_workers}) is below workers ({self.workers})")
         if self.cache_tokens and self.cache_tokens < 2 * self.block_size:
             raise ValueError(f"cache_tokens must be at least two blocks ({2 * self.block_size})")
+        if self.disk_cache and not self.disk_cache_gib:
+            raise ValueError("disk_cache needs disk_cache_gib, the size of each worker's part")
+        if self.disk_cache_gib and not self.disk_cache:
+            raise ValueError("disk_cache_gib needs disk_cache, the folder to keep it in")
         return self
 
 

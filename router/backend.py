@@ -44,10 +44,11 @@ class Sources(NamedTuple):
     elsewhere: int = 0
     required: int = 0
     stateless: int = 0
+    disk: int = 0
 
     @property
     def cached(self) -> int:
-        return self.device + self.host + self.peer
+        return self.device + self.host + self.disk + self.peer
 
 
 @dataclass(frozen=True)

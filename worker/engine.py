@@ -34,9 +34,10 @@ from warmfleet.worker.protocol import (
     Progress,
     Request,
 )
+from warmfleet.worker.scheduling.disk_planner import DiskLimits, DiskPlanner
 from warmfleet.worker.scheduling.scheduler import Schedule, Scheduler
-from warmfleet.worker.scheduling.sequence import Seq, SeqGroup
-from warmfleet.worker.step import STATELESS, Parcel, Runner, Step
+from warmfleet.worker.scheduling.sequence import Seq, SeqGroup, count_common
+from warmfleet.worker.step import STATELESS, Parcel, Place, Runner, Step
 
 if TYPE_CHECKING:
     from warmfleet.worker.ranks.leader import Followers
@@ -106,10 +107,26 @@ class Engine:
             self._followers.close()
 
     @property
+    def block_bytes(self) -> int:
+        """The size of an exported block. Without parcels, the engine must be idle."""
+        if self.parcels:
+            return self.parcels[0].block_bytes
+        return len(self.runner.read_blocks([Place("device", 0)]))
+
+    def add_disk(self, limits: DiskLimits) -> DiskPlanner:
+        """Start a disk tier. The caller must do the jobs that the planner lists."""
+        self.scheduler.disk = DiskPlanner(self.scheduler, limits)
+        return self.scheduler.disk
+
+    @property
     def busy(self) -> bool:
         """Whether a step has something to do or to report. Paused requests do not count."""
         scheduler = self.scheduler
-        return any((scheduler.running, scheduler.waiting, self._in_flight, *self._lander.progress))
+        # The end of a read comes as a call, so those who wait for one need no step.
+        waits = (
+            scheduler.can_admit if scheduler.disk and scheduler.disk.readers else scheduler.waiting
+        )
+        return any((scheduler.running, waits, self._in_flight, *self._lander.progress))
 
     @property
     def has_step_in_flight(self) -> bool:
@@ -189,7 +206,11 @@ class Engine:
             self._land_all()
 
     def take_events(self) -> CacheEvents:
-        return self.pool.journal.take()
+        events = self.pool.journal.take()
+        if disk := self.scheduler.disk:
+            for hashes, more in zip(events, disk.catalog.journal.take(), strict=True):
+                hashes += more
+        return events
 
     def reset_cache(self) -> None:
         """Empty every tier. Running requests carry on, and leave nothing behind."""
@@ -264,6 +285,14 @@ class Engine:
     def drop_stateless(self, root: bytes, tokens: Sequence[int], first_block: int) -> None:
         """Undo a pull whose state did not come: forget its KV, unless something else needs it."""
         self._exchange.drop_stateless(root, tokens, first_block)
+
+    def give_up(
+        self, root: bytes, tokens: Sequence[int], hashes: Sequence[int], first: int
+    ) -> None:
+        """A peer has pulled these blocks from `first` on. Let them go first, if none here waits."""
+        for seq in self.scheduler.waiting:
+            first = max(first, count_common(seq.group.request.hashes, hashes))
+        self._exchange.give_up(root, tokens, range(first, len(hashes)))
 
     def hottest_prefixes(self, max_blocks: int) -> list[tuple[bytes, Sequence[int]]]:
         return hottest_prefixes(self.cache, max_blocks)

@@ -144,6 +144,8 @@ class Lander:
         self._runner.release(seq.id)
         if group.has_nan:  # If the cause was a passing one, the cache must not make it last.
             self._scheduler.cache.forget(group.root, seq.tokens)
+            if self._scheduler.disk:
+                self._scheduler.disk.forget(seq)
         if heirs := [other for other in seq.attached if other.state != "done"]:
             heir, *heir.attached = heirs
             heir.num_seen = min(seq.num_seen, seq.tokens.num_prompt)

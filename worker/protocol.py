@@ -46,6 +46,11 @@ def state_hash(block_hash: int) -> int:
     return block_hash ^ 0x9E3779B97F4A7C15
 
 
+def disk_hash(block_hash: int) -> int:
+    """Name, for the index, the disk's copy of a block or a state."""
+    return block_hash ^ 0xC2B2AE3D27D4EB4F
+
+
 class Sampling(NamedTuple):
     """How to choose each token. The router has filled in every default and checked every range."""
 
@@ -110,7 +115,7 @@ class Admitted(NamedTuple):
     request_id: int
     device: int
     host: int
-    peer: int
+    peer: int  # Imported for this request: from a peer or, as far as `disk` says, from the disk.
 
     @property
     def cached(self) -> int:
@@ -126,12 +131,18 @@ class Admitted(NamedTuple):
         """The leading tokens that the worker has agreed to retain."""
         return getattr(self, "num_retained", 0)
 
+    @property
+    def disk(self) -> int:
+        """How many of `peer` came from the worker's own disk."""
+        return getattr(self, "num_disk", 0)
+
 
 class DetailedHit(Admitted):
-    """Holds `stateless` and `retained`. They are no fields, since programs unpack an `Admitted`."""
+    """Holds an `Admitted`'s properties. They are no fields, since programs unpack one."""
 
     num_stateless: int
     num_retained: int
+    num_disk: int
 
 
 class PromptScores(NamedTuple):
@@ -178,6 +189,14 @@ class Load(NamedTuple):
     total_preemptions: int = 0
     prefill_tokens_per_s: float = 0.0  # Measured; 0 until there is a measurement.
     pull_tokens_per_s: float = 0.0  # Likewise for pulls, with the time to compute what they missed.
+
+
+class DiskUse(NamedTuple):
+    """The state of a worker's disk tier. With none, all is 0."""
+
+    used_bytes: int = 0
+    max_bytes: int = 0
+    read_tokens_per_s: float = 0.0  # Measured; 0 until there is a measurement.
 
 
 class Recomputed(NamedTuple):

@@ -28,6 +28,7 @@ BAR_WIDTH = 20
 SOURCES = {
     "device": ("green", "cached on the worker"),
     "host": ("green", "restored from host memory"),
+    "disk": ("green", "read from the disk"),
     "peer": ("green", "pulled from another worker"),
     "new": ("blue", "not seen before"),
     "evicted": ("red", "had been evicted"),
@@ -107,17 +108,20 @@ def _refusals(totals: Summary) -> Text:
 def _sources(totals: Summary) -> Table:
     table = _table("Source", "Tokens", "Share")
     for name, (color, meaning) in SOURCES.items():
-        share = totals["sources"][name] / max(totals["prompt_tokens"], 1)
+        num_tokens = totals["sources"].get(name, 0)  # An older server lacks some.
+        share = num_tokens / max(totals["prompt_tokens"], 1)
         bar = Text("█" * round(share * BAR_WIDTH), color)
-        table.add_row(name, f"{totals['sources'][name]:,}", f"{share:.1%}", bar, meaning)
+        table.add_row(name, f"{num_tokens:,}", f"{share:.1%}", bar, meaning)
     return table
 
 
 def _workers(workers: list[WorkerStats]) -> Table:
     table = _table("Worker", "Node", "Device", "Running", "Waiting", "KV held", "Cached", "Host")
+    if has_disks := any(worker.get("max_disk_bytes") for worker in workers):
+        table.add_column("Disk", justify="right")
     for worker in workers:
         name = f"{worker['id']} (draining)" if worker["draining"] else worker["id"]
-        host_blocks = worker["num_host_blocks"]
+        host_blocks, disk_bytes = worker["num_host_blocks"], worker.get("max_disk_bytes")
         table.add_row(
             *(Text(printable(cell)) for cell in (name, worker["node"], worker["device"])),
             str(worker["num_running"]),
@@ -125,6 +129,7 @@ def _workers(workers: list[WorkerStats]) -> Table:
             f"{worker['kv_cache_usage']:.0%}",
             f"{worker['cached_blocks'] / worker['num_blocks']:.0%}",
             f"{worker['host_blocks'] / host_blocks:.0%}" if host_blocks else "-",
+            *[f"{worker.get('disk_bytes', 0) / disk_bytes:.0%}" if disk_bytes else "-"] * has_disks,
         )
     return table
 

@@ -18,7 +18,7 @@ from msgspec import DecodeError, Meta, Struct, ValidationError, convert, inspect
 from warmfleet.router.counting.ledger import Record
 from warmfleet.router.counting.quotas import Spending, Use
 from warmfleet.router.routing.rules import NO_ESTIMATE, RateEstimate
-from warmfleet.worker.protocol import Capacity, Drafted, Load, Progress, Request
+from warmfleet.worker.protocol import Capacity, DiskUse, Drafted, Load, Progress, Request
 
 Address = tuple[str, int]
 Count = Annotated[int, Meta(ge=0)]
@@ -136,6 +136,7 @@ class Welcome(LinkMessage, frozen=True):
     capacity: Capacity
     state_blocks: Count = 0  # The size of its largest saved state. 0 if the model needs none.
     estimate: RateEstimate = NO_ESTIMATE
+    block_bytes: Count = 0  # On all ranks together. 0 is unknown.
 
 
 class StepNews(LinkMessage, frozen=True):
@@ -147,6 +148,7 @@ class StepNews(LinkMessage, frozen=True):
     stateless: Mapping[int, Count] = {}  # `Admitted.stateless` by request, where it is not 0.
     retained: Mapping[int, Count] = {}  # Likewise `Admitted.retained`.
     drafts: Sequence[Drafted] = []  # `Progress.drafts`
+    disk: Mapping[int, Count] = {}  # `Admitted.disk` by request, where it is not 0.
 
 
 class Status(LinkMessage, frozen=True):
@@ -158,6 +160,7 @@ class Status(LinkMessage, frozen=True):
     digest: int = 0
     routers: Sequence[Process] = ()
     load: Load | None = None  # In the middle of a step, which may be long. It is only to be shown.
+    disk: DiskUse = DiskUse()
 
 
 class Done(LinkMessage, frozen=True):
@@ -177,6 +180,7 @@ class Pull(LinkMessage, frozen=True):
     layout: str
     root: bytes
     tokens: Tokens
+    moves: bool = False  # The prefix's request has gone to the taker, so the holder may give it up.
 
 
 class WantBlocks(LinkMessage, frozen=True):
@@ -196,6 +200,7 @@ class Blocks(LinkMessage, frozen=True):
     count: Count
     data: bytes
     position: Count = 0  # Of the state that they are part of.
+    checksum: int | None = None  # Of the other fields. A peer of an earlier version sends none.
 
 
 class Adopt(LinkMessage, frozen=True):

@@ -25,6 +25,7 @@ from warmfleet.cluster.local import keeper, private_ray, private_redis
 from warmfleet.cluster.local.private_redis import DataFolder
 from warmfleet.cluster.local.replica_logs import ReplicaLogs
 from warmfleet.cluster.settings import Settings, SetupError
+from warmfleet.cluster.worker_side.disk.folder import cluster_folder, make_private
 from warmfleet.worker.runner.survey import survey_machine
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def serve(
     data = _claim_ledger_dir(settings)  # First, since a server that is stopping also has the port.
     host = _check_address(settings.host, settings.port)
     settings = _move_secrets_to_environment(settings)
+    settings = _check_disk_cache(settings)
+    has_state = bool(data or settings.disk_cache)  # Its replicas are then stopped in good order.
     is_open = environment.load_keyring(settings).is_open
     if is_open and not ip_address(host).is_loopback:
         warning = f"WARNING: listening on {host} with no API key. Anyone who reaches it may use it."
@@ -50,7 +53,7 @@ def serve(
         threading.Thread(target=replica_logs.follow, daemon=True).start()
         try:
             private_ray.set_switches(folder, settings.request_timeout_s)
-            if data:  # Else a router that is told to end first waits 30 s for late requests.
+            if has_state:  # Else a router that is told to end first waits 30 s for late requests.
                 os.environ["RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S"] = "0"
             _start(settings, host, folder, data, engine_factory, num_gpus, fail)
         except SetupError as error:
@@ -58,8 +61,11 @@ def serve(
 
         def stop(*_: object) -> NoReturn:
             try:
+                if has_state:
+                    log.info("Saving the %s.", "ledger" if data else "disk cache")
+                    _stop_replicas()
                 if data:
-                    _save_ledger(folder)
+                    private_redis.close_file(folder)
                 replica_logs.forward()
             except Exception:
                 log.exception("The stop was not clean.")
@@ -86,11 +92,22 @@ def _claim_ledger_dir(settings: Settings) -> DataFolder | None:
     return private_redis.claim(settings.ledger_dir, log.warning)
 
 
-def _save_ledger(folder: Path) -> None:
-    """Cut the running replies, wait for the routers' last writes, and have Redis store them."""
+def _check_disk_cache(settings: Settings) -> Settings:
+    """A worker would only log a folder that it cannot use. The private Ray has another HOME."""
+    if not settings.disk_cache:
+        return settings
+    try:
+        directory = settings.disk_cache.expanduser().absolute()
+        make_private(cluster_folder(directory, settings.cluster_name))
+    except (OSError, RuntimeError, ValueError) as error:
+        raise SetupError(f"Cannot keep the disk cache in {settings.disk_cache}: {error}") from None
+    return settings.model_copy(update={"disk_cache": directory})
+
+
+def _stop_replicas() -> None:
+    """Cut the running replies, and wait for the routers' and the workers' last writes."""
     from ray import serve as ray_serve
 
-    log.info("Saving the ledger.")
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):
             if process.name() == "haproxy":
@@ -99,10 +116,9 @@ def _save_ledger(folder: Path) -> None:
     deadline_s = time.monotonic() + keeper.GRACE_S - 3
     while _APP_NAME in ray_serve.status().applications:
         if time.monotonic() > deadline_s:
-            log.warning("A replica has not ended, so the last second's bookings may be lost.")
+            log.warning("A replica has not ended, so its last writes may be lost.")
             break
         time.sleep(0.1)
-    private_redis.close_file(folder)
 
 
 def _start(

@@ -233,6 +233,7 @@ class Dispatcher:
     def _take_status(self, worker: WorkerClient, status: Status) -> None:
         earlier, worker.status = worker.status, status
         worker.load = status.load or worker.load
+        self._placer.report_disk(worker.id, status.disk)
         if status.last_reset != earlier.last_reset:
             self._placer.forget(worker.id)
             self.follower.take_reset(worker.id, status.last_reset)
@@ -251,8 +252,8 @@ class Dispatcher:
         for admitted in progress.admitted:
             if leg := legs.get(admitted.request_id):
                 self._queued.discard(leg.flight)
-                stateless = news.stateless.get(leg.id, 0)
-                sources = placer.admit(leg.placement, admitted, stateless)
+                details = news.stateless.get(leg.id, 0), news.disk.get(leg.id, 0)
+                sources = placer.admit(leg.placement, admitted, *details)
                 leg.flight.admit(leg, sources, news.retained.get(leg.id, 0))
         for leg_id, num_tokens, num_preemptions in progress.recomputed:
             if leg := legs.get(leg_id):

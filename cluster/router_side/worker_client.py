@@ -15,6 +15,7 @@ class WorkerClient:
         self.capacity = welcome.capacity
         self.state_blocks = welcome.state_blocks
         self.estimate = welcome.estimate
+        self.block_bytes = welcome.block_bytes
         self.load = Load()
         self.status = Status()
         self.exchange = RecordExchange()

@@ -12,6 +12,7 @@ from typing import TypeVar
 from warmfleet.cluster.worker_side.rates import TimedRunner
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import CacheEvents, Load, Progress, Request
+from warmfleet.worker.scheduling.disk_planner import DiskJob
 from warmfleet.worker.step import Parcel
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class EngineThread:
         self._loop = asyncio.get_running_loop()
         self._inbox: queue.SimpleQueue[Callable[[Engine], object] | None] = queue.SimpleQueue()
         self.parcels: Sequence[Parcel] = ()  # The engine's, which any thread may fill and take
+        self.on_disk_jobs: Callable[[list[DiskJob]], None] | None = None
         self._received: list[int] = []
         self._step_started_s: float | None = None
         self._failure: BaseException | None = None
@@ -115,7 +117,7 @@ class EngineThread:
                 self._loop.call_soon_threadsafe(self._deliver, self._report, *news)
                 is_working = engine.has_step_in_flight or engine.scheduler.prefilling
                 if not (is_working or any(progress) or received) and engine.busy:
-                    time.sleep(0.002)  # All that is left waits for a grammar's thread.
+                    time.sleep(0.002)  # All that is left waits for a grammar's thread or the disk.
         except Exception as error:
             self._loop.call_soon_threadsafe(self._fail, error)
         finally:
@@ -143,6 +145,10 @@ class EngineThread:
         progress = engine.step(self._step_started_s)
         self._step_started_s = None
         load = engine.load()._replace(prefill_tokens_per_s=self._timed.prefill.per_s)
+        if (disk := engine.scheduler.disk) and self.on_disk_jobs:
+            disk.prefill_tokens_per_s = load.prefill_tokens_per_s or disk.prefill_tokens_per_s
+            if jobs := disk.take_jobs():
+                self._loop.call_soon_threadsafe(self._deliver, self.on_disk_jobs, jobs)
         received, self._received = self._received, []
         return progress, load, engine.take_events(), received
 

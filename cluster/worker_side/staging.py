@@ -27,19 +27,19 @@ class Staging:
 
     def __init__(self, engine: EngineThread) -> None:
         self._engine = engine
-        self._max_blocks = engine.parcels[0].max_blocks if engine.parcels else None
+        self.max_blocks = engine.parcels[0].max_blocks if engine.parcels else None
         self._free: asyncio.Queue[Parcel] = asyncio.Queue()
         for parcel in engine.parcels:
             self._free.put_nowait(parcel)
 
     async def read(self, wanted: range, export: Export) -> Blocks:
         """Return as many of these blocks as are here, from the first on."""
-        if self._max_blocks is None:
+        if self.max_blocks is None:
             return await self._engine.call(partial(export, wanted, None))
         pieces: list[Bytes] = []
         count, position = 0, 0
-        for at in wanted[:: self._max_blocks]:
-            part = range(at, min(at + self._max_blocks, wanted.stop))
+        for at in wanted[:: self.max_blocks]:
+            part = range(at, min(at + self.max_blocks, wanted.stop))
             parcel = await self._free.get()
             packed = await self._finish(parcel, self._engine.ask(partial(export, part, parcel)))
             if packed.count:
@@ -56,11 +56,11 @@ class Staging:
     async def write(self, first: int, blocks: Blocks, store: Import) -> list[asyncio.Future[bool]]:
         """Return once the engine has been given these blocks, which it takes between its steps."""
         offered = range(first, first + blocks.count)
-        if self._max_blocks is None:
+        if self.max_blocks is None:
             return [_heard(self._engine.ask(partial(store, offered, blocks.data)))]
         results, data = [], memoryview(blocks.data)
-        for at in range(0, blocks.count, self._max_blocks):
-            part = offered[at : at + self._max_blocks]
+        for at in range(0, blocks.count, self.max_blocks):
+            part = offered[at : at + self.max_blocks]
             parcel = await self._free.get()
             # The last part gets all that is left, so that a wrong size is noticed.
             stop = (at + len(part)) * parcel.block_bytes if part.stop < offered.stop else None

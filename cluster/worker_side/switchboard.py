@@ -30,9 +30,9 @@ class OpenRequest:
     choices: set[int]  # Those that have not ended.
 
 
-def _no_news() -> tuple[list[int], Any, dict[int, int], dict[int, int], list[Drafted]]:
-    """The fields of a `StepNews` after its load."""
-    return [], Progress([], [], [], [], []), {}, {}, []
+def _no_news(load: Load) -> Any:
+    """A `StepNews` whose lists and maps are yet to be filled."""
+    return StepNews(load, [], Progress([], [], [], [], []), {}, {}, [], {})
 
 
 class Switchboard:
@@ -59,32 +59,32 @@ class Switchboard:
 
     def send_back(self, request_id: int, load: Load) -> None:
         """Tell a request's router to find it another worker."""
-        entry, (received, progress, *_) = self.requests[request_id], _no_news()
-        progress.failures.append(Failure(entry.their_id, "draining", "the worker is leaving"))
-        entry.router.link.send(StepNews(load, received, progress))
+        entry, news = self.requests[request_id], _no_news(load)
+        news.progress.failures.append(Failure(entry.their_id, "draining", "the worker is leaving"))
+        entry.router.link.send(news)
 
     def report(self, step: Progress, load: Load, received: list[int]) -> None:
         """Send every router the load, and its own share of a step."""
-        news = defaultdict[LinkedRouter, Any](_no_news)
+        news = defaultdict[LinkedRouter, Any](lambda: _no_news(load))
         for request_id in received:
             if entry := self.requests.get(request_id):
-                news[entry.router][0].append(entry.their_id)
+                news[entry.router].received.append(entry.their_id)
         for kind, items in enumerate(step):
             for item in items:  # type: ignore[attr-defined]
                 if entry := self.requests.get(item[0]):
                     # This is `item._replace(request_id=...)`, which is too slow for every token.
                     theirs = tuple.__new__(type(item), (entry.their_id, *item[1:]))
-                    news[entry.router][1][kind].append(theirs)
+                    news[entry.router].progress[kind].append(theirs)
         for admitted in step.admitted:
-            if admitted.stateless and (entry := self.requests.get(admitted.request_id)):
-                news[entry.router][2][entry.their_id] = admitted.stateless
-            if admitted.retained and (entry := self.requests.get(admitted.request_id)):
-                news[entry.router][3][entry.their_id] = admitted.retained
+            for detail in ("stateless", "retained", "disk"):
+                if (figure := getattr(admitted, detail)) and admitted.request_id in self.requests:
+                    entry = self.requests[admitted.request_id]
+                    getattr(news[entry.router], detail)[entry.their_id] = figure
         for request_id, *counts in step.drafts:
             if entry := self.requests.get(request_id):
-                news[entry.router][4].append(Drafted(entry.their_id, *counts))
+                news[entry.router].drafts.append(Drafted(entry.their_id, *counts))
         for router in self.routers:
-            router.link.send(StepNews(load, *news[router]))
+            router.link.send(news[router])
         for output in step.outputs:
             if output.finish:
                 self.end(output.request_id, output.choice)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from warmfleet.cluster.background import Background
@@ -17,6 +17,7 @@ from warmfleet.cluster.link.connection import (
 from warmfleet.cluster.link.messages import Address, Done, LinkRefused, Process, Status, Welcome
 from warmfleet.cluster.store.client import Store
 from warmfleet.cluster.store.index_store import publish
+from warmfleet.cluster.worker_side.disk.tier import DiskConfig, DiskTier
 from warmfleet.cluster.worker_side.engine_thread import EngineThread
 from warmfleet.cluster.worker_side.switchboard import LinkedRouter, Switchboard
 from warmfleet.cluster.worker_side.transfer import Transfers, prefix_to_pull
@@ -25,12 +26,13 @@ from warmfleet.router.counting.records import RecordSet
 from warmfleet.router.routing.announcements import IndexPublisher
 from warmfleet.router.routing.rules import NO_ESTIMATE, RateEstimate
 from warmfleet.worker.engine import Engine
-from warmfleet.worker.protocol import CacheEvents, Load, Progress, Request
+from warmfleet.worker.protocol import CacheEvents, DiskUse, Load, Progress, Request
 
 log = logging.getLogger(__name__)
 
 _ROUTER_SILENT_BEATS = 120
 _HAND_OVER_TIMEOUT_S = 10.0
+_FLUSH_TIMEOUT_S = 5.0
 _MIN_PULL_TIMEOUT_S = 2.0
 _RESET_HEARD_TIMEOUT_S = 5.0  # A router that takes longer is frozen or cut off.
 
@@ -64,6 +66,7 @@ class WorkerServer:
         self._records = RecordSet()
         self._meters = Meters()
         self._peers: Sequence[Address] = ()
+        self._disk: DiskTier | None = None
         self._draining = False
         self._fleet_was_whole = False
 
@@ -72,6 +75,7 @@ class WorkerServer:
         build: Callable[[], Engine],
         host: str,
         estimate: Callable[[Engine], RateEstimate] | None = None,
+        disk: DiskConfig | None = None,
     ) -> None:
         engine = await self._engine.start(build)
         self._estimate = estimate(engine) if estimate else NO_ESTIMATE
@@ -79,6 +83,12 @@ class WorkerServer:
         self._transfers = Transfers(
             self._engine, self.capacity, engine.layout, self._credentials, self._state_blocks
         )
+        self._block_bytes = engine.block_bytes if engine.parcels or disk else 0
+        if disk:
+            self._disk = DiskTier(self._engine, engine, self._transfers.intake, disk)
+            self._disk.planner.prefill_tokens_per_s = self._estimate.prefill_tokens_per_s
+            self._transfers.disk = self._disk
+            await self._disk.start(self._tasks)
         self._server = await asyncio.start_server(self._accept, host, 0)
         self.address: Address = (host, self._server.sockets[0].getsockname()[1])
         self._tasks.start(self._beat())
@@ -111,12 +121,17 @@ class WorkerServer:
             for request_id in list(requests):
                 self._send_back(request_id)
             await asyncio.sleep(HEARTBEAT_S)
+            if self._disk:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._disk.flush(), _FLUSH_TIMEOUT_S)
         self.close()
 
     def close(self) -> None:
         self._server.close()
         self._engine.stop()
         self._tasks.cancel()
+        if self._disk:
+            self._disk.close()
 
     async def _hand_over(self) -> None:
         with suppress(TimeoutError):
@@ -150,7 +165,9 @@ class WorkerServer:
         self._routers.append(router)
         try:
             sizes = self.capacity, self._state_blocks
-            link.send(Welcome(self.process, self._device, *sizes, self._estimate))
+            link.send(
+                Welcome(self.process, self._device, *sizes, self._estimate, self._block_bytes)
+            )
             self._send_status()
             link.send(messages.StepNews(self.load, [], Progress([], [], [], [], [])))
             while True:
@@ -202,7 +219,8 @@ class WorkerServer:
     def _send_status(self) -> None:
         index, routers = self._index, [router.process for router in self._routers]
         flags = self._draining, self._fleet_was_whole
-        status = Status(*flags, index.last_reset, index.digest, routers, self._load_in_step())
+        loads = self._load_in_step(), self._disk.planner.use if self._disk else DiskUse()
+        status = Status(*flags, index.last_reset, index.digest, routers, *loads)
         for router in self._routers:
             router.link.send(status)
 
@@ -263,16 +281,23 @@ class WorkerServer:
         self._index.mark_reset()
         self._index_changed.set()
         self._send_status()
-        self._tasks.start(self._confirm_reset(self._index.last_reset, asker, call_id))
+        removal = self._disk.reset() if self._disk else None
+        self._tasks.start(self._confirm_reset(self._index.last_reset, removal, asker, call_id))
 
-    async def _confirm_reset(self, reset: int, asker: LinkedRouter, call_id: int) -> None:
-        """Answer once every router has heard, so that none of them expects a hit afterwards."""
+    async def _confirm_reset(
+        self, reset: int, removal: Awaitable[bool] | None, asker: LinkedRouter, call_id: int
+    ) -> None:
+        """Answer once every router has heard, so that none of them expects a hit afterwards.
+
+        Files that could not be removed leave the reset unconfirmed.
+        """
         await _wait_until(
             lambda: all(router.last_reset >= reset for router in self._routers),
             _RESET_HEARD_TIMEOUT_S,
             every_s=0.005,
         )
-        asker.link.send(Done(call_id))
+        if removal is None or await removal:
+            asker.link.send(Done(call_id))
 
 
 async def _wait_until(condition: Callable[[], bool], timeout_s: float, every_s: float) -> None:

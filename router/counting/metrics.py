@@ -44,6 +44,7 @@ _WORKER_GAUGES = (
     ("kv_cache_usage", "The share of the worker's blocks that running requests hold."),
     ("cached_blocks", "Device blocks with reusable content."),
     ("host_blocks", "Blocks in the worker's host tier."),
+    ("disk_bytes", "Bytes in the worker's disk tier."),
 )
 
 
@@ -112,7 +113,7 @@ class _Scrape(Collector):
         ):
             yield self._single(kind, name, help_text, value)
         for key, help_text in _WORKER_GAUGES:
-            values = {worker["id"]: worker[key] for worker in workers}
+            values = {worker["id"]: worker.get(key, 0) for worker in workers}
             yield self._split(kind, f"warmfleet:worker_{key}", help_text, "worker", values)
 
     def _single(self, kind: Any, name: str, help_text: str, value: float) -> Metric:

@@ -88,6 +88,11 @@ class WorkerStats(ProcessStats):
     booked: int  # This router's open requests there.
     indexed_blocks: int
     index_agrees: bool
+    # A back end may lack the rest.
+    block_bytes: NotRequired[int]
+    disk_bytes: NotRequired[int]
+    max_disk_bytes: NotRequired[int]  # 0 with no disk tier
+    disk_tokens_per_s: NotRequired[float]
 
 
 class Viewer(TypedDict):

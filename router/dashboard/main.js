@@ -13,6 +13,7 @@ const SOURCES = {
   cached: {
     device: "already on the worker",
     host: "restored from host memory",
+    disk: "read from the disk",
     peer: "pulled from another worker",
   },
   computed: {
@@ -28,7 +29,8 @@ let session = new AbortController(); // Ends with its key, so that no late answe
 let shownTo = null; // The viewer whose figures and chat are on the page.
 let answeredAt = null;
 
-function showSources({ sources, prompt_tokens }) {
+function showSources({ sources: known, prompt_tokens }) {
+  const sources = { disk: 0, ...known }; // During an upgrade, the router that answers may lack it.
   const share = (name) => sources[name] / Math.max(prompt_tokens, 1);
   const names = Object.values(SOURCES).flatMap(Object.keys);
   fill(byId("source-bar"), ...segments(names.map((name) => [name, share(name)])));

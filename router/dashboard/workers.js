@@ -19,6 +19,7 @@ function figures(worker) {
   const held = worker.kv_cache_usage;
   const cached = worker.cached_blocks / worker.num_blocks;
   const host = worker.host_blocks / worker.num_host_blocks;
+  const disk = worker.disk_bytes / worker.max_disk_bytes;
   return [
     element("td", "number", count(worker.num_running)),
     element("td", "number", count(worker.num_waiting)),
@@ -29,6 +30,9 @@ function figures(worker) {
     worker.num_host_blocks
       ? meter([["host", host]], `${percent(host, 0)} of ${tokens(worker.num_host_blocks)}`)
       : element("td", "note", "none"),
+    worker.max_disk_bytes
+      ? meter([["disk", disk]], `${percent(disk, 0)} of ${+(worker.max_disk_bytes / 2 ** 30).toFixed(2)} GiB`)
+      : element("td", "note", "none"),
   ];
 }
 
@@ -38,7 +42,7 @@ function row(worker, goneMs) {
   return keyed(worker.id, element("tr", "",
     element("td", goneMs && !worker.draining ? "error" : "", element("code", "", worker.id), state),
     element("td", "note", `${worker.device} on ${worker.node}`),
-    ...(goneMs ? Array.from({ length: 4 }, () => element("td", "")) : figures(worker)),
+    ...(goneMs ? Array.from({ length: 5 }, () => element("td", "")) : figures(worker)),
   ));
 }
 

@@ -2,7 +2,8 @@
 
 Hashes are chained and workers evict a prefix from its end, so whoever holds a block holds all the
 blocks before it. A match is therefore a binary search, however long the prompt is. A worker also
-announces each saved state, as the `state_hash` of the last whole block before it.
+announces each saved state, as the `state_hash` of the last whole block before it. What is on its
+disk it announces apart, under the `disk_hash`.
 
 Beside what a worker has announced, the mirror keeps what this router expects it to hold because it
 sent the prompt there. An announcement replaces the expectation. If none comes, as without Redis,
@@ -14,6 +15,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import reduce
 from itertools import compress
 from operator import xor
+
+from warmfleet.worker.protocol import disk_hash
 
 EVICTED_HASHES = 250_000  # The mirror remembers between one and two times as many evictions.
 
@@ -63,17 +66,22 @@ class Holdings:
         self.digest = 0
         self.followed = False  # Whether its announcements reach this router.
         self.is_linked = False  # Whether this router can send it prompts.
+        self.has_disk = False
 
     def has_announced(self, block: int) -> bool:
-        return block in self.announced
+        return block in self.announced or (self.has_disk and disk_hash(block) in self.announced)
 
     def holds(self, block: int) -> bool:
+        """Whether it is in memory or on the disk."""
+        return self.in_memory(block) or (self.has_disk and disk_hash(block) in self.announced)
+
+    def in_memory(self, block: int) -> bool:
         return (
             block in self.announced or block in self.expected.newer or block in self.expected.older
         )
 
     def expect(self, hashes: Sequence[int], limit: int, states: Iterable[int] = ()) -> None:
-        self.expected.add(hashes[count_leading(hashes, self.has_announced) :], limit)
+        self.expected.add(hashes[count_leading(hashes, self.announced.__contains__) :], limit)
         self.expected.newer.update(state for state in states if state not in self.announced)
 
 
@@ -145,10 +153,10 @@ class Index:
 
     def was_evicted(self, block: int) -> bool:
         """Whether it was cached once and has gone since, for either reason."""
-        return block in self._evicted or block in self._lost
+        return block in self._evicted or disk_hash(block) in self._evicted or self.was_lost(block)
 
     def was_lost(self, block: int) -> bool:
-        return block in self._lost
+        return block in self._lost or disk_hash(block) in self._lost
 
     def _note_evicted(self, blocks: Collection[int]) -> None:
         if blocks:

@@ -16,7 +16,9 @@ from warmfleet.router.routing.rules import (
     Seat,
     WorkerView,
 )
-from warmfleet.worker.protocol import Admitted, Capacity, Load, state_hash
+from warmfleet.worker.protocol import Admitted, Capacity, DiskUse, Load, state_hash
+
+PRESSURE_PROMPTS = 200  # A router judges over this many prompts how short the caches are.
 
 
 @dataclass(eq=False)
@@ -63,6 +65,7 @@ class Placer:
         self._kv_pull = kv_pull
         self._workers: dict[str, WorkerView] = {}
         self._seat = Seat()
+        self._evicted_tokens = self._computed_tokens = 0.0  # Of recent prompts
 
     def set_routers(self, own_id: str, router_ids: Iterable[str]) -> None:
         """Say who else places prompts on these workers, so that each can make way for the rest."""
@@ -96,6 +99,10 @@ class Placer:
         if worker := self._workers.get(worker_id):
             worker.load = load
 
+    def report_disk(self, worker_id: str, disk: DiskUse) -> None:
+        if worker := self._workers.get(worker_id):
+            worker.disk = disk
+
     def forget(self, worker_id: str) -> None:
         """Stop expecting hits from the prompts that this router has sent to a worker."""
         if worker_id in self._workers:
@@ -125,12 +132,13 @@ class Placer:
         pullable, states = prompt.pullable_blocks, prompt.state_hashes
         worker, reason = self._rule(prompt, workers)
         held = prompt.held_blocks(worker)
-        source = _pull_source(prompt, workers) if prompt.pulled_tokens(worker, held) else None
+        plan = prompt.plan(worker, held)
+        source = _pull_source(prompt, workers) if plan.pulls else None
         others = [other for other in self._workers.values() if other is not worker]
         placement = Placement(
             worker_id=worker.id,
             reason=reason,
-            expected_tokens=min((pullable if source else held) * self._block_size, num_tokens - 1),
+            expected_tokens=min(plan.num_blocks * self._block_size, num_tokens - 1),
             pull_from=source.id if source else None,
             pull_blocks=pullable if source else 0,
             worker=worker,
@@ -154,11 +162,13 @@ class Placer:
             placement.worker.unreported_requests -= 1
             placement.worker.unreported_tokens -= placement.uncached_tokens
 
-    def admit(self, placement: Placement, admitted: Admitted, stateless: int = 0) -> Sources:
-        """Give each token of the prompt its one source. `stateless` is the worker's figure."""
+    def admit(
+        self, placement: Placement, admitted: Admitted, stateless: int = 0, disk: int = 0
+    ) -> Sources:
+        """Give each token of the prompt its one source. The last two are the worker's figures."""
         self.received(placement)
         prompt, cached = placement.prompt, admitted.cached
-        hit = Sources(admitted.device, admitted.host, admitted.peer)
+        hit = Sources(admitted.device, admitted.host, admitted.peer - disk, disk=disk)
         if not placement.cache_prompt:
             return hit._replace(required=prompt.num_tokens - cached)
         last = max(prompt.num_tokens - 1, cached)
@@ -179,6 +189,10 @@ class Placer:
             start += count
         sources = hit._replace(**counts)
         placement.notes = self._explain(placement, sources)
+        fading, evicted = 1 - 1 / PRESSURE_PROMPTS, sources.evicted
+        evicted -= placement.notes.get("lost_tokens", 0)
+        self._evicted_tokens = fading * self._evicted_tokens + evicted
+        self._computed_tokens = fading * self._computed_tokens + prompt.num_tokens - cached
         return sources
 
     def first_token(self, placement: Placement) -> None:
@@ -211,11 +225,19 @@ class Placer:
         self, hashes: Sequence[int], num_tokens: int, now_s: float, workers: list[WorkerView]
     ) -> HashedPrompt:
         states = list(map(state_hash, hashes)) if workers[0].state_blocks else ()
-        prompt = HashedPrompt(hashes, num_tokens, self._block_size, now_s, 0, self._seat, states)
+        pressure = self._evicted_tokens / max(self._computed_tokens, 1)
+        size = self._block_size
+        prompt = HashedPrompt(hashes, num_tokens, size, now_s, 0, self._seat, states, pressure)
         pullable = 0
         for worker in workers if self._kv_pull else ():
             pullable = prompt.count_blocks(worker.holdings.has_announced, pullable)
-        return replace(prompt, pullable_blocks=pullable) if pullable else prompt
+        if pullable:
+            prompt = replace(prompt, pullable_blocks=pullable)
+        if pullable and any(worker.holdings.has_disk for worker in workers):
+            prompt = replace(
+                prompt, source_cost=_source_cost(prompt, _pull_source(prompt, workers))
+            )
+        return prompt
 
     def _candidates(
         self, num_tokens: int, exclude: Collection[str], now_s: float
@@ -223,6 +245,7 @@ class Placer:
         """Prefer those that the prompt fits. If none does, any of them can word the refusal."""
         for worker in self._workers.values():
             worker.holdings = self.index.holdings(worker.id)  # The index may have dropped it.
+            worker.holdings.has_disk = worker.disk.max_bytes > 0
             if now_s < worker.first_prompt_s:
                 worker.first_prompt_s = now_s
         workers = [worker for worker in self._workers.values() if worker.id not in exclude]
@@ -242,4 +265,9 @@ class Placer:
 def _pull_source(prompt: HashedPrompt, workers: list[WorkerView]) -> WorkerView:
     last_block = prompt.last_hash(prompt.pullable_blocks)
     holders = [worker for worker in workers if worker.holdings.has_announced(last_block)]
-    return min(holders, key=lambda worker: worker.queued_tokens)
+    return min(holders, key=lambda worker: (_source_cost(prompt, worker), worker.queued_tokens))
+
+
+def _source_cost(prompt: HashedPrompt, holder: WorkerView) -> float:
+    is_in_memory = prompt.last_hash(prompt.pullable_blocks) in holder.holdings.announced
+    return 0.0 if is_in_memory else holder.disk_cost

@@ -2,7 +2,7 @@
 
 A prompt's *home* is the worker that rendezvous hashing picks for it, on which all routers agree
 without talking. A router is *blind* while it has no index from Redis. If the model has states, a
-worker *holds* a prefix only as far as it can resume it.
+worker *holds* a prefix only as far as it can resume it. It may hold it in memory or on its disk.
 """
 
 from collections import OrderedDict
@@ -14,18 +14,22 @@ from math import inf
 from typing import NamedTuple
 
 from warmfleet.router.routing.index import Holdings, count_leading, count_resumable
-from warmfleet.worker.protocol import Capacity, Load
+from warmfleet.worker.protocol import Capacity, DiskUse, Load
 
-RECOMPUTE_WEIGHT = 8.0  # Computing a token also delays those behind, and evicts another.
+RECOMPUTE_WEIGHT = 16.0  # Computing a token also delays those behind, and evicts another.
+BUSY_WEIGHT = 10.0  # What that weight gains for each request that waits at the average worker
+FETCH_WEIGHT = 8.0  # Of the time for which a prompt waits for a peer or the disk
 # The cost of leaving the worker that holds most of a prompt: it also has a partial block and an
 # answer that the index does not show.
 MOVE_TOKENS = 1024
-REQUEST_TOKENS = 64  # What each open request adds to a worker's load.
-CONTEXT_WEIGHT = 0.01  # And each token that its decode steps must read.
+REQUEST_TOKENS = 16  # What each open request adds to a worker's load.
+CONTEXT_WEIGHT = 0.002  # And each token that its decode steps must read.
+FULL_WEIGHT = 0.1  # The same for each token of a full cache, which prompts must wait for room in
 STALL_WEIGHT = 0.1  # A prefill stalls every answer that is streaming beside it.
 HOME_SLACK = 0.1  # The extra load at which a prompt leaves its home, as a share of its length.
 BLIND_HOME_SLACK = 2.0  # The same without an index, when the home may well hold the prompt.
-CROWD_FACTOR, CROWD_MARGIN = 1.5, 8  # Open requests are bounded at factor × mean + margin.
+CROWD_FACTOR, CROWD_MARGIN = 1.5, 8  # A crowd is more open requests than factor × mean + margin.
+CROWD_TOKENS = 1024  # The cost of each request beyond that
 UNSEEN_WEIGHT = 8.0  # Scales the guess at what other routers have just sent to a worker.
 BURST_PROMPTS = 20  # A router judges over this many prompts how bursty the traffic is.
 MIN_PULL_TOKENS = 256  # Fewer are not worth a round trip.
@@ -33,6 +37,7 @@ PULL_HEADROOM = 2  # A worker pulls only if the prompt fits beside this many tim
 UNMEASURED_PULL_COST = 0.25  # For a trial, and for a worker that gives no estimate.
 PULL_RETRY_S = 30.0  # Rates that forbid pulling are put to a trial this often.
 MIN_HEAT_PROMPTS = 100  # A small fleet still judges how common a prefix is over this many.
+HOT_PROMPTS = 4  # A prefix that has this many of those is wanted wherever it is.
 MAX_FORKS = 50_000
 
 
@@ -61,6 +66,7 @@ class WorkerView:
     state_blocks: int = 0  # The size of a saved state, if the model has them.
     estimate: RateEstimate = NO_ESTIMATE  # Each rate stands until `load` has a measurement of it.
     first_prompt_s: float = inf  # When this router first weighed the worker for a prompt
+    disk: DiskUse = DiskUse()  # noqa: RUF009
 
     @property
     def num_requests(self) -> int:
@@ -70,9 +76,19 @@ class WorkerView:
     def queued_tokens(self) -> int:
         return self.load.queued_tokens + self.unreported_tokens
 
+    @property
+    def prefill_tokens_per_s(self) -> float:
+        return self.load.prefill_tokens_per_s or self.estimate.prefill_tokens_per_s
+
+    @property
+    def disk_cost(self) -> float:
+        """The time to read a token from its disk over the time to compute it."""
+        prefill, read = self.prefill_tokens_per_s, self.disk.read_tokens_per_s
+        return prefill / read if prefill and read else UNMEASURED_PULL_COST
+
     def pull_cost(self, now_s: float) -> float:
         """The time to pull a token over the time to compute it."""
-        prefill = self.load.prefill_tokens_per_s or self.estimate.prefill_tokens_per_s
+        prefill = self.prefill_tokens_per_s
         pull = self.load.pull_tokens_per_s or self.estimate.pull_tokens_per_s
         if not (prefill and pull):
             return UNMEASURED_PULL_COST
@@ -90,6 +106,12 @@ class Seat(NamedTuple):
     num_routers: int = 1
 
 
+class Plan(NamedTuple):
+    num_blocks: int  # The hit
+    wait: float = 0.0  # For the blocks that are not in memory
+    pulls: bool = False
+
+
 @dataclass(frozen=True)
 class HashedPrompt:
     hashes: Sequence[int]  # Empty if it may not use the cache.
@@ -99,6 +121,8 @@ class HashedPrompt:
     pullable_blocks: int  # The longest prefix that some worker could send.
     seat: Seat
     state_hashes: Sequence[int] = ()  # For each block, if the model has states.
+    pressure: float = 0.0  # The share of recently computed prompt tokens that had been evicted
+    source_cost: float = 0.0  # The `disk_cost` of whoever would send it, if it is not in memory
 
     def held_blocks(self, worker: WorkerView, known: int = 0) -> int:
         return self.count_blocks(worker.holdings.holds, known)
@@ -136,7 +160,7 @@ class HashedPrompt:
     def pull_saving(self, worker: WorkerView, num_tokens: int) -> float:
         """The prefill that pulling so many tokens spares, less its cost. A state goes with them."""
         moved = num_tokens + worker.state_blocks * self.block_size
-        return num_tokens - moved * worker.pull_cost(self.now_s)
+        return num_tokens - moved * max(worker.pull_cost(self.now_s), self.source_cost)
 
     def pulled_tokens(self, worker: WorkerView, held_blocks: int) -> int:
         """How many tokens this worker would pull: none, unless that beats computing them."""
@@ -148,6 +172,20 @@ class HashedPrompt:
         room = worker.capacity.num_blocks * self.block_size - PULL_HEADROOM * in_use
         states = 2 * worker.state_blocks * self.block_size
         return num_tokens if self.num_tokens + states <= room else 0
+
+    def plan(self, worker: WorkerView, held_blocks: int, known: int = 0) -> Plan:
+        """The quickest way for a worker to come by this prompt: its disk, a pull, or neither."""
+        size, in_memory = self.block_size, held_blocks
+        best = Plan(held_blocks)
+        if worker.holdings.has_disk:
+            in_memory = min(self.count_blocks(worker.holdings.in_memory, known), held_blocks)
+            read = (held_blocks - in_memory) * size
+            read_cost = (read + worker.state_blocks * size) * worker.disk_cost
+            best = Plan(held_blocks, read_cost) if read_cost < read else Plan(in_memory)
+        if self.pullable_blocks > held_blocks and (pulled := self.pulled_tokens(worker, in_memory)):
+            pull = Plan(self.pullable_blocks, pulled - self.pull_saving(worker, pulled), True)
+            return min(best, pull, key=lambda plan: plan.wait - plan.num_blocks * size)
+        return best
 
 
 # Returns the chosen worker, and the reason in a word.
@@ -174,6 +212,7 @@ class CommonPrefixes:
     def __init__(self) -> None:
         self._forks: OrderedDict[int, Fork] = OrderedDict()
         self._num_prompts = 0
+        self.hot_blocks = 0  # Of the last prompt that was observed
 
     def observe(self, hashes: Sequence[int], known_blocks: int, num_workers: int) -> int:
         """Record a prompt that starts with `known_blocks` cached blocks. Count the common ones."""
@@ -181,13 +220,15 @@ class CommonPrefixes:
         if 0 < known_blocks < len(hashes):
             self._branch(hashes[known_blocks - 1])
         fading = 1 - 1 / max(2 * num_workers**2, MIN_HEAT_PROMPTS)
-        common = 0
+        common = self.hot_blocks = 0
         # The last block is never common, so that there is always a key to hash.
         depths = range(min(known_blocks, len(hashes) - 1))
         for at in compress(depths, map(self._forks.__contains__, hashes)):
             fork = self._forks[hashes[at]]
             fork.heat = fork.heat * fading ** (self._num_prompts - fork.last_prompt) + 1
             fork.last_prompt = self._num_prompts
+            if fork.heat >= HOT_PROMPTS:
+                self.hot_blocks = at + 1
             if min(fork.branches, fork.heat) > num_workers:
                 common = at + 1
         return common
@@ -214,7 +255,7 @@ class Affinity:
         longest = prompt.longest_held(workers)
         forks_at = prompt.longest_kv(workers) if prompt.state_hashes else longest
         common = self._common_prefixes.observe(prompt.hashes, forks_at, len(workers))
-        costs = _costs(prompt, _uncrowded(workers), common, longest)
+        costs = _costs(prompt, workers, common, longest, self._common_prefixes.hot_blocks)
         is_held = longest > common
         is_blind = not all(worker.holdings.followed for worker in workers)
         if prompt.seat.num_routers > 1 and not is_blind:  # Blind routers agree by the hash.
@@ -242,26 +283,47 @@ class Affinity:
 
 
 def _costs(
-    prompt: HashedPrompt, workers: list[WorkerView], common: int, longest: int
+    prompt: HashedPrompt, workers: list[WorkerView], common: int, longest: int, hot: int
 ) -> dict[WorkerView, float]:
-    costs, held = {}, common
+    """A second copy of a prefix evicts others, and costs as much of them as would be wanted again.
+
+    A pull usually leaves no second copy, since the holder gives its own up. It keeps a hot prefix,
+    though, and on a busy fleet it often has requests for any other.
+    """
+    costs, held, size = {}, common, prompt.block_size
+    busy = BUSY_WEIGHT * sum([worker.load.num_waiting for worker in workers]) / len(workers)
+    weight = RECOMPUTE_WEIGHT + busy
+    crowd = CROWD_FACTOR * sum([it.num_requests for it in workers]) / len(workers) + CROWD_MARGIN
     for worker in workers:
         # Most workers hold as much as the one before, which two lookups confirm. Only the others
         # need a search.
         if longest > common and not prompt.ends_at(worker, held, common):
             held = prompt.held_blocks(worker, common)
-        work: float = prompt.num_tokens - held * prompt.block_size
-        if pulled := prompt.pulled_tokens(worker, held):
-            work -= prompt.pull_saving(worker, pulled)
-        load, num_requests = worker.load, worker.num_requests
+        plan, num_requests = prompt.plan(worker, held, common), worker.num_requests
         costs[worker] = (
-            worker.queued_tokens
-            + REQUEST_TOKENS * num_requests
-            + CONTEXT_WEIGHT * load.context_tokens
-            + (RECOMPUTE_WEIGHT + STALL_WEIGHT * num_requests) * work
+            _load_cost(worker, size)
+            + CROWD_TOKENS * max(num_requests - crowd, 0)
+            + (weight + STALL_WEIGHT * num_requests) * (prompt.num_tokens - plan.num_blocks * size)
+            + FETCH_WEIGHT * plan.wait
             + (MOVE_TOKENS if held < longest else 0)
         )
+        if prompt.pressure:
+            lacks_common = held == common > 0 and not worker.holdings.holds(prompt.last_hash(held))
+            hot_copy = max(hot - (prompt.held_blocks(worker) if lacks_common else held), 0)
+            copied = weight * hot_copy + busy * max(longest - held, 0)
+            costs[worker] += prompt.pressure * copied * size
     return costs
+
+
+def _load_cost(worker: WorkerView, block_size: int) -> float:
+    load = worker.load
+    fullness = load.held_blocks / worker.capacity.num_blocks
+    return (
+        worker.queued_tokens
+        + REQUEST_TOKENS * worker.num_requests
+        + CONTEXT_WEIGHT * load.context_tokens
+        + FULL_WEIGHT * fullness**2 * load.held_blocks * block_size
+    )
 
 
 def _dealt_to_others(prompt: HashedPrompt, workers: list[WorkerView]) -> list[WorkerView]:
@@ -273,12 +335,6 @@ def _dealt_to_others(prompt: HashedPrompt, workers: list[WorkerView]) -> list[Wo
     hands = min(num_routers, len(workers))
     ranked = sorted(workers, key=lambda w: (w.load.queued_tokens, w.load.context_tokens, w.id))
     return [worker for rank, worker in enumerate(ranked) if rank % hands != own % hands]
-
-
-def _uncrowded(workers: list[WorkerView]) -> list[WorkerView]:
-    counts = [worker.num_requests for worker in workers]
-    bound = CROWD_FACTOR * sum(counts) / len(counts) + CROWD_MARGIN
-    return [worker for worker, size in zip(workers, counts, strict=True) if size < bound]
 
 
 def _home_slack(prompt: HashedPrompt, common: int, is_blind: bool) -> float:

@@ -135,7 +135,7 @@ class Checks:
         world = self.world
         for worker in world.workers:
             assert not worker.engine.groups and not worker.server._board.requests, "work is left"
-            free = worker.server._transfers._staging._free
+            free = worker.server._transfers.intake.staging._free
             assert free.qsize() == len(worker.engine.parcels), "a parcel was lost or doubled"
         for router in world.routers:
             assert set(router.dispatcher.workers) == {w.name for w in world.workers}, "not linked"

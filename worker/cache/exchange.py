@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 
 from warmfleet.worker.cache.attachments import STATE, BlockIds, TurnStates
-from warmfleet.worker.cache.order import AWAITED
+from warmfleet.worker.cache.order import AWAITED, SPENT
 from warmfleet.worker.cache.prefix import Match, PrefixCache
 from warmfleet.worker.cache.states import StateCache
 from warmfleet.worker.step import Place
@@ -132,6 +132,33 @@ class Exchange:
             if pool.tree.children(node) or pool.is_held(node):
                 return
             pool.remove(node)
+
+    def give_up(self, root: bytes, tokens: Sequence[int], pulled: range) -> None:
+        """Count as spent the end of what a peer has pulled, so that the fleet keeps one copy.
+
+        A node cannot leave before its children, so its branches are spent with it. They may be no
+        larger than it is: the old questions about a document, but not a system prompt's chats.
+        """
+        pool, count = self._pool, self._cache.codec.count
+        path = self.path(root, tokens, pulled.stop)[pulled.start :]
+        nodes: list[int] = []  # Children come before their parents.
+        num_spent = branch_tokens = 0
+        for given, node in enumerate(reversed(path), 1):
+            branch = [node]
+            for each in branch:
+                branch_tokens += count(pool.tree.keys[each]) if each != node else 0
+                is_wanted = pool.is_held(each) or pool.is_retained(each)
+                if is_wanted or branch_tokens > len(path) * self._size:
+                    return self._spend(nodes[:num_spent])
+                branch += [it for it in pool.tree.children(each) if not nodes or it != nodes[-1]]
+            nodes += reversed(branch)
+            if branch_tokens <= given * self._size:
+                num_spent = len(nodes)
+        self._spend(nodes[:num_spent])
+
+    def _spend(self, nodes: Sequence[int]) -> None:
+        for node in nodes:
+            self._pool.touch(node, SPENT)
 
     def _hold_parts(self, state: ArrivingState) -> "BlockIds | None":
         """Take a state's blocks from the nodes in which they waited, unless some were dropped."""

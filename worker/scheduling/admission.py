@@ -20,6 +20,7 @@ class Doorkeeper:
     """Moves sequences from its scheduler's queue to the running set."""
 
     def __init__(self, scheduler: "Scheduler") -> None:
+        self._scheduler = scheduler
         config, self._cache, self._states = scheduler.config, scheduler.cache, scheduler.states
         self._waiting, self._policy = scheduler.waiting, scheduler.policy
         self._running, self._prefilling = scheduler.running, scheduler.prefilling
@@ -38,16 +39,22 @@ class Doorkeeper:
         tokens = seq.tokens if seq.tokens.generated else seq.tokens.prompt
         return self._cache.lookup(seq.group.root, tokens, seq.group.needs)
 
+    def expected_tokens(self, seq: Seq, match: Match) -> int:
+        disk = self._scheduler.disk
+        return disk.expected_tokens(seq, match) if disk else match.num_tokens
+
     def num_blocks(self, seq: Seq) -> int:
         return -(-len(seq.tokens) // self._size)
 
     def follow_leader(self, seq: Seq, match: Match, only_own: bool = False) -> bool:
-        """Wait for whoever is computing this sequence's next whole block, if anyone is.
+        """Wait for whoever is computing or reading this sequence's next whole block, if anyone is.
 
         So a prefix that arrives in many requests at once is computed once. A leader of the same
         tenant takes on its follower's priority, or an urgent request could wait behind a patient
         one. `only_own` follows no other tenant's.
         """
+        if (disk := self._scheduler.disk) and disk.follow_reader(seq, match):
+            return True
         hashes, index = seq.group.request.hashes, len(match.path)
         if index >= len(hashes) or match.num_tokens == len(seq.tokens) - 1:
             return False
@@ -102,6 +109,8 @@ class Doorkeeper:
         """Whether a sequence fits, with `num_aside` blocks left over."""
         if not self.has_hidden_room(seq):
             return False
+        if disk := self._scheduler.disk:
+            num_aside += disk.num_reserved
         spare = self._cache.pool.num_available - self.cost(seq, match) - num_aside
         most_owed = len(self._running) * (self._growth_tokens // self._size + 1)
         if spare >= most_owed and not self._states:
@@ -121,6 +130,13 @@ class Doorkeeper:
         assert seq.lease is not None
         owed = -(-length // self._size) - len(seq.block_ids) - seq.lease.num_reserved
         return owed + self._states.owed(seq, length) if self._states else owed
+
+    def let_in(self, schedule: "Schedule", seq: Seq, match: Match) -> bool:
+        """Start a sequence that has room. False if it first waits for the disk."""
+        if (disk := self._scheduler.disk) and disk.start_read(seq, match):
+            return False
+        self.claim(schedule, seq, match)
+        return True
 
     def claim(self, schedule: "Schedule", seq: Seq, match: Match) -> None:
         group, request = seq.group, seq.group.request
@@ -149,19 +165,25 @@ class Doorkeeper:
         seq.prefill_stop, seq.keeps_hidden = len(seq.tokens), bool(lease.needs & HIDDEN)
         seq.num_launched = seq.num_computed = match.num_tokens
         seq.claimed_s, seq.is_just_claimed, seq.num_waits = self._cache.pool.now_s, True, 0
+        seq.has_read = False
         self._running[seq] = self._prefilling[seq] = None
         if hit is not None and request.retain_s > 0 and request.cache_prompt:
             hit.num_retained = self._retainer.grant(seq)
         if schedule.promised is not None:
             schedule.promised += self.num_owed(seq)
 
-    def _measure_hit(self, seq: Seq, match: Match) -> DetailedHit:
-        request, limit = seq.group.request, len(seq.group.request.tokens) - 1
+    def sources(self, seq: Seq, match: Match) -> tuple[int, int, int]:
+        """Split a match's prompt tokens into those on the device, on the host and imported."""
+        request = seq.group.request
         if self._states:
-            sources = self._cache.state_sources(match, seq.group.root, request.tokens, request.id)
-        else:
-            sources = self._cache.sources(match, limit, request.id)
-        hit = DetailedHit(request.id, *sources)
+            return self._cache.state_sources(match, seq.group.root, request.tokens, request.id)
+        return self._cache.sources(match, len(request.tokens) - 1, request.id)
+
+    def _measure_hit(self, seq: Seq, match: Match) -> DetailedHit:
+        group, limit = seq.group, len(seq.group.request.tokens) - 1
+        hit = DetailedHit(group.id, *self.sources(seq, match))
+        if group.num_pulled is not None:
+            hit.num_disk = max(hit.peer - group.num_pulled, 0)
         if self._states:
             hit.num_stateless = min(match.num_tokens + match.num_stateless, limit) - hit.cached
         return hit

@@ -190,15 +190,15 @@ class Dealer:
             return False
         hand.num_looked_up += door.num_blocks(seq)
         match = door.lookup(seq)
-        if (size := len(seq.tokens) - match.num_tokens) > max_size:
+        if (size := len(seq.tokens) - door.expected_tokens(seq, match)) > max_size:
             self._waiting.expect(seq, size)  # It has lost the hit that made it short.
         elif door.follow_leader(seq, match, only_own=size <= self._grant_size):
             leader, stop = self._waiting.leader_of(seq)
             if leader.group.tenancy is not hand.tenancy:
                 hand.chores.append(Chore(leader, seq, stop))
         elif found := self._referee.find_room(schedule, seq, match):
-            door.claim(schedule, seq, found)
-            hand.chores.append(Chore(seq, seq))
+            if door.let_in(schedule, seq, found):
+                hand.chores.append(Chore(seq, seq))
         else:
             return False
         return True

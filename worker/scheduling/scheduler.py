@@ -3,8 +3,8 @@
 Running streams get their one token first. What is left of the step's token budget goes to prompts,
 whether they are running already or `admission` lets them start now. `dealer` divides it, and
 `referee` divides slots and blocks; without fairness, prompts simply go in order of rank. What a
-model's states add to this is decided in `state_planner`, and what a host tier adds in
-`copy_planner`. A step with no prompt in it may get drafts, from `draft_planner`.
+model's states add to this is decided in `state_planner`, what a host tier adds in `copy_planner`,
+and what a disk adds in `disk_planner`. A step with no prompt may get drafts, from `draft_planner`.
 """
 
 from array import array
@@ -20,6 +20,7 @@ from warmfleet.worker.protocol import Admitted, Recomputed
 from warmfleet.worker.scheduling.admission import Doorkeeper
 from warmfleet.worker.scheduling.copy_planner import CopyPlanner
 from warmfleet.worker.scheduling.dealer import Dealer
+from warmfleet.worker.scheduling.disk_planner import DiskPlanner
 from warmfleet.worker.scheduling.draft_planner import DraftPlanner
 from warmfleet.worker.scheduling.referee import Referee
 from warmfleet.worker.scheduling.retainer import Retainer
@@ -87,6 +88,7 @@ class Scheduler:
         self.policy = policy
         self._runner = runner
         self._unready_ids: Callable[[], Collection[int]] = getattr(runner, "unready", tuple)
+        self.disk: DiskPlanner | None = None
         self.retainer = Retainer(config, cache, self.states)
         self.door = Doorkeeper(self)
         self.referee = Referee(self)
@@ -118,7 +120,8 @@ class Scheduler:
         self.tenancies.move(seq, "waiting")
         if not (num_cached := seq.num_seen):
             match = self.door.lookup(seq)
-            num_cached, seq.footprint = match.num_tokens, self.door.cost(seq, match)
+            num_cached = self.door.expected_tokens(seq, match)
+            seq.footprint = self.door.cost(seq, match)
         num_tokens = max(len(seq.tokens) - num_cached, 1)
         self.waiting.add(seq, num_tokens)
         self.referee.note_arrival(seq)
@@ -130,6 +133,8 @@ class Scheduler:
     def withdraw(self, seq: Seq) -> None:
         """Plan nothing more for a sequence. It keeps its blocks until `release`."""
         if seq.state == "waiting":
+            if self.disk:
+                self.disk.release(seq)
             self.waiting.remove(seq)
         elif seq.state == "running":
             del self.running[seq]
@@ -149,6 +154,8 @@ class Scheduler:
             self.states.leave(seq, kind)
         if self.drafts:
             self.drafts.leave(seq)
+        if self.disk:
+            self.disk.offer_sequence(seq)
         if request.retain_s > 0 and request.cache_prompt:
             self.retainer.keep(seq)
         if len(seq.tokens) > seq.prefill_stop:  # It has drawn a token from these blocks.
@@ -205,11 +212,15 @@ class Scheduler:
         else:
             del self.prefilling[seq]
             self.waiting.wake(seq)
+            if self.disk:
+                self.disk.offer_sequence(seq)
 
     def reset_cache(self) -> None:
         self.cache.reset()
         if self.drafts:
             self.drafts.reset()
+        if self.disk:
+            self.disk.reset()
         for seq in self.prefilling:
             self.waiting.wake(seq)
 
@@ -394,5 +405,5 @@ class Scheduler:
             if not self.door.has_room(schedule, seq, match):
                 self.door.stalled = seq
                 return
-            self.door.claim(schedule, seq, match)
-            self.plan_prefill(schedule, seq)
+            if self.door.let_in(schedule, seq, match):
+                self.plan_prefill(schedule, seq)

@@ -18,6 +18,12 @@ from warmfleet.worker.step import Draw, Save
 State = Literal["attached", "waiting", "running", "paused", "done"]
 
 
+def count_common(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    """Count the leading blocks that two prompts share, by their chained hashes."""
+    blocks = range(min(len(ours), len(theirs)))
+    return bisect_left(blocks, True, key=lambda index: ours[index] != theirs[index])
+
+
 class History(Sequence[int]):
     """A prompt and what follows it, as one sequence. The prompt is shared, never copied."""
 
@@ -70,6 +76,7 @@ class SeqGroup:
         self.packed_prompt: bytes | None = None  # Its key in a `PromptOrder`, once it has waited.
         self.next_score = 1  # The first prompt position whose score no step has been asked for.
         self.paused = False
+        self.num_pulled: int | None = None  # Its hit from a peer, when it turned to the disk
         self.has_nan = False  # Whether its logits had NaN, so that its KV may have too
 
     @property
@@ -78,9 +85,7 @@ class SeqGroup:
         return request.prompt_logprobs is not None and self.next_score < len(request.tokens)
 
     def blocks_in_common(self, other: "SeqGroup") -> int:
-        ours, theirs = self.request.hashes, other.request.hashes
-        blocks = range(min(len(ours), len(theirs)))
-        return bisect_left(blocks, True, key=lambda index: ours[index] != theirs[index])
+        return count_common(self.request.hashes, other.request.hashes)
 
     @property
     def needs(self) -> Attachments:
@@ -117,7 +122,8 @@ class Seq:
         self.draft_saves: Sequence[Save] = ()  # Its recurrent state before each token in a draft
         self.keeps_hidden = False  # Whether the lease needs HIDDEN, which every step asks.
         self.claimed_s = 0.0  # When it was last admitted.
-        self.is_just_claimed = False  # Whether no span has been planned since then.
+        self.has_read = False  # Whether it has waited for the disk since then.
+        self.is_just_claimed = False  # Whether no span has been planned since its admission.
         self.num_waits = 0  # The steps that its next chunk has sat out,
         self.awaited: BlockIds = array("i")  # while these blocks were being copied.
         self.prefill_stop = 0  # Its length when it was last admitted.

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ from typer import Option
 
 from warmfleet.cluster.commands.replay.setup import CostModel, Setup
 from warmfleet.cluster.commands.replay.trace import MAX_TOKENS, Trace, TraceError, read_trace
+from warmfleet.cluster.settings import MAX_DISK_GIB
 from warmfleet.worker.config import Admission, Eviction, SchedulerConfig
 
 MAX_WORKERS = 1024
@@ -93,6 +95,18 @@ def replay(
     fairness: Annotated[
         bool, Option(help="Fair shares for tenants, and short prompts pass long ones.")
     ] = SchedulerConfig.fairness,
+    disk_cache_gib: Annotated[
+        str, Option(metavar="N", help="Each worker's disk tier; 0 is none." + _SWEPT)
+    ] = "0",
+    token_bytes: Annotated[
+        int, Option(min=1, max=2**30, help="The size of one token's KV, to size the disk by.")
+    ] = Setup.token_bytes,
+    disk_read_gb_per_s: Annotated[
+        float, _cost("The rate at which a worker reads its disk.", 1e-6, 1e6)
+    ] = CostModel.disk_read_gb_per_s,
+    disk_write_gb_per_s: Annotated[
+        float, _cost("The rate at which it writes there.", 1e-6, 1e6)
+    ] = CostModel.disk_write_gb_per_s,
 ) -> None:
     """Predict hit rate and waits: run a trace through the real routing, scheduler and cache."""
     from warmfleet.cluster.commands.replay import sweep
@@ -113,6 +127,8 @@ def replay(
         context_token_s=context_token_s,
         pull_tokens_per_s=pull_tokens_per_s,
         index_delay_s=index_delay_s,
+        disk_read_gb_per_s=disk_read_gb_per_s,
+        disk_write_gb_per_s=disk_write_gb_per_s,
     )
     setups = [
         Setup(
@@ -127,8 +143,12 @@ def replay(
             cost=cost,
             state_tokens=state_tokens,
             tenants=tenants,
+            disk_cache_gib=disk_gib,
+            token_bytes=token_bytes,
         )
-        for rule, num_workers, num_tokens in _grid(routing, workers, cache_tokens)
+        for rule, num_workers, num_tokens, disk_gib in _grid(
+            routing, workers, cache_tokens, disk_cache_gib
+        )
     ]
     if plot and (plot.suffix.lower() not in (".png", ".svg") or not plot.parent.is_dir()):
         raise _bad("--plot", "name a .png or .svg file in a folder that exists")
@@ -151,7 +171,9 @@ def _bad(flag: str, message: str) -> typer.BadParameter:
     return typer.BadParameter(message, param_hint=flag)
 
 
-def _grid(routing: str, workers: str, cache_tokens: str) -> list[tuple[str, int, int]]:
+def _grid(
+    routing: str, workers: str, cache_tokens: str, disk_gib: str
+) -> list[tuple[str, int, int, float]]:
     from warmfleet.cluster.commands.replay.simulator import ALL_RULES
 
     rules = list(dict.fromkeys(rule.strip() for rule in routing.split(",")))
@@ -159,9 +181,23 @@ def _grid(routing: str, workers: str, cache_tokens: str) -> list[tuple[str, int,
         raise _bad("--routing", f"{unknown[0]!r} is not one of {', '.join(ALL_RULES)}")
     counts = _numbers("--workers", workers, MAX_WORKERS)
     sizes = _numbers("--cache-tokens", cache_tokens, 2**40)
-    if len(rules) * len(counts) * len(sizes) > MAX_RUNS:
+    disks = _disk_sizes(disk_gib)
+    if len(rules) * len(counts) * len(sizes) * len(disks) > MAX_RUNS:
         raise typer.BadParameter(f"a sweep has at most {MAX_RUNS} runs")
-    return list(product(rules, counts, sizes))
+    return list(product(rules, counts, sizes, disks))
+
+
+def _disk_sizes(text: str) -> list[float]:
+    words = [word.strip() for word in text.split(",")]
+    # A leading zero gives away thousands separators, as in 1,000.
+    is_number = re.compile(r"(0|[1-9][0-9]{0,5})(\.[0-9]{1,9})?").fullmatch
+    if not all(is_number(word) and float(word) <= MAX_DISK_GIB for word in words):
+        raise _bad(
+            "--disk-cache-gib",
+            f"expected numbers from 0 to {MAX_DISK_GIB}, with commas only between them, "
+            f"not {text[:60]!r}",
+        )
+    return sorted(set(map(float, words)))
 
 
 def _numbers(flag: str, text: str, limit: int) -> list[int]:

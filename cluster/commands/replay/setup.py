@@ -17,6 +17,8 @@ class CostModel:
     pull_latency_s: float = 0.005
     host_tokens_per_s: float = 300_000.0  # Restoring from host memory.
     index_delay_s: float = 0.1  # From a cache event to every router's mirror.
+    disk_read_gb_per_s: float = 3.0  # Each worker's
+    disk_write_gb_per_s: float = 1.5
 
     def seconds(self, prefill_tokens: int, num_decoding: int, context_tokens: float) -> float:
         """The length of one engine step."""
@@ -40,3 +42,9 @@ class Setup:
     cost: CostModel = CostModel()
     state_tokens: int = 0  # A state's size, as so many tokens of KV. 0 is a model without states.
     tenants: int = 1  # Of equal weight. They are dealt the conversations in turn.
+    disk_cache_gib: float = 0.0  # Each worker's
+    token_bytes: int = 128 << 10  # A token's KV. This is Llama 3.1 8B's, in 16 bits.
+
+    @property
+    def disk_cache_tokens(self) -> int:
+        return int(self.disk_cache_gib * 2**30) // self.token_bytes

@@ -15,6 +15,7 @@ from itertools import count
 from math import ceil
 from typing import Any, NamedTuple
 
+from warmfleet.cluster.commands.replay.disk import DISK_LATENCY_S, VirtualDisk
 from warmfleet.cluster.commands.replay.peers import PEER_RULES
 from warmfleet.cluster.commands.replay.report import Tally
 from warmfleet.cluster.commands.replay.setup import Setup
@@ -38,7 +39,7 @@ from warmfleet.router.counting.ledger import Ledger
 from warmfleet.router.routing.announcements import IndexBatch, IndexPublisher
 from warmfleet.router.routing.placement import Placer
 from warmfleet.router.routing.rules import RULES
-from warmfleet.worker.protocol import Load, Progress, Request
+from warmfleet.worker.protocol import DiskUse, Load, Progress, Request
 from warmfleet.worker.scheduling.fast_forward import num_plain_steps, skip_steps
 
 ALL_RULES = RULES | PEER_RULES
@@ -78,7 +79,9 @@ class Node:
         self.engine = build_engine(setup, self.runner, block_size)
         self.board = Switchboard()
         self.publisher = IndexPublisher(worker_id)
-        self.inbox: list[tuple[Request, range | None]] = []  # With the blocks that a peer has sent.
+        self.disk: VirtualDisk | None = None
+        self.inbox: list[Callable[[], None]] = []  # Work for the engine, between two steps
+        self.received: list[int] = []
         self.traced: dict[int, TraceRequest] = {}  # Its open requests.
         self.is_awake = False
         self.coast: Coast | None = None
@@ -105,6 +108,8 @@ class Simulator:
         self._agenda: list[tuple[float, int, Callable[..., None], tuple[Any, ...]]] = []
         self._order = count()
         for node in nodes:
+            if setup.disk_cache_gib:
+                node.disk = VirtualDisk(node.engine, setup, partial(self._post_at, node))
             self._link(node)
         for dispatcher in self._dispatchers:
             dispatcher.beat()
@@ -116,7 +121,8 @@ class Simulator:
             action(*arguments)
         assert not self._traced, "every request ends"
         preemptions = sum(node.engine.load().total_preemptions for node in self.nodes.values())
-        return self._tally.summary(self._now_s, preemptions)
+        written = sum(node.disk.written_tokens for node in self.nodes.values() if node.disk)
+        return self._tally.summary(self._now_s, preemptions) | {"disk_written_tokens": written}
 
     def _at(self, time_s: float, action: Callable[..., None], *arguments: Any) -> None:
         heappush(self._agenda, (max(time_s, self._now_s), next(self._order), action, arguments))
@@ -127,7 +133,11 @@ class Simulator:
         )
         for dispatcher in self._dispatchers:
             self._link_router(node, welcome, dispatcher)
-        status = Status(routers=[router.process for router in node.board.routers])
+        routers, disk = [router.process for router in node.board.routers], DiskUse()
+        if node.disk:
+            rate = self._trace.block_size / node.disk.block_read_s
+            disk = node.disk.planner.use._replace(read_tokens_per_s=rate)
+        status = Status(routers=routers, disk=disk)
         for router in node.board.routers:
             router.link.send(status)
         self._report(node, Progress([], [], [], [], []), [])
@@ -195,22 +205,38 @@ class Simulator:
         request = node.board.open(router, message.request)
         node.traced[request.id] = self._traced[request.tokens]
         if message.holder is None:
-            return self._hand_over(node, request, None)
-        size, holder = self._trace.block_size, self.nodes[message.holder[0]].engine
-        prompt = ROOT, request.tokens, request.hashes
-        stop = min(holder.cached_blocks(*prompt), message.pull_blocks)
-        if holder.state_blocks:
-            stop = (
-                holder.resumable_tokens(ROOT, IdTokens(request.hashes, stop * size, size)) // size
-            )
-        pulled = range(node.engine.cached_blocks(*prompt), stop)
-        seconds = (len(pulled) * size + self._setup.state_tokens) / self._cost.pull_tokens_per_s
+            self._post(node, partial(self._submit, node, request, range(0)))
+        else:
+            self._pull(node, request, self.nodes[message.holder[0]], message.pull_blocks)
+
+    def _pull(self, node: Node, request: Request, holder: Node, num_blocks: int) -> None:
+        size, hashes = self._trace.block_size, request.hashes[:num_blocks]
+        tokens, rate = IdTokens(hashes, num_blocks * size, size), self._cost.pull_tokens_per_s
+        stop = holder.engine.cached_blocks(ROOT, tokens, hashes)
+        if holder.engine.state_blocks:
+            stop = holder.engine.resumable_tokens(ROOT, tokens) // size
+        if holder.disk:
+            stored = holder.disk.planner.lookup(tokens, hashes, len(tokens))
+            if stored.num_blocks > stop:
+                stop, rate = stored.num_blocks, min(rate, size / holder.disk.block_read_s)
+        pulled = range(node.engine.cached_blocks(ROOT, request.tokens, request.hashes), stop)
+        seconds = (len(pulled) * size + self._setup.state_tokens) / rate
         node.link_free_s = max(node.link_free_s, self._now_s) + seconds
         done_s = node.link_free_s + self._cost.pull_latency_s
-        self._at(done_s, self._hand_over, node, request, pulled)
+        self._post_at(node, done_s, partial(self._submit, node, request, pulled))
+        self._at(done_s, holder.engine.give_up, ROOT, tokens, hashes[:stop], pulled.start)
 
-    def _hand_over(self, node: Node, request: Request, pulled: range | None) -> None:
-        node.inbox.append((request, pulled))
+    def _submit(self, node: Node, request: Request, pulled: range) -> None:
+        if pulled.stop:
+            take_prefix(node.engine, request.hashes[: pulled.stop], pulled.start, request.id)
+        node.engine.submit(request)
+        node.received.append(request.id)
+
+    def _post_at(self, node: Node, time_s: float, work: Callable[[], None]) -> None:
+        self._at(time_s, self._post, node, work)
+
+    def _post(self, node: Node, work: Callable[[], None]) -> None:
+        node.inbox.append(work)
         if node.coast:
             start_s, step_s, num_steps, _ = node.coast
             self._coast(node, node.coast._replace(
@@ -222,14 +248,14 @@ class Simulator:
 
     def _start_step(self, node: Node) -> None:
         inbox, node.inbox = node.inbox, []
-        for request, pulled in inbox:
-            if pulled is not None and pulled.stop:
-                take_prefix(node.engine, request.hashes[: pulled.stop], pulled.start, request.id)
-            node.engine.submit(request)
+        for work in inbox:
+            work()
         progress = node.engine.step(self._now_s)
         seconds, num_decoded = node.runner.take_work()
         self._tally.decoded(seconds, num_decoded)
-        received = [request.id for request, _ in inbox]
+        if node.disk and node.disk.planner.readers:  # Time must pass while all wait for the disk.
+            seconds = seconds or DISK_LATENCY_S
+        received, node.received = node.received, []
         self._at(self._now_s + seconds, self._end_step, node, received, progress)
 
     def _end_step(self, node: Node, received: list[int], progress: Progress) -> None:
@@ -240,6 +266,8 @@ class Simulator:
             del node.traced[failure.request_id]
         load = self._report(node, progress, received)
         self._publish(node)
+        if node.disk:
+            node.disk.start_jobs(self._now_s)
         if node.inbox:
             self._start_step(node)
         elif num_steps := num_plain_steps(node.engine):

@@ -46,8 +46,11 @@ def run_all(trace: Trace, setups: list[Setup]) -> list[Result]:
     def run(setup: Setup) -> Result:
         tiers = setup.cache_tokens, setup.host_cache_tokens
         num_blocks = setup.workers * sum(tokens // trace.block_size for tokens in tiers)
+        # The disk keeps copies of what memory has, so the two do not add up.
+        num_blocks = max(num_blocks, setup.workers * (setup.disk_cache_tokens // trace.block_size))
         names = "routing", "kv_pull", "workers", "routers", "cache_tokens", "host_cache_tokens"
-        settings = {name: getattr(setup, name) for name in (*names, "state_tokens", "tenants")}
+        more = "state_tokens", "tenants", "disk_cache_gib", "disk_cache_tokens"
+        settings = {name: getattr(setup, name) for name in (*names, *more)}
         settings["fairness"] = setup.scheduler.fairness
         return settings | Simulator(trace, setup).run() | references(num_blocks)
 
@@ -78,10 +81,13 @@ def _table(result: Result) -> Table:
 
 def _sweep_table(results: list[Result]) -> Table:
     labels = [FIGURES[name][0] for name in SWEEP_FIGURES]
-    table = Table("routing", "workers", "cache tokens", *labels, box=None, pad_edge=False)
+    columns = {"routing": "routing", "workers": "workers", "cache_tokens": "cache tokens"}
+    if any(result["disk_cache_gib"] for result in results):
+        columns["disk_cache_gib"] = "disk GiB"
+    table = Table(*columns.values(), *labels, box=None, pad_edge=False)
     table.columns[0].no_wrap = True
     for result in results:
-        setup = result["routing"], str(result["workers"]), str(result["cache_tokens"])
+        setup = (str(result[name]).removesuffix(".0") for name in columns)
         table.add_row(*setup, *(_figure(result, name) for name in SWEEP_FIGURES))
     return table
 
@@ -91,11 +97,14 @@ def draw(results: list[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
     def total(result: Result) -> float:
-        return result["workers"] * (result["cache_tokens"] + result["host_cache_tokens"]) / 1e6
+        in_memory = result["cache_tokens"] + result["host_cache_tokens"]
+        return result["workers"] * max(in_memory, result["disk_cache_tokens"]) / 1e6
 
     results = sorted(results, key=total)
     lines = defaultdict(list)
-    sweeps_size = len({result["cache_tokens"] for result in results}) > 1
+    sweeps_size = (
+        len({(result["cache_tokens"], result["disk_cache_gib"]) for result in results}) > 1
+    )
     for result in results:
         fleet = f", {result['workers']} workers" if sweeps_size else ""
         lines[result["routing"] + fleet].append(result)

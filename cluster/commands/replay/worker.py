@@ -112,3 +112,6 @@ def cache_answer(engine: Engine, traced: TraceRequest) -> None:
     first = traced.num_prompt_tokens // size
     if traced.has_answer and len(ids) > first:
         take_prefix(engine, ids, first, None)
+        if disk := engine.scheduler.disk:
+            tokens = IdTokens(ids, len(ids) * size, size)
+            disk.offer(ROOT, tokens, engine.cache.path(ROOT, tokens, len(tokens)))
