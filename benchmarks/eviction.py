@@ -1,12 +1,14 @@
-"""Hit rates of the eviction policies: `python -m benchmarks.eviction TRACE...`.
+"""Hit rates of the eviction policies: `python -m benchmarks.eviction [TRACE...]`.
 
 One real engine serves a trace's prompts in order, with no outputs. Its clock follows the trace.
+A trace is a file, or a name from `benchmarks.traffic`. The default is all of those.
 """
 
-from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from benchmarks.traffic import TRACES
 from warmfleet.cluster.commands.replay.references import hit_rate, optimal_hits
 from warmfleet.cluster.commands.replay.setup import Setup
 from warmfleet.cluster.commands.replay.trace import Trace, read_trace
@@ -29,22 +31,27 @@ def engine_hits(trace: Trace, num_blocks: int, eviction: Eviction) -> list[int]:
     return hits
 
 
-def main(traces: list[Path], sizes: str = "1000,3000,6000,10000,30000") -> None:
-    for path in traces:
-        trace = read_trace(path)
-        num_ids = sum(len(request.ids) for request in trace.requests)
-        print(f"{path.name}: percent of ids (of tokens)")
-        print("| blocks | lru | conversation | optimal | gap closed |\n|---|---|---|---|---|")
-        for num_blocks in map(int, sizes.split(",")):
-            runs = [
-                engine_hits(trace, num_blocks, "lru"),
-                engine_hits(trace, num_blocks, "conversation"),
-                optimal_hits(trace, num_blocks),
-            ]
-            lru, ours, optimal = map(sum, runs)
-            rates = (f"{100 * sum(h) / num_ids:.2f} ({100 * hit_rate(trace, h):.2f})" for h in runs)
-            closed = f"{(ours - lru) / (optimal - lru):.0%}" if optimal > lru else "no gap"
-            print(f"| {num_blocks:,} | {' | '.join(rates)} | {closed} |", flush=True)
+def main(
+    traces: Annotated[list[str] | None, typer.Argument()] = None,
+    sizes: str = "1000,2000,4000,8000,16000",
+) -> None:
+    """Sizes are in units of 512 tokens. A cell is LRU's hit rate, our gain, and the gap closed."""
+    print(f"| trace | {sizes.replace(',', ' | ')} |")
+    for name in traces or TRACES:
+        trace, cells = TRACES[name]() if name in TRACES else read_trace(name), []
+        for size in map(int, sizes.split(",")):
+            num_blocks = size * 512 // trace.block_size
+            lru, ours, optimal = (
+                100 * hit_rate(trace, hits)
+                for hits in (
+                    engine_hits(trace, num_blocks, "lru"),
+                    engine_hits(trace, num_blocks, "conversation"),
+                    optimal_hits(trace, num_blocks),
+                )
+            )
+            closed = f"{(ours - lru) / (optimal - lru):.0%}" if optimal > lru + 1 else "no gap"
+            cells.append(f"{lru:.1f} {ours - lru:+.1f} ({closed})")
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

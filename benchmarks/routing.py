@@ -4,33 +4,26 @@ python -m benchmarks.routing [rules] [decision] [scale]
 """
 
 import argparse
-import os
 import time
 import tracemalloc
 from collections.abc import Callable
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from itertools import product
 from random import Random
 from statistics import mean, median, quantiles
 from typing import Any
 
-from benchmarks.routing_traces import documents_trace, overlaid
+from benchmarks.routing_traces import overlaid
+from benchmarks.traffic import TRACES, at_load, pooled_rate
 from warmfleet.cluster.commands.replay.peers import PEER_RULES
-from warmfleet.cluster.commands.replay.references import hit_rate, lru_hits
 from warmfleet.cluster.commands.replay.setup import Setup
-from warmfleet.cluster.commands.replay.simulator import ALL_RULES, Simulator
-from warmfleet.cluster.commands.replay.trace import Trace, read_trace
+from warmfleet.cluster.commands.replay.simulator import Simulator
 from warmfleet.router.routing.index import Index
 from warmfleet.router.routing.placement import Placer
 from warmfleet.worker.config import SchedulerConfig
 from warmfleet.worker.protocol import Admitted, Capacity, Load
 
-DATA = Path(os.environ.get("WARMFLEET_DATA", Path(__file__).parents[2] / "shared" / "data"))
-TRACES: dict[str, Callable[[], Trace]] = {
-    "conversation": lambda: read_trace(DATA / "mooncake_conversation_trace.jsonl"),
-    "agents": lambda: read_trace(DATA / "coding_agent_trace.jsonl"),
-    "documents": documents_trace,
-}
-VARIANTS = ["affinity+pull", *ALL_RULES, *(f"{rule}+pull" for rule in PEER_RULES)]
 LRU = SchedulerConfig(eviction="lru", fairness=False)
 LIVE_BLOCK_SIZE = SchedulerConfig.block_size
 
@@ -39,34 +32,42 @@ def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def pooled_rate(trace: Trace, setup: Setup) -> float:
-    num_blocks = setup.workers * (setup.cache_tokens // trace.block_size)
-    return hit_rate(trace, lru_hits(trace, num_blocks))
-
-
 def compare_rules(options: argparse.Namespace) -> None:
+    """One row for each trace and load: our rule, and the best of the others by each measure."""
     row(
-        "trace", "cache", "rule", "hit rate", "of pooled", "TTFT s", "p99", "TBT ms", "p99", "CPU s"
+        *("trace", "load", "hit rate", "of pooled", "points from best", "first token s"),
+        *("of best", "of best that pulls", "between tokens ms", "of best"),
     )
-    for name in options.traces:
-        trace = TRACES[name]()
-        for cache_tokens in options.cache_tokens:
-            pooled = pooled_rate(trace, Setup(workers=8, cache_tokens=cache_tokens))
-            for variant in options.rules:
-                routing, _, pull = variant.partition("+")
-                setup = Setup(
-                    8, options.routers, cache_tokens, 0, routing, bool(pull), scheduler=LRU
-                )
-                started_s = time.process_time()
-                result = Simulator(trace, setup).run()
-                assert not result["rejected"]
-                row(
-                    *(name, cache_tokens, variant),
-                    *(f"{result['hit_rate']:.1%}", f"{result['hit_rate'] / pooled:.1%}"),
-                    *(f"{result['ttft_mean_s']:.2f}", f"{result['ttft_p99_s']:.1f}"),
-                    *(f"{1000 * result[key]:.1f}" for key in ("tbt_mean_s", "tbt_p99_s")),
-                    f"{time.process_time() - started_s:.0f}",
-                )
+    cases = product(options.traces, options.loads, [options])
+    with ProcessPoolExecutor(options.jobs) as pool:
+        for cells in pool.map(_compare, cases):
+            row(*cells)
+
+
+def _compare(case: tuple[str, float, argparse.Namespace]) -> list[str]:
+    name, load, options = case
+    setup = Setup(8, options.routers, options.cache_tokens, scheduler=LRU)
+    trace = at_load(TRACES[name](), load, setup)
+    ours = Simulator(trace, setup).run()
+    assert not ours["rejected"]
+    plain, pulling = (
+        {it: Simulator(trace, replace(setup, routing=it, kv_pull=pulls)).run() for it in PEER_RULES}
+        for pulls in (False, True)
+    )
+
+    def against(key: str, results: dict[str, dict[str, Any]]) -> str:
+        best = min(results, key=lambda rule: results[rule][key])
+        return f"{ours[key] / results[best][key]:.2f} ({best})"
+
+    warmest = max(plain, key=lambda rule: plain[rule]["hit_rate"])
+    return [
+        *(name, str(load), f"{ours['hit_rate']:.1%}"),
+        f"{ours['hit_rate'] / pooled_rate(trace, setup):.1%}",
+        f"{100 * (ours['hit_rate'] - plain[warmest]['hit_rate']):+.1f} ({warmest})",
+        f"{ours['ttft_mean_s']:.2f}",
+        *(against("ttft_mean_s", plain), against("ttft_mean_s", pulling)),
+        *(f"{1000 * ours['tbt_mean_s']:.0f}", against("tbt_mean_s", plain)),
+    ]
 
 
 def random_hashes(random: Random, count: int) -> list[int]:
@@ -166,8 +167,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; the default is all")
     parser.add_argument("--traces", nargs="+", choices=TRACES, default=list(TRACES))
-    parser.add_argument("--cache-tokens", nargs="+", type=int, default=[512_000, 2_048_000])
-    parser.add_argument("--rules", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--loads", nargs="+", type=float, default=[0.1, 0.5, 0.85, 1.2])
+    parser.add_argument("--cache-tokens", type=int, default=Setup.cache_tokens)
+    parser.add_argument("--jobs", type=int, help="processes; by default one for each core")
     parser.add_argument("--routers", type=int, default=1)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):

@@ -1,19 +1,21 @@
-"""Generated traffic of several kinds, for judging routing and eviction at any load.
+"""Public and generated traffic, for judging routing and eviction at any load.
 
-Policies are tuned on `TUNED` and on the public traces. `HELD_OUT` is only for reporting: a kind
+Policies are tuned on `TUNED`. `HELD_OUT` is only for reporting: a kind
 that has been used to choose a constant moves to `TUNED`.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from itertools import count, islice
 from math import log
+from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
 from benchmarks.routing_traces import documents_trace
 from warmfleet.cluster.commands.replay.references import hit_rate, lru_hits
 from warmfleet.cluster.commands.replay.setup import Setup
-from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest
+from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest, read_trace
 
 BLOCK_SIZE = 512
 DURATION_S = 1200.0
@@ -138,9 +140,17 @@ def support() -> Trace:
     return script.trace()
 
 
+DATA = Path(os.environ.get("WARMFLEET_DATA", Path(__file__).parents[2] / "shared" / "data"))
 Kinds = dict[str, Callable[[], Trace]]
-TUNED: Kinds = {"documents": documents_trace, "readers": readers, "branching": branching}
+TUNED: Kinds = {
+    "conversation": lambda: read_trace(DATA / "mooncake_conversation_trace.jsonl"),
+    "agents": lambda: read_trace(DATA / "coding_agent_trace.jsonl"),
+    "documents": documents_trace,
+    "readers": readers,
+    "branching": branching,
+}
 HELD_OUT: Kinds = {"bursts": bursts, "news": news, "support": support}
+TRACES = TUNED | HELD_OUT
 
 
 def pooled_rate(trace: Trace, setup: Setup) -> float:

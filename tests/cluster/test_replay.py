@@ -115,6 +115,7 @@ def test_misses_get_their_causes():
         "elsewhere": 1023,
         "required": 5,
         "stateless": 0,
+        "disk": 0,
     }
 
 

@@ -24,6 +24,7 @@ REPLACED = {
     "router.text.grammar": {"MAX_TRIALS", "MAX_WAITING"},
     "router.text.reasoning": {"ReasoningParser"},
     "router.text.tools_parser": {"PUNCTUATION"},
+    "worker.cache.conversations": {"MAX_VISITS", "MAX_RETURNS", "MARGIN_TOKENS"},
     "worker.model.config": {"DEFAULTS"},
     "worker.runner.blocks": {"merge_copies"},
 }
