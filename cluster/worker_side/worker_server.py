@@ -85,7 +85,9 @@ class WorkerServer:
         )
         self._block_bytes = engine.block_bytes if engine.parcels or disk else 0
         if disk:
-            self._disk = DiskTier(self._engine, engine, self._transfers.intake, disk)
+            self._disk = DiskTier(
+                self._engine, engine, self._transfers.intake, disk, self.process.id
+            )
             self._disk.planner.prefill_tokens_per_s = self._estimate.prefill_tokens_per_s
             self._transfers.disk = self._disk
             await self._disk.start(self._tasks)

@@ -83,6 +83,7 @@ class Rig:
         self.workers, self.routers, self.engines = {}, [], {}
         self.step_s, self.state_shape = 0.0, STATELESS
         self.settings, self.estimate = {}, NO_ESTIMATE
+        self.disk = None  # A `DiskConfig`
         self._numbers = count()
 
     async def start(self, workers=1, routers=1, **settings):
@@ -102,7 +103,7 @@ class Rig:
         runner.on_launch = self._on_launch
         self.engines[name] = engine = Engine(settings.scheduler, runner, layout)
         server = WorkerServer(Process(name, 0, "here"), "cpu", credentials, self.store())
-        await server.start(lambda: engine, "127.0.0.1", lambda _: self.estimate)
+        await server.start(lambda: engine, "127.0.0.1", lambda _: self.estimate, self.disk)
         self.workers[name] = server
         self._announce()
         if credentials == CREDENTIALS:

@@ -178,6 +178,7 @@ class Checks:
             for node in engine.pool.states:
                 last = hash_blocks(*spell(engine, node), engine.capacity.block_size)[-1:]
                 held.update(map(state_hash, last))
+            held |= self.world.disk.check(worker) if self.world.disk else set()
             published = self.world.redis.model.read_set(worker.name)
             assert published and set(published.hashes) == held, "the index is not true in Redis"
             for router in self.world.routers:

@@ -47,7 +47,8 @@ class VirtualLoop(asyncio.BaseEventLoop):
         super().__init__()
         self.now_s = 0.0
         self.network = None
-        self.thread_delay_s = lambda: 0.0
+        self.thread_delay_s = self.disk_delay_s = lambda: 0.0
+        self._due_s = {}
         self.processes, self.errors = [], []
         self._timers, self._order = [], count()
         self._tasks = []  # A collected task would run its `finally` blocks at a random moment.
@@ -92,12 +93,17 @@ class VirtualLoop(asyncio.BaseEventLoop):
         def run():
             try:
                 finish, outcome = result.set_result, work(*arguments)
-            except ValueError as error:
+            except (ValueError, OSError) as error:
                 finish, outcome = result.set_exception, error
             if not result.cancelled():
                 finish(outcome)
 
-        self.call_later(self.thread_delay_s(), run)
+        if executor is None:
+            self.call_later(self.thread_delay_s(), run)
+        else:  # The disk's threads, which take their work in order
+            due_s = max(self._due_s.get(executor, 0), self.now_s + self.disk_delay_s())
+            self._due_s[executor] = due_s
+            self.call_at(due_s, run)
         return result
 
     def _write_to_self(self):

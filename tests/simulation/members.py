@@ -8,6 +8,7 @@ from math import inf
 from random import Random
 
 from tests.simulation.clients import VOCAB_SIZE
+from tests.simulation.disks import release_locks
 from tests.simulation.loop import SimulatedProcess
 from tests.simulation.parcels import WithParcels
 from tests.worker.drafted import peek
@@ -124,7 +125,9 @@ class Worker(Member):
             *(Process(name, 0, name), "cpu", CREDENTIALS, world.redis.store()),
             partial(SimulatedThread, self),
         )
-        world.watch(self.process.start(self.server.start(lambda: self.engine, name)))
+        self.process.on_death[partial(release_locks, self)] = None
+        disk = world.disk and world.disk.config
+        world.watch(self.process.start(self.server.start(lambda: self.engine, name, None, disk)))
 
     @property
     def num_requests(self):

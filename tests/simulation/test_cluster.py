@@ -30,7 +30,7 @@ def test_no_faults_break_a_promise_of_a_model_with_states(mode):
     tally = sum((World(seed, mode).run().tally() for seed in range(40)), Counter())
     assert tally["pulled tokens"] and tally["stateless tokens"] and tally["failovers"]
     assert tally["parcels"] and tally["folds"] and tally["requests across midnight"]
-    assert tally["accepted tokens"]
+    assert tally["accepted tokens"] and tally["disk tokens"]
 
 
 def test_a_seed_runs_the_same_way_every_time():

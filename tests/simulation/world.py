@@ -7,13 +7,14 @@ is the toy. The clock, the network, Redis and what Ray Serve does are modelled.
 import asyncio
 import logging
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from random import Random
 from unittest.mock import patch
 
 from tests.simulation.checks import Checks
 from tests.simulation.clients import Client, Traffic
+from tests.simulation.disks import Disk
 from tests.simulation.faults import Faults
 from tests.simulation.loop import OWNER, SimulatedProcess, VirtualLoop
 from tests.simulation.members import Router, Worker
@@ -77,6 +78,8 @@ class World:
             },
             pulling,
         )
+        self.disk = Disk(self, seed) if seed % 5 in (0, 3) else None
+        self.loop.disk_delay_s = lambda: 0.002 + self.disk.delay_s
         self.all_workers, self.all_routers, self.listed = [], [], []
         self.clients, self.log = [], []
         self.steady_router = None  # One that no fault is aimed at.
@@ -93,7 +96,11 @@ class World:
         return [router for router in self.all_routers if router.process.is_alive]
 
     def run(self):
-        with self._scaled_down(), self._logging():
+        with (
+            self._scaled_down(),
+            self._logging(),
+            self.disk.mounted() if self.disk else nullcontext(),
+        ):
             self.loop.run(self._live())
         return self
 
@@ -109,6 +116,7 @@ class World:
                 "preemptions": counts["preemptions"],
                 "accepted tokens": counts["accepted_tokens"],
                 "pulled tokens": counts["peer"],
+                "disk tokens": counts["disk"],
                 "parcels": sum(it.num_uses for w in self.all_workers for it in w.engine.parcels),
                 "stateless tokens": counts["stateless"],
                 "folds": sum("/fold-" in name for name in stored),
@@ -165,6 +173,12 @@ class World:
         tasks = [self._later(random.uniform(0, storm_s), *event) for event in events]
         for action in (self._bill, self._bill, self._bill, self._step_a_clock):
             tasks.append(self._later(self.calendar.uniform(0, storm_s), action, None))
+        for _ in range(self.disk.random.choice([0, 1, 3]) if self.disk else 0):
+            start_s, kind = (
+                self.disk.random.uniform(0, storm_s),
+                self.disk.random.choice(Disk.FAULTS),
+            )
+            tasks.append(self._later(start_s, self.disk.strike, kind))
         try:
             async with asyncio.timeout(FINISH_WITHIN_S):
                 await asyncio.gather(*tasks)

@@ -17,6 +17,7 @@ from tests.worker.toy import (
     to_bytes,
     uncached_scores,
 )
+from tests.worker.toy_disk import ToyDisk
 from warmfleet.worker.cache.codec import Codec
 from warmfleet.worker.protocol import NOT_FINITE, Choice
 
@@ -86,6 +87,17 @@ class Simulation(Client):
         self._pulled = Counter()
         self._arrives = Counter()  # By device block, the step by which its restore has ended.
         self._started = set()  # The leases that have had a span.
+        self._extras = extras = Random(f"extras {seed}")
+        self.disk = None
+        if seed % 5 in (1, 3):
+            limits = {
+                "max_bytes": extras.choice([10_000, 40_000, 1 << 20]),
+                "min_prefix_tokens": extras.choice([1, 6]),
+                "min_run_tokens": extras.choice([1, 1, 4]),
+                "max_run_bytes": extras.choice([64, 1 << 20]),
+            }
+            self.disk = ToyDisk(self.engine, limits, extras)
+            self.disk.planner.prefill_tokens_per_s = extras.choice([0, 20])
 
     def hashes(self, root, tokens):
         hashes = super().hashes(root, tokens)
@@ -157,6 +169,10 @@ class Simulation(Client):
             if self.random.random() < 0.2:
                 self.runner.compiling.clear()
             self._delay_masks()
+            if self._extras.random() < 0.05:
+                self._give_up()
+            if self.disk and self.disk.is_idle and self._extras.random() < 0.05:
+                self.disk.restart()
             if self._has_nan and self.random.random() < 0.05:
                 self.runner.nan_after = self.random.randrange(12)
             self.step()
@@ -170,7 +186,16 @@ class Simulation(Client):
         self._check_end()
         return self.seen
 
+    def drain(self):
+        super().drain()
+        while self.disk and not self.disk.is_idle:
+            self.step()
+            super().drain()
+
     def step(self):
+        if self.disk:
+            self.disk.work()
+            self.disk.check()
         progress = super().step()
         invariants.check_blocks(self.engine)
         check_retention(self.engine)
@@ -292,11 +317,19 @@ class Simulation(Client):
 
     def _reset(self):
         self.engine.reset_cache()
+        if self.disk:
+            self.disk.reset()
         self._watch_evictor()
         assert not live_nodes(self.engine)
         self._owed.clear()
         self._drafts.note_reset()
         self._num_resets += 1
+
+    def _give_up(self):
+        """An imaginary peer has pulled the end of a text."""
+        tokens = self._extras.choice(self._texts)
+        hashes = self.hashes(ROOTS[0], tokens)
+        self.engine.give_up(ROOTS[0], tokens, hashes, self._extras.randint(0, len(hashes)))
 
     def _pull(self):
         """Take blocks from an imaginary peer, for the next request, which may not want them."""
@@ -442,20 +475,23 @@ class Simulation(Client):
         tree = self.engine.pool.tree
         if stored or evicted:
             nodes = [node for node in live_nodes(self.engine) if tree.announced[node]]
-            assert self._index == {tree.hashes[node] for node in nodes}
+            on_disk = self.disk.announced() if self.disk else set()
+            assert self._index == {tree.hashes[node] for node in nodes} | on_disk
 
     def _check_hit(self, admitted):
         request = self.answers[admitted.request_id].request
         not_computed = min(self._starts.get(request.id, -1), len(request.tokens) - 1)
         assert admitted.cached == not_computed, "the hit is not true"
-        assert admitted.peer <= self._pulled[request.id]
+        read = self.disk.imported[request.id] if self.disk else 0
+        assert admitted.disk <= min(read, admitted.peer), "the source is not true"
+        assert admitted.peer - admitted.disk <= self._pulled[request.id]
         floor, num_resets = self._floors[request.id]
         if not request.cache_prompt:
             assert admitted.cached == 0
         elif not self._ever_full and num_resets == self._num_resets:
             assert admitted.cached >= floor, "a prefix was lost although there was room"
         self.seen.update(device=admitted.device, host=admitted.host, peer=admitted.peer)
-        self.seen.update(stateless=admitted.stateless)
+        self.seen.update(stateless=admitted.stateless, disk=admitted.disk)
 
     def _check_output(self, output):
         answer = self.answers[output.request_id]
@@ -500,6 +536,10 @@ class Simulation(Client):
         assert not engine.groups and not self.runner.sampling_state and not self.runner.in_flight
         assert engine.load()[:5] == (0, 0, 0, 0, 0)
         assert all(spell(engine, node)[0] in ROOTS for node in live_nodes(engine))
+        if self.disk:
+            assert all(root in ROOTS for _, root, *_ in self.disk.files.values()), (
+                "an opt-out is on disk"
+            )
         if self.config.admission == "reserve" and not (
             self.config.fairness and len(self.weights) > 1
         ):

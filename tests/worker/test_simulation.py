@@ -46,7 +46,7 @@ def run_seeds(num_seeds, mode="attention"):
 @pytest.mark.parametrize("mode", MODES)
 def test_no_traffic_breaks_an_invariant(mode):
     assert set(run_seeds(NUM_SEEDS, mode)) == {
-        *("device", "host", "peer"),
+        *("device", "host", "peer", "disk"),
         *("overlapped", "forked", "preempted", "recomputed", "finished"),
         *("waited", "caught_leaving", "ruined"),
         *("accepted", "rejected", "drafted_ahead", "remembered"),

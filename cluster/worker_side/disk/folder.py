@@ -1,6 +1,6 @@
 """One worker's folder of runs, among those of its machine. Every method waits for I/O.
 
-    DIR/warmfleet-CLUSTER/FINGERPRINT-N/NUMBER.kv
+    DIR/warmfleet-CLUSTER/FINGERPRINT-MAKER/NUMBER.kv
 
 A worker holds a lock on its folder, which the kernel drops when it dies, and only the holder of a
 lock changes a folder. One with no holder is *free*. Files are numbered as they are written, so a
@@ -21,7 +21,7 @@ from warmfleet.cluster.worker_side.disk.run_file import Damaged, RunFormat
 from warmfleet.worker.cache.disk import Run
 
 ABANDONED_S = 300.0  # A free folder is left this long for a worker that is starting.
-_FOLDER_NAME = re.compile(r"([0-9a-f]{16})-\d+")
+_FOLDER_NAME = re.compile(r"([0-9a-f]{16})-[\w-]+")
 _FILE_NAME = re.compile(r"[0-9]{12}\.kv")
 
 Files = list[tuple[str, Run]]
@@ -43,11 +43,15 @@ def make_private(base: Path) -> None:
 class Folder:
     """Used from one thread at a time."""
 
-    def __init__(self, base: Path, run_format: RunFormat, workers_on_host: int) -> None:
+    def __init__(
+        self, base: Path, run_format: RunFormat, worker_id: str, workers_on_host: int
+    ) -> None:
         self.format = run_format
         self.path: Path | None = None
         self._base, self._workers_on_host = base, workers_on_host
         self._kind = run_format.fingerprint.hex()[:16]
+        # No other worker makes these, so a folder that vanishes never comes back as another's.
+        self._new_paths = (base / f"{self._kind}-{worker_id}-{number}" for number in count())
         self._lock: int | None = None
         self._numbers = count()
         self._free_since_s: dict[Path, float] = {}
@@ -77,9 +81,9 @@ class Folder:
         make_private(self._base)
         with self._turn():
             own_kind = self._folders(self._kind)
-            new = (self._base / f"{self._kind}-{number}" for number in count())
-            for path in [*own_kind, next(it for it in new if not it.exists())]:
-                path.mkdir(mode=0o700, exist_ok=True)
+            for path in [*own_kind, next(self._new_paths)]:
+                if path not in own_kind:
+                    path.mkdir(mode=0o700)
                 if (lock := _try_lock(path)) is not None:
                     break
             others = [it for it in self._folders() if it not in (*own_kind, path)]
@@ -123,6 +127,9 @@ class Folder:
         for name in names:
             with suppress(FileNotFoundError):
                 self.file(name).unlink()
+
+    def drop_draft(self) -> None:
+        self.draft.unlink(missing_ok=True)
 
     def trim_foreign(self, max_bytes: int) -> None:
         """Other models' files stay, in case those come back, until the room is needed."""

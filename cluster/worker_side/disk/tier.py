@@ -25,7 +25,7 @@ from warmfleet.cluster.worker_side.disk.reader import DiskReader, DiskSource
 from warmfleet.cluster.worker_side.disk.run_file import Provenance, RunFormat, fingerprint
 from warmfleet.cluster.worker_side.engine_thread import EngineThread
 from warmfleet.cluster.worker_side.intake import Intake, Prefix, Tally
-from warmfleet.worker.cache.disk import Entry
+from warmfleet.worker.cache.disk import Entry, Run
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.scheduling.disk_planner import (
     Delete,
@@ -57,13 +57,18 @@ class DiskConfig(NamedTuple):
 
 class DiskTier:
     def __init__(
-        self, thread: EngineThread, engine: Engine, intake: Intake, config: DiskConfig
+        self,
+        thread: EngineThread,
+        engine: Engine,
+        intake: Intake,
+        config: DiskConfig,
+        worker_id: str,
     ) -> None:
         """The engine must be idle."""
         self._size, block_bytes = engine.capacity.block_size, engine.block_bytes
         meaning = fingerprint([config.model, engine.layout, self._size, block_bytes])
         run_format = RunFormat(meaning, self._size, block_bytes)
-        self.folder = Folder(config.base, run_format, config.workers_on_host)
+        self.folder = Folder(config.base, run_format, worker_id, config.workers_on_host)
         self.planner = engine.add_disk(DiskLimits(config.max_bytes, block_bytes))
         self._thread, self._intake, self._base = thread, intake, config.base
         self._loop = asyncio.get_running_loop()
@@ -201,31 +206,28 @@ class DiskTier:
         await self._aside(self.folder.clear)
 
     async def _write_all(self, write: Write) -> None:
+        def finish(entry: Entry, name: str | None, is_full: bool, _: Engine) -> None:
+            self.planner.finish_write(entry, name, is_full)
+
         length = max(it.run.position or it.stop * self._size for it in write.entries)
-        prefix = Prefix(write.root, array("I", write.tokens[:length]), write.hashes)
+        provenance = Provenance(write.root, array("I", write.tokens[:length]))
         for entry in write.entries:
-            name, is_full = None, False
+            name, is_full, is_wanted = None, False, not entry.is_gone
             try:
-                name = await self._write(prefix, entry)
+                name = await self._write(provenance, write.hashes, entry.run) if is_wanted else None
             except OSError as error:
                 is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
                 self._warn("is full" if is_full else "cannot be written", error)
-            # The planner hears before the next run starts, since a failure calls that off too.
-            await self._finish_write(entry, name, is_full)
+            told = self._thread.ask(partial(finish, entry, name, is_full))
+            if is_wanted and not name:
+                await told  # The planner calls off the runs that follow this one.
+                with suppress(OSError):
+                    await self._aside(self.folder.drop_draft)
 
-    async def _finish_write(self, entry: Entry, name: str | None, is_full: bool) -> None:
-        told = self._thread.ask(lambda _: self.planner.finish_write(entry, name, is_full))
-        if not (name or entry.is_gone):
-            await told
-            with suppress(OSError):
-                await self._aside(self.folder.delete, ["draft"])
-
-    async def _write(self, prefix: Prefix, entry: Entry) -> str | None:
-        """Return the file's name, or None if the run is no longer wanted, or has left memory."""
-        folder, run, catalog = self.folder, entry.run, self.planner.catalog
-        if entry.is_gone:
-            return None
-        provenance, draft = Provenance(prefix.root, array("I", prefix.tokens)), folder.draft
+    async def _write(self, provenance: Provenance, hashes: Sequence[int], run: Run) -> str | None:
+        """Return the file's name, or None if the run has left memory."""
+        folder, catalog, draft = self.folder, self.planner.catalog, self.folder.draft
+        prefix = Prefix(*provenance, hashes)
 
         def export(part: range, into: Parcel | None, engine: Engine) -> Blocks:
             if not run.position:
