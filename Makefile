@@ -6,7 +6,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
 LINKS := $(addprefix build/links/warmfleet/,cluster compat kernels router worker)
 export PATH := $(PATH):$(CURDIR)/.venv/redis/bin
 
-.PHONY: serve install test lint bench bench-drafts host-time quantization-loss simulation chaos soak clients cluster-test mixture-test states-test determinism-test device-test gpu-check redis
+.PHONY: serve install test lint bench bench-drafts bench-disk host-time quantization-loss simulation chaos soak clients cluster-test mixture-test states-test determinism-test device-test gpu-check redis
 
 serve: .venv/.serve
 	-@scripts/install-redis
@@ -29,6 +29,9 @@ bench: .venv/.test redis
 
 bench-drafts: .venv/.test redis
 	$(BIN)/python -m benchmarks.drafts $(ARGS)
+
+bench-disk: .venv/.test redis
+	$(BIN)/python -m benchmarks.disk $(ARGS)
 
 host-time: .venv/.test
 	$(BIN)/python -m benchmarks.host_time $(ARGS)

@@ -140,6 +140,23 @@ def support() -> Trace:
     return script.trace()
 
 
+def reviews() -> Trace:
+    """Jobs on a few large repositories. Each reads a change, asks several things about it at once,
+    and may do so again when the change is revised."""
+    script = Script("reviews")
+    repositories = [script.extend(EMPTY, script.around(9000, 0.7)) for _ in range(60)]
+    weights = [rank**-0.7 for rank in range(1, len(repositories) + 1)]
+    for time_s in script.arrivals(0.3, -DURATION_S):
+        [text] = script.random.choices(repositories, weights)
+        for _ in range(script.random.choice([1, 1, 2, 2, 4])):
+            text = script.ask(time_s, text, script.around(5000, 0.9), script.around(200, 0.5, 800))
+            for _ in range(script.random.choice([0, 2, 3, 12])):
+                sent_s = time_s + 15 + script.random.random()
+                script.ask(sent_s, text, script.around(400, 0.8), script.around(80, 0.6, 400))
+            time_s += 30 + script.around(250, 0.8)
+    return script.trace()
+
+
 DATA = Path(os.environ.get("WARMFLEET_DATA", Path(__file__).parents[2] / "shared" / "data"))
 Kinds = dict[str, Callable[[], Trace]]
 TUNED: Kinds = {
@@ -148,8 +165,9 @@ TUNED: Kinds = {
     "documents": documents_trace,
     "readers": readers,
     "branching": branching,
+    "bursts": bursts,
 }
-HELD_OUT: Kinds = {"bursts": bursts, "news": news, "support": support}
+HELD_OUT: Kinds = {"reviews": reviews, "news": news, "support": support}
 TRACES = TUNED | HELD_OUT
 
 

@@ -28,7 +28,7 @@ class Staging:
     def __init__(self, engine: EngineThread) -> None:
         self._engine = engine
         self.max_blocks = engine.parcels[0].max_blocks if engine.parcels else None
-        self._free: asyncio.Queue[Parcel] = asyncio.Queue()
+        self._free: asyncio.Queue[Parcel] = asyncio.LifoQueue()  # The last used is the warmest.
         for parcel in engine.parcels:
             self._free.put_nowait(parcel)
 

@@ -38,6 +38,9 @@ UNMEASURED_PULL_COST = 0.25  # For a trial, and for a worker that gives no estim
 PULL_RETRY_S = 30.0  # Rates that forbid pulling are put to a trial this often.
 MIN_HEAT_PROMPTS = 100  # A small fleet still judges how common a prefix is over this many.
 HOT_PROMPTS = 4  # A prefix that has this many of those is wanted wherever it is.
+# A longer common prefix spreads only once it is computed, and so can be pulled. Otherwise a burst
+# of prompts on a new text would compute it on every worker.
+MAX_TWICE_TOKENS = 2048
 MAX_FORKS = 50_000
 
 
@@ -157,6 +160,13 @@ class HashedPrompt:
             longest = count_leading(self.hashes, worker.holdings.holds, longest)
         return longest
 
+    def longest_computed(self, workers: Iterable[WorkerView]) -> int:
+        """The same, without what is only expected."""
+        longest = 0
+        for worker in workers:
+            longest = count_leading(self.hashes, worker.holdings.has_announced, longest)
+        return longest
+
     def pull_saving(self, worker: WorkerView, num_tokens: int) -> float:
         """The prefill that pulling so many tokens spares, less its cost. A state goes with them."""
         moved = num_tokens + worker.state_blocks * self.block_size
@@ -255,9 +265,14 @@ class Affinity:
         longest = prompt.longest_held(workers)
         forks_at = prompt.longest_kv(workers) if prompt.state_hashes else longest
         common = self._common_prefixes.observe(prompt.hashes, forks_at, len(workers))
+        is_blind = not all(worker.holdings.followed for worker in workers)
+        if common * prompt.block_size > MAX_TWICE_TOKENS and not is_blind:
+            computed = min(common, prompt.longest_computed(workers))
+            common = (
+                computed if (common - computed) * prompt.block_size > MAX_TWICE_TOKENS else common
+            )
         costs = _costs(prompt, workers, common, longest, self._common_prefixes.hot_blocks)
         is_held = longest > common
-        is_blind = not all(worker.holdings.followed for worker in workers)
         if prompt.seat.num_routers > 1 and not is_blind:  # Blind routers agree by the hash.
             unseen = self._unseen_tokens(prompt, workers)
             for worker in _dealt_to_others(prompt, list(costs)):

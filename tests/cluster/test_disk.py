@@ -72,7 +72,7 @@ async def test_what_memory_has_evicted_is_read_once_for_all_who_ask(rig):
     await rig.start(cache_tokens=1024)
     for seed in range(4):
         await write(rig, prompt(seed, 641))
-    streams = await asyncio.gather(*(rig.ask(TEXT + [number]) for number in range(5)))
+    streams = await asyncio.gather(*(rig.ask([*TEXT, number]) for number in range(5)))
     assert min(stream.sources.cached for stream in streams) >= 640
     assert sum(stream.sources.disk for stream in streams) == 640
 

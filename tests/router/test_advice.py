@@ -41,6 +41,21 @@ def test_each_kind_of_waste_gets_its_own_remedy(sources, totals, words):
 
 
 @pytest.mark.parametrize(
+    ("disk", "words"),
+    [
+        ({}, "with --disk-cache on a disk that reads 1,573 MB/s"),
+        ({"max_disk_bytes": 100, "disk_bytes": 95}, "raise --disk-cache-gib"),
+        ({"max_disk_bytes": 100, "disk_bytes": 95, "disk_tokens_per_s": 5000}, "slower than"),
+        ({"max_disk_bytes": 100, "disk_bytes": 5}, "see the log"),
+    ],
+)
+def test_evictions_say_when_a_disk_would_help(disk, words):
+    worker = worker_stats() | {"prefill_tokens_per_s": 6000, "block_bytes": 2 << 20} | disk
+    (sentence,) = advise(cluster_stats(Sources(device=69, evicted=31), [worker]))
+    assert words in sentence
+
+
+@pytest.mark.parametrize(
     ("changes", "words"),
     [
         ({"workers": [worker_stats(draining=True)]}, "No worker"),

@@ -6,7 +6,15 @@ import pytest
 from warmfleet.router.backend import Sources
 from warmfleet.router.routing.placement import Placer
 from warmfleet.router.routing.rules import PULL_RETRY_S, RateEstimate
-from warmfleet.worker.protocol import Admitted, Capacity, Load, hash_blocks, state_hash
+from warmfleet.worker.protocol import (
+    Admitted,
+    Capacity,
+    DiskUse,
+    Load,
+    disk_hash,
+    hash_blocks,
+    state_hash,
+)
 
 BLOCK = 16
 CAPACITY = Capacity(BLOCK, 8192, 0, 65536, 256)
@@ -129,6 +137,45 @@ def test_a_hot_prefix_spreads(num_workers, tail_tokens):
     tails = (hash_blocks(prefix[-1], text(n, tail_tokens), BLOCK) for n in range(480))
     counts = Counter(placer.place(prefix + tail, 8000 + tail_tokens, 0).worker_id for tail in tails)
     assert max(counts.values()) <= 2 * 480 / num_workers
+
+
+def test_a_burst_on_a_long_new_text_spreads_only_once_it_can_be_pulled():
+    placer, document = fleet(4), text("document", 8000)
+    [first] = {place(placer, document + text(n, 100)).worker_id for n in range(16)}
+    placer.index.apply(first, hashes(document), [])
+    later = [place(placer, document + text(n, 100)) for n in range(16, 19)]
+    assert {placement.pull_from for placement in later} == {first}
+
+
+@pytest.mark.parametrize(("evicted", "is_copied"), [(False, True), (True, False)])
+def test_a_hot_prefix_is_copied_less_readily_while_evictions_cost_hits(evicted, is_copied):
+    placer, document, other = fleet(8), text("document", 4000), text("other", 4000)
+    if evicted:
+        placer.index.apply("w1", hashes(other), [])
+        placer.index.apply("w1", [], hashes(other))
+    placement = place(placer, other)
+    admit(placer, placement)
+    placer.finish(placement)
+    placer.index.apply("w0", hashes(document), [])
+    for n in range(4):
+        serve(placer, document + text(n, 100))
+    placer.report("w0", Load(queued_tokens=20_000))
+    assert (place(placer, document + text(9, 100)).pull_from == "w0") == is_copied
+
+
+@pytest.mark.parametrize(
+    ("disk_tokens_per_s", "queued_tokens", "chosen", "hit"),
+    [(1e5, 0, "w0", 3984), (1e5, 4000, "w1", 3984), (2e3, 4000, "w0", 3984), (500, 1e5, "w1", 0)],
+)
+def test_a_disk_costs_what_it_was_measured_at(disk_tokens_per_s, queued_tokens, chosen, hit):
+    placer, tokens = fleet(2, kv_pull=False), text(0, 3999)
+    placer.index.replace("w0", hashes(tokens))
+    placer.index.replace("w1", map(disk_hash, hashes(tokens)))
+    placer.report("w0", Load(queued_tokens=queued_tokens))
+    placer.report("w1", Load(prefill_tokens_per_s=1000))
+    placer.report_disk("w1", DiskUse(0, 1 << 30, disk_tokens_per_s))
+    placement = place(placer, tokens)
+    assert (placement.worker_id, placement.expected_tokens) == (chosen, hit)
 
 
 def test_a_repeated_prompt_stays_where_it_is_on_an_idle_fleet():

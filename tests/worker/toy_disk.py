@@ -98,9 +98,9 @@ class ToyDisk:
     def _open(self, entry, request, length):
         """A file's data, if it is whole and is of this prompt, as far as `length`."""
         _, root, tokens, data = self.files.get(entry.name, (None, None, [], b""))
-        if (root, tokens[:length]) == (request.root, list(request.tokens[:length])):
-            if not self._chance(0.03):
-                return data
+        is_ours = (root, tokens[:length]) == (request.root, list(request.tokens[:length]))
+        if is_ours and not self._chance(0.03):
+            return data
         self.planner.catalog.remove(entry)
         return None
 

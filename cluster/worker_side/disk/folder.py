@@ -21,7 +21,7 @@ from warmfleet.cluster.worker_side.disk.run_file import Damaged, RunFormat
 from warmfleet.worker.cache.disk import Run
 
 ABANDONED_S = 300.0  # A free folder is left this long for a worker that is starting.
-_FOLDER_NAME = re.compile(r"([0-9a-f]{16})-[\w-]+")
+_FOLDER_NAME = re.compile(r"([0-9a-f]{32})-[\w-]+")
 _FILE_NAME = re.compile(r"[0-9]{12}\.kv")
 
 Files = list[tuple[str, Run]]
@@ -49,7 +49,7 @@ class Folder:
         self.format = run_format
         self.path: Path | None = None
         self._base, self._workers_on_host = base, workers_on_host
-        self._kind = run_format.fingerprint.hex()[:16]
+        self._kind = run_format.fingerprint.hex()
         # No other worker makes these, so a folder that vanishes never comes back as another's.
         self._new_paths = (base / f"{self._kind}-{worker_id}-{number}" for number in count())
         self._lock: int | None = None

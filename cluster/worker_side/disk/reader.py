@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 
 from warmfleet.cluster.link.messages import Blocks, WantBlocks, WantState
+from warmfleet.cluster.worker_side.disk.direct import new_buffer
 from warmfleet.cluster.worker_side.disk.folder import Folder
 from warmfleet.cluster.worker_side.disk.run_file import Provenance
 from warmfleet.worker.cache.disk import Entry
@@ -51,7 +52,7 @@ class DiskReader:
 
     def _read(self, pieces: list[Piece]) -> tuple[int, memoryview, tuple[Entry, OSError] | None]:
         run_format, size = self._folder.format, self._folder.format.block_bytes
-        data, count = memoryview(bytearray(size * sum(len(part) for _, part in pieces))), 0
+        data, count = new_buffer(size * sum(len(part) for _, part in pieces)), 0
         for entry, part in pieces:
             assert entry.name
             into = data[count * size : (count + len(part)) * size]

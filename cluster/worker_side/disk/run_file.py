@@ -4,7 +4,7 @@
     hashes                                      8 bytes for each KV block
     seals                                       16 bytes for each block
     checksum                                    CRC-32 of the fingerprint and all the above
-    blocks
+    blocks                                      from the next page on, if a block is whole pages
 
 A block's *seal* is a SHA-256 digest, cut short, of the fingerprint, the root, every token that the
 block depends on, and the CRC-32 of its bytes. So one comparison finds damage, a write that never
@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 from zlib import crc32
 
+from warmfleet.cluster.worker_side.disk import direct
 from warmfleet.worker.cache.disk import Run
 from warmfleet.worker.step import Bytes
 
@@ -52,8 +53,7 @@ class RunFormat(NamedTuple):
         with open(os.open(path, flags, 0o600), "wb") as file:
             file.seek(_seals_offset(run) + at * _SEAL_BYTES)
             file.write(self._seals(run, of, at, data))
-            file.seek(_blocks_offset(run) + at * self.block_bytes)
-            file.write(data)
+            direct.write_at(file, self._offset(run, at), data)
 
     def finish(self, path: Path, run: Run) -> None:
         """Write the rest of the header, once every block is there."""
@@ -61,17 +61,16 @@ class RunFormat(NamedTuple):
             file.write(_FIELDS.pack(run.first, run.after, run.num_blocks, run.position, run.tail))
             file.write(array("Q", run.hashes))
             file.seek(0)
-            file.write(self._checksum(file.read(_blocks_offset(run) - 4)))
+            file.write(self._checksum(file.read(_header_bytes(run) - 4)))
 
     def read_header(self, path: Path) -> Run:
         with path.open("rb") as file:
             head = _read(file, _FIELDS.size)
             first, after, num_blocks, position, tail = _FIELDS.unpack(head)
             run = Run(first, after, num_blocks, (), position, tail)
-            size = _blocks_offset(run) + num_blocks * self.block_bytes
-            if os.fstat(file.fileno()).st_size != size:
+            if os.fstat(file.fileno()).st_size != self._offset(run, num_blocks):
                 raise Damaged("it has the wrong size")
-            head += _read(file, _blocks_offset(run) - 4 - len(head))
+            head += _read(file, _header_bytes(run) - 4 - len(head))
             if _read(file, 4) != self._checksum(head):
                 raise Damaged("its header fails its checksum")
         hashes = head[_FIELDS.size : _seals_offset(run)]
@@ -82,9 +81,13 @@ class RunFormat(NamedTuple):
         with path.open("rb") as file:
             file.seek(_seals_offset(run) + at * _SEAL_BYTES)
             seals = _read(file, len(into) // self.block_bytes * _SEAL_BYTES)
-            file.seek(_blocks_offset(run) + at * self.block_bytes)
-            if file.readinto(into) < len(into) or seals != self._seals(run, of, at, into):
+            size = direct.read_at(file, self._offset(run, at), into)
+            if size < len(into) or seals != self._seals(run, of, at, into):
                 raise Damaged("its blocks fail their checksums")
+
+    def _offset(self, run: Run, index: int) -> int:
+        page = 1 if self.block_bytes % direct.ALIGNMENT else direct.ALIGNMENT
+        return -(-_header_bytes(run) // page) * page + index * self.block_bytes
 
     def _seals(self, run: Run, of: Provenance, at: int, data: Bytes) -> bytes:
         tokens, blocks, size = memoryview(of.tokens), memoryview(data), self.block_size
@@ -104,14 +107,14 @@ class RunFormat(NamedTuple):
 
 
 def fingerprint(names: Sequence[object]) -> bytes:
-    return sha256(repr([FORMAT_VERSION, *names]).encode()).digest()
+    return sha256(repr([FORMAT_VERSION, *names]).encode()).digest()[:16]
 
 
 def _seals_offset(run: Run) -> int:
     return _FIELDS.size + (0 if run.position else 8 * run.num_blocks)
 
 
-def _blocks_offset(run: Run) -> int:
+def _header_bytes(run: Run) -> int:
     return _seals_offset(run) + _SEAL_BYTES * run.num_blocks + 4
 
 

@@ -15,17 +15,19 @@ from contextlib import closing, suppress
 from functools import partial
 from math import inf
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from warmfleet.cluster.background import Background
 from warmfleet.cluster.link.messages import Blocks
 from warmfleet.cluster.worker_side import chunks
+from warmfleet.cluster.worker_side.disk.direct import zeros
 from warmfleet.cluster.worker_side.disk.folder import Files, Folder
 from warmfleet.cluster.worker_side.disk.reader import DiskReader, DiskSource
 from warmfleet.cluster.worker_side.disk.run_file import Provenance, RunFormat, fingerprint
 from warmfleet.cluster.worker_side.engine_thread import EngineThread
 from warmfleet.cluster.worker_side.intake import Intake, Prefix, Tally
 from warmfleet.worker.cache.disk import Entry, Run
+from warmfleet.worker.cache.exchange import ArrivingState
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.scheduling.disk_planner import (
     Delete,
@@ -43,6 +45,7 @@ T = TypeVar("T")
 LOOK_EVERY_S = 2.0  # For a folder that has vanished, and for those that others have left
 START_WAIT_S = 3.0  # After this long, a worker serves while its files are still being listed.
 MAX_READS = 4
+_REHEARSED_BYTES = 192 << 20
 _ADOPTED_BLOCKS = 4096  # The engine takes files over in batches of this many blocks, between steps.
 _LOG_EVERY_S = 60.0
 _CLOCK_TICK_S = 0.001  # Serve's event loop counts whole milliseconds.
@@ -70,6 +73,7 @@ class DiskTier:
         run_format = RunFormat(meaning, self._size, block_bytes)
         self.folder = Folder(config.base, run_format, worker_id, config.workers_on_host)
         self.planner = engine.add_disk(DiskLimits(config.max_bytes, block_bytes))
+        self._num_rehearsed = min(_REHEARSED_BYTES // block_bytes, engine.capacity.num_blocks)
         self._thread, self._intake, self._base = thread, intake, config.base
         self._loop = asyncio.get_running_loop()
         self._readers = ThreadPoolExecutor(chunks.CHUNKS_AHEAD, "disk-read")
@@ -84,7 +88,7 @@ class DiskTier:
         tasks.start(self._do_chores())
         looked = self._in_turn(self._look_around)
         tasks.start(self._keep_looking())
-        await asyncio.wait([looked], timeout=START_WAIT_S)
+        await asyncio.gather(asyncio.wait([looked], timeout=START_WAIT_S), self._rehearse())
 
     async def flush(self) -> None:
         """Wait for the writes of all that has been computed."""
@@ -124,6 +128,28 @@ class DiskTier:
                     self._in_turn(partial(self._aside, self.folder.delete, names))
 
     # Reading.
+
+    async def _rehearse(self) -> None:
+        """Take zeros the way that a read goes, and drop them again.
+
+        On a virtual machine, the first touch of the buffers and of a CPU's cache can take many
+        times as long as the read, and the first prompts after a start would pay for that.
+        """
+        scratch, block_bytes = ArrivingState(), self.folder.format.block_bytes
+
+        def store(part: range, data: bytes | Parcel, engine: Engine) -> bool:
+            return engine.import_state_part(scratch, part, data)
+
+        for parts in self._batches(range(self._num_rehearsed)):
+            sizes = [len(part) * block_bytes for part in parts]
+            buffers: list[Any] = await asyncio.to_thread(list, map(zeros, sizes))
+            writes = []
+            for part, data in zip(parts, buffers, strict=True):
+                writes += await self._intake.staging.write(
+                    part.start, Blocks(len(part), data), store
+                )
+            await asyncio.wait(writes)
+        await self._thread.call(lambda engine: engine.cache.discard(scratch.root))
 
     def _reader(self, stored: Stored, prefix: Prefix) -> DiskReader:
         provenance = Provenance(prefix.root, array("I", prefix.tokens))

@@ -1,0 +1,1 @@
+"""The disk tier on a live server, with a real model."""
