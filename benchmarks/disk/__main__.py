@@ -93,7 +93,7 @@ async def trace(model: Path, disk: Path) -> None:
         gib = 10 * SMALL_TOKENS / worker["block_size"] * worker["block_bytes"] / 2**30
 
 
-async def pace(model: Path, disk: Path, num_pairs: int = 7) -> None:
+async def pace(model: Path, disk: Path, num_pairs: int = 11) -> None:
     """Streams beside prompts that are written, and then read. With no disk, those hit in memory."""
 
     async def tokens_per_s(server: DiskServer, prompts: list[list[int]]) -> float:
@@ -108,7 +108,7 @@ async def pace(model: Path, disk: Path, num_pairs: int = 7) -> None:
 
     async with (
         disk_server(model, LARGE_TOKENS) as plain,
-        disk_server(model, SMALL_TOKENS, disk, 4) as tiered,
+        disk_server(model, SMALL_TOKENS, disk, 8) as tiered,
     ):
         for name in ("written", "read"):
             ratios, disk_tokens = [], list[int]()

@@ -9,6 +9,7 @@ import os
 import weakref
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -37,6 +38,13 @@ def zeros(size: int) -> memoryview:
     return buffer
 
 
+def open_to_read(path: Path) -> BinaryIO:
+    """Reading a header then does not read ahead into the blocks."""
+    file = path.open("rb")
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+    return file
+
+
 def read_at(file: BinaryIO, offset: int, into: memoryview) -> int:
     """Nothing else may be read from the file afterwards."""
     _bypass_cache(file, offset, into)
@@ -55,7 +63,7 @@ def write_at(file: BinaryIO, offset: int, data: Bytes) -> None:
 
 def _bypass_cache(file: BinaryIO, offset: int, buffer: memoryview) -> None:
     if not (offset | len(buffer) | np.asarray(buffer).ctypes.data) % ALIGNMENT:
-        with suppress(OSError, AttributeError):  # Not every file system can, nor macOS.
+        with suppress(OSError):  # Not every file system can.
             fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
 
 

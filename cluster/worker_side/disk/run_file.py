@@ -64,7 +64,7 @@ class RunFormat(NamedTuple):
             file.write(self._checksum(file.read(_header_bytes(run) - 4)))
 
     def read_header(self, path: Path) -> Run:
-        with path.open("rb") as file:
+        with direct.open_to_read(path) as file:
             head = _read(file, _FIELDS.size)
             first, after, num_blocks, position, tail = _FIELDS.unpack(head)
             run = Run(first, after, num_blocks, (), position, tail)
@@ -78,7 +78,7 @@ class RunFormat(NamedTuple):
 
     def read(self, path: Path, run: Run, of: Provenance, at: int, into: memoryview) -> None:
         """Fill a buffer with the run's blocks from `at` on."""
-        with path.open("rb") as file:
+        with direct.open_to_read(path) as file:
             file.seek(_seals_offset(run) + at * _SEAL_BYTES)
             seals = _read(file, len(into) // self.block_bytes * _SEAL_BYTES)
             size = direct.read_at(file, self._offset(run, at), into)

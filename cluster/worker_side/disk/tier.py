@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 LOOK_EVERY_S = 2.0  # For a folder that has vanished, and for those that others have left
-START_WAIT_S = 3.0  # After this long, a worker serves while its files are still being listed.
+START_WAIT_S = 2.0  # After this long, a worker serves while its files are still being listed.
 MAX_READS = 4
 _REHEARSED_BYTES = 192 << 20
 _ADOPTED_BLOCKS = 4096  # The engine takes files over in batches of this many blocks, between steps.
