@@ -2,17 +2,16 @@
 
 import argparse
 import asyncio
-import os
-import signal
 import tempfile
 from array import array
-from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from random import Random
 from time import perf_counter
 
-from benchmarks.disk.server import DiskServer, disk_server, drop_page_cache, token_ids
+import psutil
+
+from benchmarks.disk.server import Completion, DiskServer, disk_server, drop_page_cache, token_ids
 from benchmarks.servers import MODEL, download, hardware, spread
 from benchmarks.traffic import TRACES
 from warmfleet.cluster.commands.bench import loads
@@ -123,33 +122,42 @@ async def pace(model: Path, disk: Path, num_pairs: int = 11) -> None:
 
 
 async def kills(model: Path, disk: Path, num_kills: int = 100) -> None:
-    """Kill the worker while a file is being written, and ask its successor the same again."""
-    random, num_torn, num_wrong, disk_tokens = Random(0), 0, 0, 0
-    async with disk_server(model, SMALL_TOKENS, disk, 0.25) as server:
+    """Kill the worker while it writes a file. Ask its successor that prompt and the one before."""
+    random, num_done, num_wrong, disk_tokens = Random(0), 0, 0, 0
+    async with disk_server(model, SMALL_TOKENS, disk, 0.125) as server:
         for seed in count():
-            prompt, pid = token_ids(seed, 1000), (await server.worker())["pid"]
-            cold = asyncio.create_task(server.complete(prompt, 8))
-            wanted, seen = random.randint(1, 3), set[frozenset[Path]]()
-            while not cold.done() and len(seen) < wanted:
-                if any(disk.glob("*/*/draft")):
-                    seen.add(frozenset(disk.glob("*/*/*.kv")))
-                await asyncio.sleep(0)
-            if cold.done():
+            prompts = token_ids(seed, 400), token_ids(seed - 1, 400)
+            worker = psutil.Process((await server.worker())["pid"])
+            cold = asyncio.create_task(server.complete(prompts[0], 8))
+            if not await _kill_in_a_write(worker, disk, cold, random):
                 continue
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-            await asyncio.sleep(0.1)
-            num_torn += any(disk.glob("*/*/draft"))
-            answers = [await cold, await server.complete(token_ids(max(seed - 1, 0), 1000), 8)]
-            for answer, number in zip(answers, (seed, max(seed - 1, 0)), strict=True):
-                right = await server.complete(token_ids(number, 1000), 8, cache_prompt=False)
+            answers = [await cold, await server.complete(prompts[1], 8)]
+            for prompt, answer in zip(prompts, answers, strict=True):
+                right = await server.complete(prompt, 8, cache_prompt=False)
                 num_wrong += answer.choice != right.choice
-            disk_tokens += answers[1].disk_tokens
-            print(
-                f"{num_torn} kills during a write: {num_wrong} wrong, {disk_tokens:,} tokens read"
-            )
-            if num_torn == num_kills:
+                disk_tokens += answer.disk_tokens
+            num_done += 1
+            print(f"{num_done} kills: {num_wrong} wrong, {disk_tokens:,} tokens from the disk")
+            if num_done == num_kills:
                 return
+
+
+async def _kill_in_a_write(
+    worker: psutil.Process, disk: Path, request: asyncio.Task[Completion], random: Random
+) -> bool:
+    """The worker is frozen first, to see that its file is still unfinished."""
+    [folder] = disk.glob("*/*")
+    while not request.done():
+        await asyncio.sleep(0.0005)
+        if (folder / "draft").exists() and random.random() < 0.5:
+            worker.suspend()
+            while worker.status() != psutil.STATUS_STOPPED:
+                await asyncio.sleep(0.001)
+            if (folder / "draft").exists():
+                worker.kill()
+                return True
+            worker.resume()
+    return False
 
 
 def main() -> None:

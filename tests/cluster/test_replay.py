@@ -10,6 +10,7 @@ import typer
 from typer.testing import CliRunner
 
 from benchmarks.routing_traces import documents_trace
+from benchmarks.traffic import at_load, pooled_rate, readers
 from warmfleet.cluster.commands.replay.command import replay
 from warmfleet.cluster.commands.replay.references import hit_rate, lru_hits, optimal_hits
 from warmfleet.cluster.commands.replay.setup import CostModel, Setup
@@ -216,6 +217,40 @@ def test_the_command_reports_as_json_and_as_a_table(command):
     assert (result["hit_rate"], result["rejected"]) == (999 / 2000, 0)
     assert 0 < result["ttft_mean_s"] < result["ttft_p99_s"]
     assert "49.95%" in command().stdout
+
+
+def test_the_command_sweeps_the_disk(command):
+    flags = "--disk-cache-gib", "0, 1.5,100", "--token-bytes", "1024"
+    results = json.loads(command("--json", *flags).stdout)
+    assert [it["disk_cache_tokens"] for it in results] == [0, 3 << 19, 100 << 20]
+    assert [it["disk_written_tokens"] for it in results] == [0, 512, 512]
+    assert "disk GiB" in command(*flags).stdout
+    for size in ("1,000", "-1", "nan", "1e9", "10GiB", "70000"):
+        assert "expected numbers from 0" in command("--disk-cache-gib", size).output
+
+
+@pytest.mark.parametrize("state_tokens", [0, 512])
+def test_a_disk_gives_the_hits_of_a_larger_memory_unless_it_is_too_slow(state_tokens):
+    ids = count()
+    chats = [list(islice(ids, 40)) for _ in range(12)]
+    turns = [
+        (9 * (12 * turn + at), chat[: 20 + 4 * turn], 9)
+        for turn in range(5)
+        for at, chat in enumerate(chats)
+    ]
+    trace, fleet = trace_of(*turns), {"workers": 2, "state_tokens": state_tokens}
+    small, slow = {"cache_tokens": 40_000, **fleet}, CostModel(disk_read_gb_per_s=0.1)
+    large, tiered = run(trace, **fleet), run(trace, disk_cache_gib=50, **small)
+    plain, crawling = run(trace, **small), run(trace, disk_cache_gib=50, cost=slow, **small)
+    assert tiered["cached_tokens"] == large["cached_tokens"] < 1.1 * tiered["sources"]["disk"]
+    assert large["ttft_mean_s"] < tiered["ttft_mean_s"] < plain["ttft_mean_s"] / 2
+    assert crawling["hit_rate"] < 0.1 and crawling["ttft_mean_s"] < 1.3 * plain["ttft_mean_s"]
+
+
+def test_near_capacity_the_fleet_keeps_the_hits_of_a_pooled_cache():
+    setup = Setup(workers=8, scheduler=replace(LRU, fairness=False))
+    trace = at_load(readers(), 0.85, setup)
+    assert Simulator(trace, setup).run()["hit_rate"] >= 0.97 * pooled_rate(trace, setup)
 
 
 def test_the_command_takes_tenants_and_can_turn_fairness_off(command):

@@ -3,8 +3,10 @@ from random import Random
 import pytest
 
 from benchmarks.eviction import engine_hits
+from benchmarks.routing_traces import documents_trace
 from warmfleet.cluster.commands.replay.references import lru_hits, optimal_hits
 from warmfleet.cluster.commands.replay.trace import Trace, TraceRequest, read_trace
+from warmfleet.worker.cache import conversations
 from warmfleet.worker.cache.conversations import AGE_WIDTHS_S, best_rates
 
 
@@ -59,3 +61,24 @@ def test_policy_closes_a_fifth_of_the_gap_on_real_chats(public_data):
     trace = read_trace(public_data("mooncake_conversation_trace.jsonl"))
     lru, best = sum(lru_hits(trace, 1000)), sum(optimal_hits(trace, 1000))
     assert sum(engine_hits(trace, 1000, "conversation")) >= lru + (best - lru) / 5
+
+
+@pytest.mark.parametrize("block_size", [256, 16])
+def test_policy_keeps_popular_documents_whatever_is_asked_about_them(block_size):
+    trace, parts = documents_trace(600), 256 // block_size
+    requests = [
+        it._replace(ids=[parts * block + at for block in it.ids for at in range(parts)])
+        for it in trace.requests
+    ]
+    trace, num_blocks = Trace(block_size, requests), 2000 * parts
+    ours, lru = (sum(engine_hits(trace, num_blocks, it)) for it in ("conversation", "lru"))
+    assert ours > 1.03 * lru
+
+
+def test_policy_remembers_a_bounded_number_of_blocks(monkeypatch):
+    monkeypatch.setattr(conversations, "MAX_SAMPLES", 100)
+    policy = conversations.ConversationPolicy(512, 50)
+    for second in range(3000):
+        policy.classify(range(10 * second, 10 * second + 10), 0, second)
+    assert len(policy._newer) + len(policy._older) <= 220
+    assert sum(map(len, policy._by_age)) < 50
