@@ -36,8 +36,9 @@ def main(
     sizes: str = "1000,2000,4000,8000,16000",
 ) -> None:
     """Sizes are in units of 512 tokens. A cell is LRU's hit rate, our gain, and the gap closed."""
-    print(f"| trace | {sizes.replace(',', ' | ')} |")
+    print(f"| trace | {sizes.replace(',', ' | ')} | all sizes |")
     for name in traces or TRACES:
+        gains = gaps = 0.0
         trace, cells = TRACES[name]() if name in TRACES else read_trace(name), []
         for size in map(int, sizes.split(",")):
             num_blocks = size * 512 // trace.block_size
@@ -51,6 +52,8 @@ def main(
             )
             closed = f"{(ours - lru) / (optimal - lru):.0%}" if optimal > lru + 1 else "no gap"
             cells.append(f"{lru:.1f} {ours - lru:+.1f} ({closed})")
+            gains, gaps = gains + ours - lru, gaps + optimal - lru
+        cells.append(f"{gains / gaps:.0%}" if gaps else "no gap")
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

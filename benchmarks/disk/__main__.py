@@ -172,7 +172,7 @@ def main() -> None:
     print(f"{options.model} on {hardware()}")
     for name in options.parts or parts:
         with tempfile.TemporaryDirectory(dir=options.folder) as disk:
-            asyncio.run(parts[name](download(options.model), Path(disk)))  # type: ignore[operator]
+            asyncio.run(parts[name](download(options.model), Path(disk)))
 
 
 if __name__ == "__main__":

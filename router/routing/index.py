@@ -7,13 +7,14 @@ disk it announces apart, under the `disk_hash`.
 
 Beside what a worker has announced, the mirror keeps what this router expects it to hold because it
 sent the prompt there. An announcement replaces the expectation. If none comes, as without Redis,
-expectations age out at about the pace of the worker's own cache.
+expectations age out at about the pace of the worker's own cache. A block that is evicted while a
+prompt waits for it is expected again.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import reduce
-from itertools import compress
+from itertools import compress, islice, takewhile
 from operator import xor
 
 from warmfleet.worker.protocol import disk_hash
@@ -63,6 +64,7 @@ class Holdings:
     def __init__(self) -> None:
         self.announced: set[int] = set()
         self.expected = RecentHashes()
+        self.awaited: dict[object, Sequence[int]] = {}  # Prompts that it has yet to compute
         self.digest = 0
         self.followed = False  # Whether its announcements reach this router.
         self.is_linked = False  # Whether this router can send it prompts.
@@ -83,6 +85,19 @@ class Holdings:
     def expect(self, hashes: Sequence[int], limit: int, states: Iterable[int] = ()) -> None:
         self.expected.add(hashes[count_leading(hashes, self.announced.__contains__) :], limit)
         self.expected.newer.update(state for state in states if state not in self.announced)
+
+    def expect_again(self, evicted: set[int]) -> None:
+        """A waiting prompt will compute what it loses, so others that share it should follow."""
+        for hashes in self.awaited.values():
+            kept = count_leading(hashes, self.announced.__contains__)
+            self.expected.newer.update(takewhile(evicted.__contains__, islice(hashes, kept, None)))
+
+    def withdraw(self, key: object, announced_blocks: int) -> None:
+        """An awaited prompt has ended uncomputed, so it will not bring back what it lost."""
+        lost = set(self.awaited.pop(key, ())[:announced_blocks]) - self.announced
+        if lost and self.followed:
+            self.expected.discard(lost)
+            self.expect_again(lost)
 
 
 class Index:
@@ -123,6 +138,8 @@ class Index:
         worker.announced |= added
         worker.digest ^= reduce(xor, gone, 0) ^ reduce(xor, added, 0)
         worker.expected.discard(stored)
+        if gone:
+            worker.expect_again(gone)
         worker.followed = True
         self._note_evicted(gone)
 

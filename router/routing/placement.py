@@ -197,12 +197,14 @@ class Placer:
 
     def first_token(self, placement: Placement) -> None:
         placement.is_computed = True
+        placement.worker.holdings.awaited.pop(placement, None)
 
     def finish(self, placement: Placement) -> None:
         self.received(placement)
         worker = placement.worker
         worker.num_booked -= 1
         if not placement.is_computed:
+            worker.holdings.withdraw(placement, placement.announced_blocks)
             worker.holdings.expected.discard(placement.prompt.hashes[placement.held_blocks :])
             worker.holdings.expected.discard(placement.new_states)
 
@@ -258,6 +260,7 @@ class Placer:
         worker.unreported_tokens += placement.uncached_tokens
         if placement.pull_from:
             worker.last_pull_s = placement.prompt.now_s
+        worker.holdings.awaited[placement] = placement.prompt.hashes
         room = worker.capacity.num_blocks + worker.capacity.num_host_blocks
         worker.holdings.expect(placement.prompt.hashes, room, placement.new_states)
 

@@ -18,16 +18,17 @@ from warmfleet.worker.protocol import Capacity, DiskUse, Load
 
 RECOMPUTE_WEIGHT = 16.0  # Computing a token also delays those behind, and evicts another.
 BUSY_WEIGHT = 10.0  # What that weight gains for each request that waits at the average worker
-FETCH_WEIGHT = 8.0  # Of the time for which a prompt waits for a peer or the disk
+FETCH_WEIGHT = 5.0  # Of the time for which a prompt waits for a peer or the disk
 # The cost of leaving the worker that holds most of a prompt: it also has a partial block and an
 # answer that the index does not show.
-MOVE_TOKENS = 1024
+MOVE_TOKENS = 512
 REQUEST_TOKENS = 16  # What each open request adds to a worker's load.
 CONTEXT_WEIGHT = 0.002  # And each token that its decode steps must read.
 FULL_WEIGHT = 0.1  # The same for each token of a full cache, which prompts must wait for room in
 STALL_WEIGHT = 0.1  # A prefill stalls every answer that is streaming beside it.
 HOME_SLACK = 0.1  # The extra load at which a prompt leaves its home, as a share of its length.
 BLIND_HOME_SLACK = 2.0  # The same without an index, when the home may well hold the prompt.
+BLIND_HOME_TOKENS = 1024  # Added to that, for short prompts
 CROWD_FACTOR, CROWD_MARGIN = 1.5, 8  # A crowd is more open requests than factor × mean + margin.
 CROWD_TOKENS = 4096  # The cost of each request beyond that
 UNSEEN_WEIGHT = 8.0  # Scales the guess at what other routers have just sent to a worker.
@@ -356,7 +357,9 @@ def _home_slack(prompt: HashedPrompt, common: int, is_blind: bool) -> float:
     if not prompt.hashes:
         return 0
     own_tokens = prompt.num_tokens - common * prompt.block_size
-    return BLIND_HOME_SLACK * own_tokens + MOVE_TOKENS if is_blind else HOME_SLACK * own_tokens
+    if is_blind:
+        return BLIND_HOME_SLACK * own_tokens + BLIND_HOME_TOKENS
+    return HOME_SLACK * own_tokens
 
 
 def _rendezvous(key: int, workers: list[WorkerView]) -> WorkerView:

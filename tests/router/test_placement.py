@@ -178,6 +178,29 @@ def test_a_disk_costs_what_it_was_measured_at(disk_tokens_per_s, queued_tokens, 
     assert (placement.worker_id, placement.expected_tokens) == (chosen, hit)
 
 
+@pytest.mark.parametrize("end, hit", [(None, 4000), ("one aborts", 4000), ("both abort", 0)])
+def test_a_prefix_that_is_evicted_under_waiting_prompts_is_expected_while_one_waits(end, hit):
+    placer, document = fleet(4), text("document", 4000)
+    placer.index.apply("w2", hashes(document), [])
+    waiting = [place(placer, document + text(number, 40)) for number in range(2)]
+    assert {placement.worker_id for placement in waiting} == {"w2"}
+    for evicted in (hashes(document)[100:], hashes(document)[:100]):
+        placer.index.apply("w2", [], evicted)
+    for placement in waiting[: {None: 0, "one aborts": 1, "both abort": 2}[end]]:
+        placer.finish(placement)
+    placement = place(placer, document + text("third", 40))
+    assert placement.expected_tokens == hit
+    assert placement.worker_id == "w2" or not hit
+
+
+def test_a_prefix_that_is_evicted_after_its_prompt_was_computed_is_not_expected():
+    placer, document = fleet(4), text("document", 4000)
+    placer.index.apply("w2", hashes(document), [])
+    placer.first_token(place(placer, document + text(0, 5)))
+    placer.index.apply("w2", [], hashes(document))
+    assert place(placer, document + text(1, 5)).expected_tokens == 0
+
+
 def test_a_repeated_prompt_stays_where_it_is_on_an_idle_fleet():
     placer = fleet(4)
     for length in (5, 16, 100):

@@ -184,6 +184,7 @@ class Checks:
             for router in self.world.routers:
                 mirror = router.placer.index.holdings(worker.name)
                 assert mirror.followed and mirror.announced == held, "the index is not true"
+                assert not mirror.awaited, "a prompt that has ended is still awaited"
 
     def _check_bill(self, billed, tenants):
         assert billed <= bill_of(self.world.clients), (
