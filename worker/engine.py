@@ -135,11 +135,12 @@ class Engine:
     def load(self) -> Load:
         scheduler, pool = self.scheduler, self.pool
         prefilling = sum(seq.prefill_stop - seq.num_computed for seq in scheduler.prefilling)
+        waiting = scheduler.waiting.num_tokens - scheduler.waiting.repeats.num_tokens
         host_blocks = pool.num_host_blocks - len(pool.free_host)
         return Load(
             num_running=len(scheduler.running),
             num_waiting=scheduler.tenancies.num_queued,
-            queued_tokens=scheduler.waiting.num_tokens + prefilling,
+            queued_tokens=waiting + prefilling,
             context_tokens=sum([seq.num_computed for seq in scheduler.running]) + prefilling,
             held_blocks=pool.num_blocks - pool.num_available,
             cached_blocks=pool.num_cached,

@@ -16,7 +16,7 @@ from benchmarks.servers import MODEL, download, hardware, spread
 from benchmarks.traffic import TRACES
 from warmfleet.cluster.commands.bench import loads
 from warmfleet.cluster.worker_side.disk.run_file import Provenance, RunFormat
-from warmfleet.worker.cache.disk import Run
+from warmfleet.worker.cache.disk import DiskRun
 from warmfleet.worker.protocol import hash_blocks
 
 SMALL_TOKENS, LARGE_TOKENS = 8192, 160_000  # Caches: the second never fills.
@@ -58,7 +58,7 @@ async def start(model: Path, disk: Path, gib: int = 20) -> None:
             Provenance(b"", array("I", token_ids(number // 64, 256 * size))),
         )
         hashes, path = [0, *hash_blocks(*of, size)], folder / f"{number:012}.kv"
-        run = Run(first, hashes[first], 4, hashes[first + 1 : first + 5])
+        run = DiskRun(first, hashes[first], 4, hashes[first + 1 : first + 5])
         run_format.append(path, run, of, 0, data)
         run_format.finish(path, run)
     delays, waits = [], []

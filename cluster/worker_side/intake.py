@@ -28,7 +28,7 @@ class Prefix(NamedTuple):
 
 
 @dataclass
-class Tally:
+class Haul:
     """One fetch's blocks."""
 
     wanted: int
@@ -41,20 +41,20 @@ class Intake:
         self._engine, self._block_size, self._state_blocks = engine, block_size, state_blocks
 
     async def fetch(
-        self, source: Source, prefix: Prefix, first: int, request_id: int | None, tally: Tally
+        self, source: Source, prefix: Prefix, first: int, request_id: int | None, haul: Haul
     ) -> None:
         """Take the prefix from block `first` on. What has come stays, if this raises."""
         fetch = self._fetch_resumable if self._state_blocks else self._fetch_kv
-        await fetch(source, prefix, first, request_id, tally)
+        await fetch(source, prefix, first, request_id, haul)
 
     async def _fetch_kv(
-        self, source: Source, prefix: Prefix, first: int, request_id: int | None, tally: Tally
+        self, source: Source, prefix: Prefix, first: int, request_id: int | None, haul: Haul
     ) -> None:
         def store(part: range, data: bytes | Parcel, engine: Engine) -> bool:
             taken = engine.import_blocks(*prefix, part.start, len(part), data, request_id)
             # What it did not take may be here already, brought by another fetch.
             held = part.stop if taken == len(part) else engine.cached_blocks(*prefix)
-            tally.taken = max(held - first, tally.taken)
+            haul.taken = max(held - first, haul.taken)
             return held >= part.stop
 
         chunks = ChunkReader(source, WantBlocks, range(first, len(prefix.hashes)))
@@ -64,17 +64,17 @@ class Intake:
         await _all_stored(writes)
 
     async def _fetch_resumable(
-        self, source: Source, prefix: Prefix, first: int, request_id: int | None, tally: Tally
+        self, source: Source, prefix: Prefix, first: int, request_id: int | None, haul: Haul
     ) -> None:
         own = await self._engine.call(lambda engine: engine.resumable_tokens(*prefix[:2]))
         if own // self._block_size == len(prefix.hashes):
-            tally.wanted = 0  # Another fetch has brought it.
+            haul.wanted = 0  # Another fetch has brought it.
             return
         state = ArrivingState()
         try:
             if position := await self._fetch_state(source, state, len(prefix.tokens), own):
                 prefix = prefix.cut(position, self._block_size)
-                await self._complete(source, prefix, state, first, request_id, tally)
+                await self._complete(source, prefix, state, first, request_id, haul)
         finally:
             self._engine.post(lambda engine: engine.cache.discard(state.root))
 
@@ -105,18 +105,18 @@ class Intake:
         state: ArrivingState,
         first: int,
         request_id: int | None,
-        tally: Tally,
+        haul: Haul,
     ) -> None:
         """Fetch the KV before a state that has come, and make the state known."""
-        tally.wanted = max(len(prefix.hashes) - first, 0) + state.num_blocks
+        haul.wanted = max(len(prefix.hashes) - first, 0) + state.num_blocks
         try:
-            await self._fetch_kv(source, prefix, first, request_id, Tally(tally.wanted))
+            await self._fetch_kv(source, prefix, first, request_id, Haul(haul.wanted))
             if await self._engine.call(
                 lambda engine: engine.import_state(*prefix, state, request_id)
             ):
-                tally.taken = tally.wanted
+                haul.taken = haul.wanted
         finally:
-            if not tally.taken:
+            if not haul.taken:
                 self._engine.post(lambda engine: engine.drop_stateless(*prefix[:2], first))
 
 

@@ -26,7 +26,7 @@ from warmfleet.cluster.worker_side.chunks import CHUNKS_AHEAD, PeerSource, check
 from warmfleet.cluster.worker_side.disk.reader import DiskReader
 from warmfleet.cluster.worker_side.disk.tier import DiskTier
 from warmfleet.cluster.worker_side.engine_thread import EngineThread
-from warmfleet.cluster.worker_side.intake import Intake, Prefix, Tally
+from warmfleet.cluster.worker_side.intake import Haul, Intake, Prefix
 from warmfleet.cluster.worker_side.rates import PullRate
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.protocol import Capacity, Request, hash_blocks
@@ -71,8 +71,8 @@ class Transfers:
     ) -> None:
         """Fetch what this worker lacks of a prefix. What has not come in time gets computed."""
         first = await self._engine.call(lambda engine: engine.cached_blocks(*prefix))
-        tally = Tally(len(prefix.hashes) - first + self._state_blocks)
-        if not tally.wanted:
+        haul = Haul(len(prefix.hashes) - first + self._state_blocks)
+        if not haul.wanted:
             return
         clock = asyncio.get_running_loop().time
         started_s = clock()
@@ -83,13 +83,13 @@ class Transfers:
                     link.send(
                         Pull(self._layout, prefix.root, prefix.tokens, request_id is not None)
                     )
-                    await self.intake.fetch(PeerSource(link), prefix, first, request_id, tally)
+                    await self.intake.fetch(PeerSource(link), prefix, first, request_id, haul)
         except (*LINK_ERRORS, ValueError) as error:
             log.warning("A pull from %s:%d ended early: %r", *holder, error)
         size = self._capacity.block_size
         # A hand-over's pulls end with a leaving worker, and mislead.
-        if request_id is not None and tally.wanted:
-            self.rate.add(tally.wanted * size, tally.taken * size, started_s, clock())
+        if request_id is not None and haul.wanted:
+            self.rate.add(haul.wanted * size, haul.taken * size, started_s, clock())
 
     async def serve_pull(self, link: Link, pull: Pull) -> None:
         """Answer a peer's requests for chunks until it hangs up. The engine compares the tokens."""

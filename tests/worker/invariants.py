@@ -86,6 +86,7 @@ def check_blocks(engine):
     assert load.num_running == sum(seq.state == "running" for seq in seqs)
     assert load.num_running <= engine.scheduler.config.max_running
     assert load.queued_tokens >= len(engine.scheduler.waiting)
+    check_repeats(engine)
     writable = {(block, seq.id) for seq in seqs for block in blocks_of(seq)}
     for _, writers in engine.runner.in_flight:
         assert writable >= set(writers.items()), "a block was let go while a step writes to it"
@@ -96,6 +97,20 @@ def check_blocks(engine):
         ]
         saving = sum(len(saved_blocks(seq)) for seq in seqs)
         assert sum(owed) <= pool.num_available + saving + reserved, "over-admitted"
+
+
+def check_repeats(engine):
+    waiting, size = engine.scheduler.waiting, engine.capacity.block_size
+    lacking = [
+        block
+        for seq in waiting
+        if seq.group.request.cache_prompt and not seq.group.lacks_scores
+        for at, block in enumerate(seq.group.request.hashes)
+        if len(seq.tokens) - waiting.num_expected(seq) <= at * size < len(seq.tokens) - size
+    ]
+    begun = waiting.repeats._begun
+    assert begun <= set(lacking)
+    assert waiting.repeats.num_tokens == (len(lacking) - len(set(lacking) - begun)) * size
 
 
 def check_tenancies(engine, seqs):

@@ -44,6 +44,22 @@ def test_generated_tokens_are_hit_and_announced_under_the_routers_hashes():
     assert client.serve([*turn, 7]).cached == 49  # The last token drawn was never computed.
 
 
+@pytest.mark.parametrize("cache_prompt, queued", [(True, 160 + 5 * 10), (False, 5 * 170)])
+def test_a_text_that_waiting_prompts_share_is_queued_once(cache_prompt, queued):
+    client = Client()
+    for number in range(5):
+        client.submit(text(0, 160) + text(number + 1, 10), cache_prompt=cache_prompt)
+    assert client.engine.load().queued_tokens == queued
+
+
+def test_a_text_that_an_admitted_prompt_computes_leaves_the_queue_of_those_behind_it():
+    client = Client(max_running=1)
+    for number in range(5):
+        client.submit(text(0, 160) + text(number + 1, 10), 5)
+    client.step()
+    assert client.engine.load().queued_tokens == 4 * 10
+
+
 def test_best_of_many_partial_siblings_is_found():
     client = Client(512)
     for number in range(400):

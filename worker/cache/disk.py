@@ -21,7 +21,7 @@ from warmfleet.worker.protocol import disk_hash, state_hash
 FILE_BYTES, HEADER_BYTES_PER_BLOCK = 4200, 24
 
 
-class Run(NamedTuple):
+class DiskRun(NamedTuple):
     first: int  # How many whole blocks come before it
     after: int  # The hash of the last of those, or 0
     num_blocks: int
@@ -34,7 +34,7 @@ class Run(NamedTuple):
 class Entry:
     """A run's place in the tree."""
 
-    run: Run
+    run: DiskRun
     start: int  # Its first block that no other run has. Runs that two workers wrote may overlap.
     parent: "Entry | None"
     name: str | None = None  # Of its file. None until that is written.
@@ -69,7 +69,7 @@ class Catalog:
         self.doomed: list[str] = []  # Files that are to be deleted
         self._owners: dict[int, Entry] = {}  # By the hash of each KV block
 
-    def size(self, run: Run) -> int:
+    def size(self, run: DiskRun) -> int:
         return run.num_blocks * (self.block_bytes + HEADER_BYTES_PER_BLOCK) + FILE_BYTES
 
     def find(self, hashes: Sequence[int], first: int = 0) -> tuple[Entry | None, int]:
@@ -81,7 +81,7 @@ class Catalog:
         entry = self._owner(hashes[count - 1], first + count - 1) if count else None
         return entry, first + count if entry else first
 
-    def add(self, run: Run, name: str | None = None) -> Entry | None:
+    def add(self, run: DiskRun, name: str | None = None) -> Entry | None:
         """Enter a run, unless it follows nothing that is here, or adds nothing. Touch it later."""
         parent, start = self.find(run.hashes, run.first)
         if run.first and not parent:

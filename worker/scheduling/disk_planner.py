@@ -15,7 +15,7 @@ from math import inf
 from typing import TYPE_CHECKING, NamedTuple
 from zlib import crc32
 
-from warmfleet.worker.cache.disk import Catalog, Entry, Run
+from warmfleet.worker.cache.disk import Catalog, DiskRun, Entry
 from warmfleet.worker.cache.order import AWAITED, SPENT
 from warmfleet.worker.cache.prefix import Match
 from warmfleet.worker.protocol import DiskUse, Request
@@ -211,7 +211,7 @@ class DiskPlanner:
 
     # The files come and go.
 
-    def adopt(self, files: Sequence[tuple[str, Run]], num_resets: int) -> None:
+    def adopt(self, files: Sequence[tuple[str, DiskRun]], num_resets: int) -> None:
         """Take over files, parents first, unless a reset has come since they were listed."""
         if num_resets != self.num_resets:
             return
@@ -302,7 +302,9 @@ class DiskPlanner:
         entries = []
         for num_runs in range(-(-(len(hashes) - start) // longest), 0, -1):
             stop = start + (len(hashes) - start) // num_runs
-            run = Run(start, hashes[start - 1] if start else 0, stop - start, hashes[start:stop])
+            run = DiskRun(
+                start, hashes[start - 1] if start else 0, stop - start, hashes[start:stop]
+            )
             if (tip := self._enter(run, tip)) is None:
                 break
             entries.append(tip)
@@ -328,7 +330,7 @@ class DiskPlanner:
                 continue
             if self._beats_computing(num_saved, num_saved + size * self._size):
                 entries += self._plan_kv(hashes[:depth])
-                run = Run(
+                run = DiskRun(
                     depth, hashes[depth - 1], size, (), position, self._tail(tokens, position)
                 )
                 tip, count = catalog.find(hashes[:depth])
@@ -337,7 +339,7 @@ class DiskPlanner:
                     on_disk[position] = state
         return entries
 
-    def _enter(self, run: Run, parent: Entry | None) -> Entry | None:
+    def _enter(self, run: DiskRun, parent: Entry | None) -> Entry | None:
         """Make room for a run that is to be written, unless the disk is too far behind."""
         catalog, pool = self.catalog, self._pool
         is_full = pool.now_s - self._full_s < RETRY_S

@@ -80,7 +80,7 @@ class Scheduler:
         self.config = config
         self.cache = cache
         self.max_running = min(config.max_running, config.max_batch_tokens)
-        self.waiting = WaitingQueue(self.states.waiting if self.states else None)
+        self.waiting = WaitingQueue(self.states.waiting if self.states else None, config.block_size)
         self.tenancies = Tenancies(config.fairness)
         self.running: dict[Seq, None] = {}
         self.prefilling: dict[Seq, None] = {}  # The running ones whose prompt is not yet computed.

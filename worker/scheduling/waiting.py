@@ -6,6 +6,7 @@ from math import inf
 from operator import attrgetter
 
 from warmfleet.worker.scheduling.prompt_order import PromptOrder
+from warmfleet.worker.scheduling.repeats import Repeats
 from warmfleet.worker.scheduling.sequence import Seq
 from warmfleet.worker.scheduling.tenancy import Tenancy
 
@@ -45,9 +46,10 @@ class WaitingQueue:
     since one that has been overtaken too often outranks all.
     """
 
-    def __init__(self, by_prompt: PromptOrder | None = None) -> None:
+    def __init__(self, by_prompt: PromptOrder | None = None, block_size: int = 16) -> None:
         self._by_prompt = by_prompt  # For a model with states: the same sequences, to find forks.
-        self.num_tokens = 0  # What all of them are expected to compute.
+        self.num_tokens = 0  # What each is expected to compute, summed
+        self.repeats = Repeats(block_size)  # The part of that which another will spare it
         self.lines: dict[Tenancy, TenantLine] = {}
         self._expected: dict[Seq, int] = {}
         self._leaders: dict[Seq, Seq] = {}
@@ -94,10 +96,12 @@ class WaitingQueue:
         else:
             self._step_out(seq)
         self.num_tokens -= self._expected.pop(seq)
+        self.repeats.remove(seq)
 
     def admit(self, seq: Seq) -> None:
         """Remove a sequence whose turn has come, and see that its tenant's oldest gets one too."""
         oldest = self.lines[seq.group.tenancy].aged[0]
+        self.repeats.begin(seq)
         self.remove(seq)
         if oldest is not seq:
             self._step_out(oldest)
@@ -121,7 +125,9 @@ class WaitingQueue:
                 self._followers.setdefault(leader, {})[seq] = wanted
 
     def _expect(self, seq: Seq, num_tokens: int) -> None:
-        self.num_tokens += num_tokens - self._expected.get(seq, 0)
+        if change := num_tokens - self._expected.get(seq, 0):
+            self.repeats.put(seq, num_tokens)
+        self.num_tokens += change
         self._expected[seq] = num_tokens
 
     def _line_up(self, seq: Seq) -> None:

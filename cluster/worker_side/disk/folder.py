@@ -18,13 +18,13 @@ from itertools import count
 from pathlib import Path
 
 from warmfleet.cluster.worker_side.disk.run_file import Damaged, RunFormat
-from warmfleet.worker.cache.disk import Run
+from warmfleet.worker.cache.disk import DiskRun
 
 ABANDONED_S = 300.0  # A free folder is left this long for a worker that is starting.
 _FOLDER_NAME = re.compile(r"([0-9a-f]{32})-[\w-]+")
 _FILE_NAME = re.compile(r"[0-9]{12}\.kv")
 
-Files = list[tuple[str, Run]]
+Files = list[tuple[str, DiskRun]]
 
 
 def cluster_folder(directory: Path, cluster_name: str) -> Path:

@@ -1,6 +1,6 @@
 """The file of one run: a header, and then the blocks as a peer would be sent them.
 
-    first, after, num_blocks, position, tail    the `Run`, as five little-endian 64-bit words
+    first, after, num_blocks, position, tail    the `DiskRun`, as five little-endian 64-bit words
     hashes                                      8 bytes for each KV block
     seals                                       16 bytes for each block
     checksum                                    CRC-32 of the fingerprint and all the above
@@ -21,7 +21,7 @@ from typing import BinaryIO, NamedTuple
 from zlib import crc32
 
 from warmfleet.cluster.worker_side.disk import direct
-from warmfleet.worker.cache.disk import Run
+from warmfleet.worker.cache.disk import DiskRun
 from warmfleet.worker.step import Bytes
 
 FORMAT_VERSION = 1
@@ -47,7 +47,7 @@ class RunFormat(NamedTuple):
     block_size: int
     block_bytes: int
 
-    def append(self, path: Path, run: Run, of: Provenance, at: int, data: Bytes) -> None:
+    def append(self, path: Path, run: DiskRun, of: Provenance, at: int, data: Bytes) -> None:
         """Write the run's blocks from `at` on. The first call makes the file."""
         flags = os.O_WRONLY | (0 if at else os.O_CREAT | os.O_TRUNC)
         with open(os.open(path, flags, 0o600), "wb") as file:
@@ -55,7 +55,7 @@ class RunFormat(NamedTuple):
             file.write(self._seals(run, of, at, data))
             direct.write_at(file, self._offset(run, at), data)
 
-    def finish(self, path: Path, run: Run) -> None:
+    def finish(self, path: Path, run: DiskRun) -> None:
         """Write the rest of the header, once every block is there."""
         with path.open("r+b") as file:
             file.write(_FIELDS.pack(run.first, run.after, run.num_blocks, run.position, run.tail))
@@ -63,11 +63,11 @@ class RunFormat(NamedTuple):
             file.seek(0)
             file.write(self._checksum(file.read(_header_bytes(run) - 4)))
 
-    def read_header(self, path: Path) -> Run:
+    def read_header(self, path: Path) -> DiskRun:
         with direct.open_to_read(path) as file:
             head = _read(file, _FIELDS.size)
             first, after, num_blocks, position, tail = _FIELDS.unpack(head)
-            run = Run(first, after, num_blocks, (), position, tail)
+            run = DiskRun(first, after, num_blocks, (), position, tail)
             if os.fstat(file.fileno()).st_size != self._offset(run, num_blocks):
                 raise Damaged("it has the wrong size")
             head += _read(file, _header_bytes(run) - 4 - len(head))
@@ -76,7 +76,7 @@ class RunFormat(NamedTuple):
         hashes = head[_FIELDS.size : _seals_offset(run)]
         return run if position else run._replace(hashes=array("Q", hashes))
 
-    def read(self, path: Path, run: Run, of: Provenance, at: int, into: memoryview) -> None:
+    def read(self, path: Path, run: DiskRun, of: Provenance, at: int, into: memoryview) -> None:
         """Fill a buffer with the run's blocks from `at` on."""
         with direct.open_to_read(path) as file:
             file.seek(_seals_offset(run) + at * _SEAL_BYTES)
@@ -85,11 +85,11 @@ class RunFormat(NamedTuple):
             if size < len(into) or seals != self._seals(run, of, at, into):
                 raise Damaged("its blocks fail their checksums")
 
-    def _offset(self, run: Run, index: int) -> int:
+    def _offset(self, run: DiskRun, index: int) -> int:
         page = 1 if self.block_bytes % direct.ALIGNMENT else direct.ALIGNMENT
         return -(-_header_bytes(run) // page) * page + index * self.block_bytes
 
-    def _seals(self, run: Run, of: Provenance, at: int, data: Bytes) -> bytes:
+    def _seals(self, run: DiskRun, of: Provenance, at: int, data: Bytes) -> bytes:
         tokens, blocks, size = memoryview(of.tokens), memoryview(data), self.block_size
         context = sha256(self.fingerprint + sha256(of.root).digest())
         context.update(tokens[: run.position or (run.first + at) * size])
@@ -110,11 +110,11 @@ def fingerprint(names: Sequence[object]) -> bytes:
     return sha256(repr([FORMAT_VERSION, *names]).encode()).digest()[:16]
 
 
-def _seals_offset(run: Run) -> int:
+def _seals_offset(run: DiskRun) -> int:
     return _FIELDS.size + (0 if run.position else 8 * run.num_blocks)
 
 
-def _header_bytes(run: Run) -> int:
+def _header_bytes(run: DiskRun) -> int:
     return _seals_offset(run) + _SEAL_BYTES * run.num_blocks + 4
 
 

@@ -25,8 +25,8 @@ from warmfleet.cluster.worker_side.disk.folder import Files, Folder
 from warmfleet.cluster.worker_side.disk.reader import DiskReader, DiskSource
 from warmfleet.cluster.worker_side.disk.run_file import Provenance, RunFormat, fingerprint
 from warmfleet.cluster.worker_side.engine_thread import EngineThread
-from warmfleet.cluster.worker_side.intake import Intake, Prefix, Tally
-from warmfleet.worker.cache.disk import Entry, Run
+from warmfleet.cluster.worker_side.intake import Haul, Intake, Prefix
+from warmfleet.worker.cache.disk import DiskRun, Entry
 from warmfleet.worker.cache.exchange import ArrivingState
 from warmfleet.worker.engine import Engine
 from warmfleet.worker.scheduling.disk_planner import (
@@ -163,7 +163,7 @@ class DiskTier:
             try:
                 async with self._read_turns:
                     if not read.is_over:
-                        await self._intake.fetch(source, prefix, read.first, request.id, Tally(1))
+                        await self._intake.fetch(source, prefix, read.first, request.id, Haul(1))
             except TimeoutError:
                 self._warn("is slower than computing, so a prompt did not wait for it")
             except ValueError as error:
@@ -250,7 +250,9 @@ class DiskTier:
                 with suppress(OSError):
                     await self._aside(self.folder.drop_draft)
 
-    async def _write(self, provenance: Provenance, hashes: Sequence[int], run: Run) -> str | None:
+    async def _write(
+        self, provenance: Provenance, hashes: Sequence[int], run: DiskRun
+    ) -> str | None:
         """Return the file's name, or None if the run has left memory."""
         folder, catalog, draft = self.folder, self.planner.catalog, self.folder.draft
         prefix = Prefix(*provenance, hashes)
