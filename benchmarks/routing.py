@@ -128,9 +128,9 @@ def bytes_per_entry(num_blocks: int) -> float:
 
 
 def timed(function: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, **options: Any) -> Any:
         started_s = time.thread_time()
-        result = function(*arguments)
+        result = function(*arguments, **options)
         times.append(time.thread_time() - started_s)
         return result
 
