@@ -57,7 +57,8 @@ class Faults:
         await self._freeze(self._pick(strike, self.world.workers))
 
     async def drain_worker(self, strike):
-        if worker := self._pick(strike, self.world.workers):
+        started = [worker for worker in self.world.workers if worker.start.done()]  # As in Serve
+        if worker := self._pick(strike, started):
             worker.is_leaving = True
             self.world.unlist(worker)
             await worker.process.start(worker.server.drain(self.random.choice([0, 0.5, 30])))

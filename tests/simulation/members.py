@@ -119,7 +119,7 @@ class Worker(Member):
         if world.has_drafts:
             expected = partial(uncached_output, max_model_len=4096, vocab_size=VOCAB_SIZE)
             peek(self.engine.scheduler.drafts, expected, Random(name), lambda: VOCAB_SIZE - 1)
-        self._started = set()
+        self._started, self._running = set(), set()
         self.server = self.process.context.run(
             WorkerServer,
             *(Process(name, 0, name), "cpu", CREDENTIALS, world.redis.store()),
@@ -127,7 +127,8 @@ class Worker(Member):
         )
         self.process.on_death[partial(release_locks, self)] = None
         disk = world.disk and world.disk.config
-        world.watch(self.process.start(self.server.start(lambda: self.engine, name, None, disk)))
+        self.start = self.process.start(self.server.start(lambda: self.engine, name, None, disk))
+        world.watch(self.start)
 
     @property
     def num_requests(self):
@@ -146,10 +147,12 @@ class Worker(Member):
         scheduler = self.engine.scheduler
         starting = {seq.group for seq in scheduler.running} - self._started
         self._started |= starting
+        # One that this very step preempted may have been running still when the other started.
+        ran, self._running = self._running, set(scheduler.running)
         for group in starting:
             line = scheduler.waiting.lines.get(group.tenancy)
             if line and not (group.request.displaced or _is_resumed(group)):
-                passed = [seq for seq in line.ranked if _is_resumed(seq.group)]
+                passed = [seq for seq in line.ranked if _is_resumed(seq.group) and seq not in ran]
                 assert not passed, "a newcomer passed a stream that had lost its worker"
 
 
