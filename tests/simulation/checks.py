@@ -91,8 +91,9 @@ class Checks:
         started_s, reset = self.clock(), list(router.dispatcher.workers)
         try:
             await router.fleet.reset_cache()
-        except Refusal:
-            assert self.faults.during(started_s - 4, self.clock(), LOSE_A_WORKER)
+        except Refusal:  # A router that leaves closes its links, and cannot hear the answer.
+            lost = self.faults.during(started_s - 4, self.clock(), LOSE_A_WORKER)
+            assert lost or router.is_leaving
             return
         if self.faults.during(started_s - 6, self.clock(), LOSE_A_WORKER):
             return

@@ -17,7 +17,7 @@ from warmfleet.router.counting import records
 from warmfleet.router.counting.ledger import Ledger
 from warmfleet.router.routing.announcements import IndexFollower
 
-RARE_RACES = (4546, 7586, 15989, 16081, 17052)
+RARE_RACES = (4546, 7586, 8014, 15989, 16081, 17052)
 
 
 @pytest.mark.parametrize("seed", [*range(100), *RARE_RACES])
