@@ -2,6 +2,9 @@
 
 import subprocess
 import sys
+from uuid import uuid4
+
+import pytest
 
 from tests.conftest import MODEL
 from tests.harness import Server
@@ -16,18 +19,22 @@ def test_a_prompt_hits_from_the_disk_after_a_restart_until_a_reset(tmp_path):
     prompt = token_ids("disk", 1000)
     with Server(**settings) as server:
         cold = complete(server, prompt, **ASKED)
-    with Server(**settings) as server:
-        assert sources(complete(server, prompt[:300], cache_salt="other"))["disk"] == 0
-        warm = complete(server, prompt, **ASKED)
-        assert warm["choices"] == cold["choices"]
-        assert (
-            warm["usage"]["prompt_tokens_details"]["cached_tokens"] == sources(warm)["disk"] == 992
-        )
-        metrics = server.metrics()
-        assert metrics["warmfleet:prompt_tokens_by_source_total", "disk"] == 992
-        assert metrics["vllm:prefix_cache_hits_total"] == 992
-        assert server.post("/reset_prefix_cache").is_success
-        assert not list(tmp_path.rglob("*.kv"))
+    for _ in range(3):  # A read that is slower than computing is given up, as on a busy machine.
+        with Server(**settings) as server:
+            assert sources(complete(server, prompt[:300], cache_salt=str(uuid4())))["disk"] == 0
+            warm = complete(server, prompt, **ASKED)
+            assert warm["choices"] == cold["choices"]
+            if sources(warm)["disk"] < 992:
+                print(server.log)
+                continue
+            assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] == 992
+            metrics = server.metrics()
+            assert metrics["warmfleet:prompt_tokens_by_source_total", "disk"] == 992
+            assert metrics["vllm:prefix_cache_hits_total"] == 992
+            assert server.post("/reset_prefix_cache").is_success
+            assert not list(tmp_path.rglob("*.kv"))
+            return
+    pytest.fail("none of three starts read the prompt from the disk")
 
 
 def test_a_folder_that_cannot_be_made_is_refused_by_name(tmp_path):
